@@ -1,0 +1,55 @@
+"""Stream exact, word-aware text from many CTranslate2 requests at once."""
+
+from ct2stream.batch import Batch
+from ct2stream.convert.cache import CachedModel, cached_models, convert_model, remove_cached_model
+from ct2stream.draft.corpus import NgramCorpus
+from ct2stream.errors import (
+    ClosedError,
+    ContextLengthError,
+    Error,
+    GenerationError,
+    ModelLoadError,
+    OverloadedError,
+    PromptError,
+)
+from ct2stream.loading import LoadOptions, load, load_sync, wrap
+from ct2stream.model import Model
+from ct2stream.options import Options
+from ct2stream.results import Chunk, Result, Stats, Timings, Usage
+from ct2stream.stream import Stream
+from ct2stream.sync import SyncBatch, SyncModel, SyncStream
+from ct2stream.text.decoder import TextDecoder
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "CachedModel",
+    "Chunk",
+    "ClosedError",
+    "ContextLengthError",
+    "Error",
+    "GenerationError",
+    "LoadOptions",
+    "Model",
+    "ModelLoadError",
+    "NgramCorpus",
+    "Options",
+    "OverloadedError",
+    "PromptError",
+    "Result",
+    "Stats",
+    "Stream",
+    "SyncBatch",
+    "SyncModel",
+    "SyncStream",
+    "TextDecoder",
+    "Timings",
+    "Usage",
+    "cached_models",
+    "convert_model",
+    "load",
+    "load_sync",
+    "remove_cached_model",
+    "wrap",
+]

@@ -1,0 +1,148 @@
+"""Many replies that were submitted as one."""
+
+import operator
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from typing import Generic, Literal, Self, TypeVar, overload
+
+from ct2stream.engine.feed import Feed
+from ct2stream.engine.service import Handle
+from ct2stream.errors import Error
+from ct2stream.results import Result
+from ct2stream.stream import AsyncView, BaseStream, Cursor, Stream, only_reader
+from ct2stream.waiting import PENDING, Pending, Poll
+
+S = TypeVar("S", bound=BaseStream)
+Ended = tuple[int, Result | Error]
+
+
+class BaseBatch(Generic[S]):
+    """What `Batch` and `SyncBatch` share: all but the waiting."""
+
+    _stream_type: Callable[[Cursor, Handle], S]
+
+    def __init__(self, feed: Feed, handle: Handle) -> None:
+        self._feed, self._handle = feed, handle
+        self._cursors: dict[int, Cursor] = {}
+        self._streams: dict[int, S] = {}
+        self._reading = threading.Lock()
+        self._handing_out = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._feed.size
+
+    def __getitem__(self, index: int) -> S:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"This batch has {len(self)} rows, so no row {index}")
+        index = operator.index(index) % len(self)
+        with self._handing_out:
+            if index not in self._streams:
+                self._streams[index] = self._stream_type(self._cursor(index), self._handle)
+            return self._streams[index]
+
+    def cancel(self) -> None:
+        """Cancel every row that has not ended, and end iteration."""
+        self._feed.cancel()
+
+    def _cursor(self, index: int) -> Cursor:
+        return self._cursors.get(index) or self._cursors.setdefault(
+            index, Cursor(self._feed.channel(index))
+        )
+
+    def _next_piece(self) -> tuple[int, str] | Pending | None:
+        feed = self._feed
+        while not feed.cancelled:
+            over = len(feed.finished) == feed.size
+            if (index := feed.next_fresh()) is not None:
+                if chunk := self._cursor(index).take():
+                    feed.mark_fresh(index)  # it may have more, but the other rows come first
+                    return index, chunk.text
+            elif over:
+                self._raise_failures()
+                break
+            elif not feed.settle_one():
+                return PENDING
+        return None
+
+    def _raise_failures(self) -> None:
+        outcomes = self._outcomes(return_exceptions=True)
+        failed = {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, Error)}
+        if failed:
+            rows = ", ".join(map(str, list(failed)[:10])) + ", ..." * (len(failed) > 10)
+            raise ExceptionGroup(f"Rows of the batch failed: {rows}", list(failed.values()))
+
+    def _poll_ended(self) -> Poll[Ended | None]:
+        feed, place = self._feed, 0
+
+        def poll() -> Ended | Pending | None:
+            nonlocal place
+            if place == len(self):
+                return None
+            if place == len(feed.finished):
+                feed.settle_one()
+            if place == len(feed.finished):
+                return PENDING
+            index, place = feed.finished[place], place + 1
+            return index, self._outcome(index)
+
+        return poll
+
+    def _outcome(self, index: int) -> Result | Error:
+        outcome = self._feed.channel(index).outcome
+        assert outcome is not None
+        return outcome
+
+    def _outcomes(self, return_exceptions: bool) -> list[Result | Error]:
+        outcomes = [self._outcome(index) for index in range(len(self))]
+        for outcome in [] if return_exceptions else outcomes:
+            if isinstance(outcome, Error):
+                raise outcome.with_traceback(None)
+        return outcomes
+
+    def __del__(self) -> None:
+        # A stream that was handed out lives on for as long as its holder keeps it.
+        if len(self._feed.finished) < self._feed.size:
+            self._handle.service.later(partial(self._feed.keep_only, set(self._streams)))
+
+
+class Batch(BaseBatch[Stream]):
+    """`async for` gives `(index, text)` as it comes, and `batch[i]` gives one row's stream.
+
+    Iteration goes on past a failed row, and raises an ExceptionGroup at its end.
+    """
+
+    _stream_type = Stream
+
+    def __iter__(self) -> Iterator[Stream]:
+        return (self[index] for index in range(len(self)))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, str]:
+        with only_reader(self._reading):
+            item = await self._feed.signal.wait(self._next_piece)
+        if item is None:
+            raise StopAsyncIteration
+        return item
+
+    def completed(self) -> AsyncIterator[Ended]:
+        """`(index, Result or Error)` for each row, in the order in which they end."""
+        return AsyncView(partial(self._feed.signal.wait, self._poll_ended()))
+
+    @overload
+    async def results(self, return_exceptions: Literal[False] = False) -> list[Result]: ...
+    @overload
+    async def results(self, return_exceptions: bool) -> list[Result | Error]: ...
+    async def results(self, return_exceptions: bool = False) -> list[Result] | list[Result | Error]:
+        """Wait for every row, and give them in input order, or raise the first row's error."""
+        async for _ in self.completed():
+            pass
+        return self._outcomes(return_exceptions)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.cancel()

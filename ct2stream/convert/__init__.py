@@ -1,0 +1,1 @@
+"""Finding, converting, caching and opening models."""

@@ -1,0 +1,172 @@
+"""Where converted models are kept, and when one must be converted again."""
+
+import hashlib
+import os
+import re
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from ct2stream.convert.files import FORMAT, is_converted, read_manifest
+from ct2stream.convert.job import Source, run_job
+from ct2stream.convert.staging import discard, exclusive, staged
+from ct2stream.errors import ModelLoadError
+
+QUANTIZATIONS = (
+    "int8",
+    "int8_float32",
+    "int8_float16",
+    "int8_bfloat16",
+    "float16",
+    "bfloat16",
+    "float32",
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class CachedModel:
+    """An entry of the cache. `source` is None if its manifest cannot be read."""
+
+    name: str
+    path: Path
+    source: str | None
+    revision: str | None
+    quantization: str | None
+    size: int
+
+
+def check_quantization(quantization: str | None) -> str | None:
+    if quantization is not None and quantization not in QUANTIZATIONS:
+        raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {quantization!r}")
+    return quantization
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("CT2STREAM_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ct2stream"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def _lock_for(folder: Path) -> Path:
+    return cache_root() / "locks" / f"{_digest(str(folder.resolve()))}.lock"
+
+
+def _local_folder(source: Source) -> Path | None:
+    """The folder that the source names, or None if it is a Hub id."""
+    path = Path(source.name).expanduser()
+    if source.name and os.path.isdir(path):
+        if source.revision is not None:
+            raise ValueError(f"revision is for Hub models, and {path} is a folder.")
+        return path.resolve()
+    if os.path.exists(path) or not _HUB_ID.fullmatch(source.name):
+        raise ModelLoadError(
+            f"{source.name!r} is neither a folder nor a Hub id. Give a model's folder, or an id "
+            "such as HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+    return None
+
+
+def _fingerprint(folder: Path | None) -> str | None:
+    if folder is None:
+        return None
+    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    return _digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
+
+
+def _is_current(entry: Path, fingerprint: str | None) -> bool:
+    try:
+        manifest = read_manifest(entry)
+        if manifest.get("format", FORMAT) > FORMAT:
+            return True  # not ours to replace; opening it explains
+        whole = all((entry / n).stat().st_size == size for n, size in manifest["files"].items())
+        return whole and manifest["fingerprint"] == fingerprint
+    except (ModelLoadError, OSError, KeyError, AttributeError):
+        return False
+
+
+def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
+    """The converted folder for a source. One that is cached is found without the network."""
+    local = _local_folder(source)
+    if local is not None and is_converted(local):
+        return local
+    origin, kind = str(local or source.name), source.quantization or "int8"
+    label = re.sub(r"[^\w.-]+", "-", Path(origin).name).strip(".-")[:60] or "model"
+    entry = cache_root() / "models" / f"{label}-{kind}-{_digest([origin, source.revision])}"
+    fingerprint = _fingerprint(local)
+    if force or not _is_current(entry, fingerprint):
+        with exclusive(_lock_for(entry), abandoned):
+            if force or not _is_current(entry, fingerprint):  # another process may have done it
+                with staged(entry) as staging:
+                    run_job(source, local, fingerprint, staging, abandoned)
+    return entry
+
+
+def convert_model(
+    source: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
+    quantization: str | None = None,
+    revision: str | None = None,
+    force: bool = False,
+    trust_remote_code: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Write a self-contained CTranslate2 folder, by default in int8, and return its path.
+
+    With no `output_dir` it goes to the cache. `force` replaces a model that is there already.
+    """
+    job = Source(
+        os.fspath(source), revision, check_quantization(quantization), trust_remote_code, progress
+    )
+    local, never = _local_folder(job), threading.Event()
+    if local is not None and is_converted(local):
+        raise ModelLoadError(f"{local} is converted already. Load it as it is.")
+    if output_dir is None:
+        return locate(job, never, force)
+    output = Path(output_dir).expanduser().resolve()
+    with exclusive(_lock_for(output), never):
+        if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+            if not is_converted(output):
+                raise ModelLoadError(
+                    f"{output} exists and is not a converted model, so it is never overwritten. "
+                    "Choose another folder."
+                )
+            if not force:
+                raise ModelLoadError(
+                    f"{output} holds a converted model. Choose another folder, or replace it with "
+                    "force=True (--force on the command line)."
+                )
+        with staged(output) as staging:
+            run_job(job, local, _fingerprint(local), staging, never)
+    return output
+
+
+def cached_models() -> list[CachedModel]:
+    """The entries of the cache, by name."""
+    models = []
+    for path in sorted((cache_root() / "models").glob("[!.]*/")):
+        try:
+            manifest = read_manifest(path)
+        except ModelLoadError:
+            manifest = {}
+        size = sum(file.stat().st_size for file in path.glob("*") if file.is_file())
+        details = {name: manifest.get(name) for name in ("source", "revision", "quantization")}
+        models.append(CachedModel(path.name, path, size=size, **details))
+    return models
+
+
+def remove_cached_model(name: str) -> list[CachedModel]:
+    """Remove the entry of that name, or every entry of that source, and return what went."""
+    names = (name, str(Path(name).expanduser().resolve()))
+    models = [model for model in cached_models() if model.name == name or model.source in names]
+    if not models:
+        raise ModelLoadError(f"Nothing in the cache is named {name!r}. See `ct2stream models`.")
+    for model in models:
+        with exclusive(_lock_for(model.path), threading.Event()):
+            discard(model.path)
+    return models

@@ -1,0 +1,155 @@
+"""Llama-like checkpoints straight from safetensors to `ctranslate2.specs`, without torch.
+
+Each layer is read, smoothed and quantized before the next, so little more than the result is ever
+in memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ctranslate2 import specs
+from tqdm import tqdm
+
+from ct2stream.convert.llama_config import EMBEDDINGS, OUTPUT, LlamaConfig
+from ct2stream.convert.smoothing import CALIBRATION_TEXT, Layer, Smoother, peaks
+from ct2stream.convert.tensors import Array, Tensors
+from ct2stream.errors import ModelLoadError
+from ct2stream.text.vocabulary import Vocabulary
+
+_ROWS_AT_ONCE = 2048
+
+
+class _Writer:
+    """Puts tensors into a spec in their final type."""
+
+    def __init__(self, quantization: str) -> None:
+        self.int8 = quantization.startswith("int8")
+        self._float = "float32" if quantization == "int8" else quantization.removeprefix("int8_")
+
+    def vector(self, values: Array) -> Any:
+        cast = values.astype(self._float, copy=False)
+        if not np.isfinite(cast).all():
+            raise ModelLoadError(
+                f"Some weights are not finite in {self._float}. If the checkpoint is sound, "
+                "convert it to float32, bfloat16 or int8."
+            )
+        return cast
+
+    def matrix(self, spec: Any, rows: int, blocks: Iterable[Array]) -> None:
+        """Store blocks of rows, which it may overwrite, as one weight."""
+        start, scales = 0, []
+        for block in blocks:
+            if not start:
+                spec.weight = np.empty((rows, block.shape[1]), "int8" if self.int8 else self._float)
+            if self.int8:
+                largest = np.maximum(block.max(axis=1), -block.min(axis=1))
+                self.vector(largest)
+                scales.append(127 / np.where(largest > 1e-30, largest, 127))
+                block *= scales[-1][:, None]
+                spec.weight[start : start + len(block)] = np.rint(block, out=block)
+            else:
+                spec.weight[start : start + len(block)] = self.vector(block)
+            start += len(block)
+        if self.int8:
+            spec.weight_scale = np.concatenate(scales)
+
+    def linear(self, spec: Any, layer: Layer, *names: str) -> None:
+        self.matrix(spec, sum(len(layer[name]) for name in names), [layer[n] for n in names])
+        if f"{names[0]}_bias" in layer:
+            spec.bias = self.vector(np.concatenate([layer[f"{name}_bias"] for name in names]))
+
+    def layer(self, spec: Any, layer: Layer) -> None:
+        attention, mlp = spec.self_attention, spec.ffn
+        attention.layer_norm.gamma = self.vector(layer["attention_norm"])
+        self.linear(attention.linear[0], layer, "q", "k", "v")
+        self.linear(attention.linear[1], layer, "o")
+        for name in layer.keys() & {"q_norm", "k_norm"}:
+            getattr(attention, name).gamma = self.vector(layer[name])
+        mlp.layer_norm.gamma = self.vector(layer["mlp_norm"])
+        self.linear(mlp.linear_0, layer, "gate")
+        self.linear(mlp.linear_0_noact, layer, "up")
+        self.linear(mlp.linear_1, layer, "down")
+
+
+def _empty_spec(config: LlamaConfig) -> Any:
+    scalings = {"linear": specs.RotaryScalingType.Linear, "llama3": specs.RotaryScalingType.Llama3}
+    spec = specs.TransformerDecoderModelSpec.from_config(
+        config.layers,
+        config.heads,
+        activation=specs.Activation.SWISH,
+        ffn_glu=True,
+        rms_norm=True,
+        rotary_dim=0,
+        rotary_interleave=False,
+        rotary_base=config.rope["rope_theta"],
+        rotary_scaling_type=scalings.get(config.rope_type),
+        rotary_scaling_factor=config.rope.get("factor", 1),
+        original_max_position_embeddings=config.rope.get("original_max_position_embeddings", 0),
+        num_heads_kv=None if config.kv_heads == config.heads else config.kv_heads,
+        head_dim=config.head_size,
+        qk_norm=config.qk_norm,
+    )
+    spec.decoder.scale_embeddings = False
+    spec.config.layer_norm_epsilon = config.epsilon
+    for layer in spec.decoder.layer if config.rope_type == "llama3" else ():
+        layer.self_attention.rotary_low_freq_factor = float(config.rope["low_freq_factor"])
+        layer.self_attention.rotary_high_freq_factor = float(config.rope["high_freq_factor"])
+    return spec
+
+
+def _set_vocabulary(spec: Any, tokenizer: Any, size: int) -> None:
+    vocabulary = Vocabulary(tokenizer)
+    tokens = [(i < vocabulary.size and vocabulary.token(i)) or f"<no_token_{i}>" for i in range(size)]
+    spec.register_vocabulary(tokens)
+    for name in ("bos_token", "eos_token", "unk_token"):
+        setattr(spec.config, name, getattr(tokenizer, name) or tokenizer.eos_token or tokens[0])
+
+
+def convert_directly(
+    config: LlamaConfig,
+    tensors: Tensors,
+    tokenizer: Any,
+    output: Path,
+    quantization: str,
+    progress: bool,
+) -> None:
+    def blocks(name: str) -> Iterator[Array]:
+        for start in range(0, config.vocabulary, _ROWS_AT_ONCE):
+            yield tensors.read(name, slice(start, min(start + _ROWS_AT_ONCE, config.vocabulary)))
+
+    spec, writer = _empty_spec(config), _Writer(quantization)
+    _set_vocabulary(spec, tokenizer, config.vocabulary)
+    decoder = spec.decoder
+    writer.matrix(decoder.embeddings, config.vocabulary, blocks(EMBEDDINGS))
+    smoother = None
+    if writer.int8:
+        ids = [i for i in tokenizer.encode(CALIBRATION_TEXT)[:256] if i < config.vocabulary]
+        embedded = decoder.embeddings.weight[ids] / decoder.embeddings.weight_scale[ids, None]
+        smoother = Smoother(config, embedded) if len(ids) > 1 else None
+
+    for index in tqdm(range(config.layers), unit="layer", disable=None if progress else True):
+        names = config.layer_tensors(index)
+        layer = {short: tensors.read(name) for short, (name, _) in names.items()}
+        if smoother:
+            smoother.smooth(layer)
+        writer.layer(decoder.layer[index], layer)
+
+    norm = tensors.read("model.norm.weight")
+    # A checkpoint that holds an output matrix is read as transformers reads it, tied or not.
+    head = OUTPUT if OUTPUT in tensors.shapes else EMBEDDINGS
+    shares_embeddings = head == EMBEDDINGS and smoother is None
+    if smoother:
+        scales = smoother.output_scales(norm, peaks(np.stack([peaks(b) for b in blocks(head)])))
+        norm /= scales
+        writer.matrix(decoder.projection, config.vocabulary, (b * scales for b in blocks(head)))
+    elif shares_embeddings:
+        decoder.projection.weight = decoder.embeddings.weight
+    else:
+        writer.matrix(decoder.projection, config.vocabulary, blocks(head))
+    decoder.layer_norm.gamma = writer.vector(norm)
+    spec.validate()
+    if shares_embeddings:
+        decoder.projection.weight = "decoder/embeddings/weight"  # the format's way to say so
+    spec.save(str(output))

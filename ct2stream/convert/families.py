@@ -1,0 +1,43 @@
+"""The architectures that can be converted, by `model_type`. Checked before any weights come."""
+
+from pathlib import Path
+from typing import Any
+
+from ct2stream.convert.job import Source
+from ct2stream.errors import ModelLoadError
+
+DECODERS = (
+    "bloom codegen falcon gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified "
+    "gemma4_unified_text gpt2 gpt_bigcode gpt_neox gptj llama mistral opt phi phi3 qwen2 qwen3"
+).split()
+ENCODER_DECODERS = "bart m2m_100 marian mbart mt5 pegasus t5 t5gemma t5gemma2 umt5".split()
+# The official converter knows these only as their authors' own code defines them.
+REMOTE_CODE = "RefinedWeb RefinedWebModel mixformer-sequential mpt".split()
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "EncoderModel", "RewardModel")
+
+
+def check(source: Source, folder: Path, config: dict[str, Any]) -> str:
+    """Return the model's family, or say why it cannot be converted."""
+    family = config.get("model_type")
+    if not config and (folder / "adapter_config.json").is_file():
+        raise ModelLoadError(
+            f"{source.name} is a PEFT adapter. Merge it into its base model first, as "
+            "converters/merge_lora.py does."
+        )
+    if not isinstance(family, str):
+        raise ModelLoadError(
+            f"{source.name} has no config.json with a model_type, so it is not a transformers "
+            "model. Give the original model, not a GGUF, ONNX or other export."
+        )
+    if family in REMOTE_CODE and not source.trust_remote_code:
+        raise ModelLoadError(
+            f"{source.name} runs code from its own repository. Read that code, then pass "
+            "trust_remote_code=True (--trust-remote-code on the command line)."
+        )
+    heads = [a for a in config.get("architectures") or () if str(a).endswith(_OTHER_HEADS)]
+    if heads or family not in DECODERS + ENCODER_DECODERS + REMOTE_CODE:
+        raise ModelLoadError(
+            f"{source.name} is a {[*heads, family][0]} model, which CTranslate2 cannot generate "
+            f"text with. These work: {', '.join(sorted(DECODERS + ENCODER_DECODERS))}."
+        )
+    return family

@@ -1,0 +1,57 @@
+"""The names of a model's files, and reading those that hold JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ct2stream.errors import ModelLoadError
+
+MANIFEST = "ct2stream.json"
+FORMAT = 1  # of the manifest and the folder around it
+WEIGHTS = "model.bin"
+# Everything but weights and code.
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken")
+
+
+def damaged(path: Path, reason: object) -> ModelLoadError:
+    return ModelLoadError(
+        f"{path} is damaged or incomplete ({reason}). Delete it, then download or convert the "
+        "model again."
+    )
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The file's value, or an empty one if there is no such file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return kind()
+    except ValueError as error:
+        raise damaged(path, error) from error
+    except OSError as error:
+        raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from error
+    if not isinstance(value, kind):
+        raise damaged(path, f"it holds a {type(value).__name__}")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = read_json(folder / MANIFEST)
+    if manifest and not isinstance(manifest.get("format"), int):
+        raise damaged(folder / MANIFEST, "it has no format number")
+    return manifest
+
+
+def vocabulary_file(folder: Path, side: str = "target") -> Path | None:
+    names = ("vocabulary", "shared_vocabulary", f"{side}_vocabulary")
+    paths = (folder / f"{name}.{suffix}" for name in names for suffix in ("json", "txt"))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def is_converted(folder: Path) -> bool:
+    """Whether this is a CTranslate2 model, whole or not."""
+    return (folder / MANIFEST).is_file() or vocabulary_file(folder) is not None

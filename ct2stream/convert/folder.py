@@ -1,0 +1,128 @@
+"""A converted model on disk, whether we or the official converter wrote it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ct2stream.convert.files import (
+    FORMAT,
+    WEIGHTS,
+    damaged,
+    read_json,
+    read_manifest,
+    vocabulary_file,
+)
+from ct2stream.convert.tokenizer import declared_context
+from ct2stream.convert.weights import read_contents
+from ct2stream.engine.backend import Facts
+from ct2stream.errors import ModelLoadError
+from ct2stream.options import sampling_defaults
+from ct2stream.text.vocabulary import Vocabulary
+
+_UNKNOWN_CONTEXT = 2048
+_ATTENTION_OUTPUT = re.compile(
+    r"decoder/layer_\d+/(self_attention/linear_1|attention/linear_2)/weight"
+)
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = read_manifest(path)
+        if self.manifest.get("format", FORMAT) > FORMAT:
+            raise ModelLoadError(f"{path} was written by a later ct2stream. Upgrade to open it.")
+        self._contents = read_contents(path / WEIGHTS)
+        self._stamp = self._read_stamp()
+        if self._contents.spec not in ("TransformerDecoderSpec", "TransformerSpec"):
+            raise ModelLoadError(
+                f"{path} holds a {self._contents.spec} model, which does not generate text from "
+                "text. Use a language model or a translation model."
+            )
+        self.encoder_decoder = self._contents.spec == "TransformerSpec"
+        self._config = read_json(path / "config.json")
+        self.has_start_token = self._config.get("decoder_start_token", "") is not None
+        self.tokens = self._read_tokens("target")
+        rows = self._contents.shapes.get("decoder/embeddings/weight", (0,))[0]
+        if len(self.tokens) != rows:
+            reason = f"its vocabulary has {len(self.tokens)} tokens and its weights have {rows}"
+            raise damaged(path, reason)
+        if self.encoder_decoder and self._read_tokens("source") != self.tokens:
+            raise ModelLoadError(
+                f"{path} has separate source and target vocabularies, which ct2stream does not "
+                "support. Use a model with a shared vocabulary."
+            )
+
+    def _read_tokens(self, side: str) -> list[str]:
+        path = vocabulary_file(self.path, side)
+        if path is None:
+            raise damaged(self.path, "it has no vocabulary file")
+        if path.suffix == ".json":
+            return list(read_json(path, list))
+        try:
+            lines = path.read_bytes().decode().removesuffix("\n").split("\n")
+        except ValueError as error:
+            raise damaged(path, error) from error
+        windows = all(line.endswith("\r") for line in lines)
+        return [line[:-1] for line in lines] if windows else lines
+
+    def _read_stamp(self) -> tuple[int, ...]:
+        try:
+            status = (self.path / WEIGHTS).stat()
+        except OSError:
+            return ()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def is_unchanged(self) -> bool:
+        """Whether the engine would load the same weights from here again."""
+        return self._read_stamp() == self._stamp
+
+    def compute_type(self, quantization: str | None) -> str:
+        """What makes the engine run these weights as `quantization`."""
+        stored = quantization in (None, self.manifest.get("quantization"))
+        return "default" if stored else str(quantization)
+
+    def check_tokenizer(self, vocabulary: Vocabulary) -> None:
+        # Either may have a few more tokens at its end, for padding.
+        for i, token in enumerate(self.tokens[: vocabulary.size]):
+            if (other := vocabulary.token(i)) and other != token:
+                raise ModelLoadError(
+                    f"The tokenizer does not match the vocabulary of {self.path}: id {i} is "
+                    f"{other!r} in one and {token!r} in the other. Use the tokenizer of the "
+                    "model that was converted."
+                )
+
+    def facts(self, tokenizer: Any, compute_type: str, context_length: int | None) -> Facts:
+        vocabulary = Vocabulary(tokenizer)
+        self.check_tokenizer(vocabulary)
+        path = self.path / "generation_config.json"
+        generation = read_json(path)
+        try:
+            sampling = sampling_defaults(generation)
+        except (TypeError, ValueError) as error:
+            raise ModelLoadError(f"{path} has a bad setting: {error}. Correct it.") from error
+        named = generation.get("eos_token_id")
+        ends = [*(named if isinstance(named, list) else [named]), vocabulary.end_id]
+        if vocabulary.end_id is None and self._config.get("eos_token") in self.tokens:
+            ends.append(self.tokens.index(self._config["eos_token"]))
+        forced = generation.get("forced_bos_token_id")
+        shapes = self._contents.shapes
+        width = sum(s[1] for name, s in shapes.items() if _ATTENTION_OUTPUT.fullmatch(name))
+        return Facts(
+            self.tokens,
+            self._context_length(tokenizer, context_length),
+            frozenset(i for i in ends if isinstance(i, int) and 0 <= i < len(self.tokens)),
+            self.encoder_decoder,
+            # Keys and values for every head, in buffers that the engine lets grow to double.
+            bytes_per_token=4 * max(width, 1) * (2 if compute_type.endswith("float16") else 4),
+            heads=self._contents.heads,
+            forced_start=[forced] if self.encoder_decoder and isinstance(forced, int) else [],
+            sampling=sampling,
+        )
+
+    def _context_length(self, tokenizer: Any, wanted: int | None) -> int:
+        table = self._contents.shapes.get("decoder/position_encodings/encodings")
+        if table and wanted and wanted > table[0]:
+            raise ValueError(f"context_length can be at most {table[0]} for this model")
+        declared = self.manifest.get("context_length") or self._config.get("max_position_embeddings")
+        length = wanted or declared or (table and table[0]) or declared_context(tokenizer)
+        return int(min(length, table[0]) if length and table else length or _UNKNOWN_CONTEXT)

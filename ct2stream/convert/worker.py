@@ -1,0 +1,157 @@
+"""The converting process: fetch, choose a converter, and complete the folder."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ct2stream
+from ct2stream.convert import families, hub
+from ct2stream.convert.files import (
+    FORMAT,
+    MANIFEST,
+    SMALL_FILES,
+    WEIGHTS,
+    is_converted,
+    read_json,
+    read_manifest,
+    write_json,
+)
+from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.job import Source
+from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
+from ct2stream.convert.staging import write_error
+from ct2stream.convert.tensors import Tensors
+from ct2stream.convert.tokenizer import has_tokenizer, open_tokenizer
+from ct2stream.errors import ModelLoadError
+from ct2stream.text.vocabulary import Vocabulary
+
+_GENERATION = ("eos_token_id", "forced_bos_token_id", "do_sample", "temperature", "top_p", "top_k")
+
+
+def main(source: dict[str, Any], local: str | None, fingerprint: str | None, output: str) -> None:
+    """Standard output carries the reason for a failure, and nothing else."""
+    report = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    message = ""
+    try:
+        _convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
+    except ModelLoadError as error:
+        message = str(error)
+    except Exception as error:
+        message = f"Cannot convert {source['name']}: {type(error).__name__}: {error}"
+        if isinstance(error, OSError) and error.errno:
+            message = str(write_error(Path(error.filename or output).parent, error))
+    report.write(" ".join(message.split())[:2000])
+    report.close()
+    sys.stderr.flush()
+    os._exit(bool(message))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
+    folder = local or hub.fetch_small_files(source)
+    details: dict[str, Any]
+    if is_converted(folder):
+        hub.fetch_weights(source, folder, [[WEIGHTS]])
+        details = _copy(folder, output)
+    else:
+        details = _from_transformers(source, folder, local is None, output)
+    versions = {"ct2stream": ct2stream.__version__}
+    for name in ("ctranslate2", "transformers", "tokenizers"):
+        versions[name] = importlib.metadata.version(name)
+    manifest = {
+        "format": FORMAT,
+        "source": str(local or source.name),
+        "revision": None if local else folder.name,
+        "fingerprint": fingerprint,
+        **details,
+        "versions": versions,
+        "files": {p.name: p.stat().st_size for p in sorted(output.iterdir()) if p.is_file()},
+    }
+    write_json(output / MANIFEST, manifest)
+
+
+def _copy(folder: Path, output: Path) -> dict[str, Any]:
+    ModelFolder(folder)  # refuses one that is damaged, or from a later release
+    for pattern in (*SMALL_FILES, "*.py"):
+        for path in folder.glob(pattern):
+            if path.name != MANIFEST:
+                shutil.copyfile(path, output / path.name)
+    try:
+        os.link((folder / WEIGHTS).resolve(), output / WEIGHTS)
+    except OSError:
+        shutil.copyfile(folder / WEIGHTS, output / WEIGHTS)
+    earlier = read_manifest(folder)
+    kept = {name: earlier.get(name) for name in ("quantization", "context_length", "family")}
+    return {**kept, "converter": earlier.get("converter", "none")}
+
+
+def _from_transformers(source: Source, folder: Path, remote: bool, output: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    family = families.check(source, folder, config)
+    if not has_tokenizer(folder):
+        raise ModelLoadError(
+            f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained."
+        )
+    direct: LlamaConfig | None = None
+    try:
+        direct = LlamaConfig.read(config, source.trust_remote_code)
+    except NotUnderstood as reason:
+        _require_torch(source, reason)
+    if remote:
+        hub.fetch_weights(source, folder, hub.CHECKPOINTS)
+    tensors = Tensors(folder)
+    if direct is not None:
+        try:
+            direct.check_tensors(tensors.shapes)
+        except NotUnderstood as reason:
+            _require_torch(source, reason)
+            direct = None
+
+    quantization = source.quantization or "int8"
+    if source.progress:
+        print(f"Converting {source.name} to {quantization}...", file=sys.stderr)
+    if direct is not None:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # others would import it for nothing
+    tokenizer = open_tokenizer(folder, source.trust_remote_code)
+    if direct is not None:
+        from ct2stream.convert.direct import convert_directly
+
+        convert_directly(direct, tensors, tokenizer, output, quantization, source.progress)
+        context_length: int | None = direct.context_length
+    else:
+        from ct2stream.convert.official import convert_officially
+
+        context_length = convert_officially(source, folder, tokenizer, output, quantization)
+    tokenizer.save_pretrained(output)
+    generation = read_json(folder / "generation_config.json")
+    inherited = {name: config[name] for name in _GENERATION if config.get(name) is not None}
+    write_json(output / "generation_config.json", generation or inherited)
+    ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
+    return {
+        "quantization": quantization,
+        "context_length": context_length,
+        "family": family,
+        "converter": "official" if direct is None else "direct",
+    }
+
+
+def _require_torch(source: Source, reason: NotUnderstood) -> None:
+    with suppress(ValueError):
+        if importlib.util.find_spec("torch") is not None:
+            return
+    raise ModelLoadError(
+        f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch. "
+        "Install it with: pip install 'ct2stream[convert]' (or: pip install torch)"
+    )

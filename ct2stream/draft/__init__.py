@@ -1,0 +1,1 @@
+"""Guessing what a reply will say next, and checking the guess when that pays."""

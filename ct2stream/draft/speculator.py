@@ -1,0 +1,111 @@
+"""Checking a draft, when the costs and the record say that it will pay.
+
+The engine keeps no cache from a check. So the row waits in its callback while a spare replica
+checks: after an early miss it simply goes on, and after a late one it is ended and started again
+from the end of the accepted text, which costs another prefill.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ct2stream.draft.drafter import Draft, Tally
+from ct2stream.engine.costs import CostModel, Work
+from ct2stream.text.prompts import common_length
+
+if TYPE_CHECKING:
+    from ct2stream.engine.backend import Backend
+    from ct2stream.engine.call import Totals
+    from ct2stream.engine.request import Request
+
+_LONGEST_DRAFT = 512
+_MARGIN = 1.2  # the saving expected must be this many times the cost of the check
+
+
+class Speculator:
+    def __init__(
+        self, backend: Backend, model: CostModel, totals: Totals, is_quiet: Callable[[], bool]
+    ) -> None:
+        self._backend, self._model, self._totals, self._is_quiet = backend, model, totals, is_quiet
+        self._check_ratio = 1.3  # to a prefill of the same tokens, which computes no logits
+        # Below float32, a check and the decoder disagree now and then.
+        self._agreement = Tally(256, 0 if backend.exact else 1)
+
+    def skip_ahead(self, request: Request) -> bool:
+        """Deliver tokens from a draft if that pays. If so, the row must end."""
+        channel, drafter = request.channel, request.drafter
+        if drafter is None or channel.wants_steps or request.min_tokens:
+            return False
+        if self._backend.replicas < 2 or not self._is_quiet():
+            return False
+        context = len(request.prompt) + len(channel.token_ids)
+        fits = self._backend.facts.longest_check - context
+        limit = min(_LONGEST_DRAFT, fits, channel.tokens_left - 1)
+        drafts = drafter.drafts(limit) if limit > 0 else []
+        options = [self._best_part(draft, context, channel.tokens_left) for draft in drafts]
+        gain, tokens = max(options, default=(0, []))
+        if gain <= 0:
+            return False
+
+        try:
+            predicted, logprobs = self._check(request.ids, tokens)
+        except Exception:  # the row can do without
+            logging.getLogger("ct2stream").exception("A draft could not be checked")
+            request.drafter = None
+            return False
+        right = common_length(tokens, predicted)
+        if not self._backend.exact:
+            self._agreement.count(right, right < len(tokens), memory=0.5)
+        gained = predicted[: right + 1]  # the check also knows the token after the last right one
+        ends = len(gained) == channel.tokens_left or not channel.end_ids.isdisjoint(gained)
+        step, restart, _ = self._prices(context, len(gained))
+        channel.drafts_rejected += len(tokens)
+        if channel.wants_steps or not (ends or len(gained) * step > restart):
+            drafter.rest(len(gained))
+            return False
+        for index, token_id in enumerate(gained):
+            # The counts must be right before each token, since any may end the request.
+            channel.drafts_accepted += index < right
+            channel.drafts_rejected -= index < right
+            self._totals.add("generated_tokens")
+            if channel.push(token_id, logprobs[index]):
+                break
+            drafter.push(token_id)
+        return True
+
+    def _check(self, ids: list[int], draft: list[int]) -> tuple[list[int], list[float]]:
+        started = time.perf_counter()
+        self._totals.add("engine_calls")
+        prediction = self._backend.predict(ids + draft, len(draft) + 1)
+        ratio = (time.perf_counter() - started) / self._prices(len(ids), len(draft))[1]
+        self._check_ratio += (min(ratio, 2 * self._check_ratio) - self._check_ratio) / 4
+        return prediction
+
+    def _prices(self, context: int, count: int) -> tuple[float, float, float]:
+        """Seconds for a step, for a prefill up to `count` tokens on, and for a token of that."""
+        costs, cores = self._model.costs, self._backend.cores
+        step = costs.time(Work(1, 1, context + count / 2), cores)
+        return step, costs.time(Work(1, prefill=context + count), cores), costs.at(cores).prefill
+
+    def _best_part(self, draft: Draft, context: int, left: int) -> tuple[float, list[int]]:
+        """The start of the draft that is expected to save most seconds, and those seconds."""
+        size = len(draft.tokens)
+        step, _, per_token = self._prices(context, size)
+        counts = np.arange(size + 1)
+        hits, misses = draft.trust.hits + counts[:-1], draft.trust.misses
+        agreement = self._agreement.hits / (self._agreement.hits + self._agreement.misses)
+        # reach[n]: the chance that the first n tokens are all right.
+        reach = np.concatenate([[1], np.cumprod(agreement * hits / (hits + misses))])
+        prefill = self._prices(context, 0)[1] + per_token * counts
+        saving = np.maximum(0, (counts + 1) * step - prefill)
+        on_miss = np.concatenate([[0], np.cumsum(-np.diff(reach) * saving[:-1])])
+        if draft.ends_reply or size + 1 == left:
+            saving[-1] = (size + 1) * step
+        gains = on_miss + reach * saving - _MARGIN * self._check_ratio * prefill
+        best = int(gains[1:].argmax()) + 1
+        return float(gains[best]), draft.tokens[:best]

@@ -1,0 +1,148 @@
+"""A Generator or a Translator, and the arguments that it needs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ct2stream.engine.channel import Channel
+from ct2stream.engine.request import Request
+from ct2stream.engine.seeding import randomness
+from ct2stream.engine.workers import OpenMP, Workers
+from ct2stream.options import Sampling, Settings, sampling_defaults
+
+_CHECK_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What is known of a model. The engine itself tells none of it."""
+
+    tokens: Sequence[str]
+    context_length: int
+    end_ids: frozenset[int]
+    encoder_decoder: bool
+    # The defaults, for a wrapped engine, are those of a model of 7 billion weights.
+    bytes_per_token: int = 2**20
+    heads: int = 32
+    forced_start: Sequence[int] = ()
+    sampling: Mapping[str, Any] = field(default_factory=lambda: sampling_defaults({}))
+
+    def memory(self, prompt: int, reply: int) -> int:
+        """What a row needs at most: its cache, and one layer's attention scores in prefill."""
+        return (prompt + reply) * self.bytes_per_token + 8 * self.heads * prompt**2
+
+    @property
+    def longest_check(self) -> int:
+        """The most tokens whose logits and attention scores, twice over, fit in a check."""
+        vocabulary, cells = len(self.tokens), _CHECK_BYTES // 8
+        root = math.sqrt(vocabulary**2 + 4 * self.heads * cells)
+        return int((root - vocabulary) / (2 * self.heads))
+
+
+class Backend:
+    """`reloadable` is given only for an engine that we own: it says if its files are unchanged."""
+
+    def __init__(
+        self,
+        engine: Any,
+        facts: Facts,
+        cores: int | None = None,
+        openmp: OpenMP | None = None,
+        reloadable: Callable[[], bool] | None = None,
+    ) -> None:
+        self.facts = facts
+        self.replicas: int = (
+            engine.num_translators if facts.encoder_decoder else engine.num_generators
+        )
+        self.on_cpu: bool = engine.device == "cpu"
+        # Whoever made a wrapped engine has given each replica its cores.
+        self.cores = cores or (self.replicas if self.on_cpu else len(engine.device_index))
+        self.exact: bool = engine.compute_type == "float32"
+        self.scales = bool(openmp)  # whether one call can be given more cores or fewer
+        self.workers = Workers(engine, self.replicas, openmp)
+        self._engine, self._reloadable = engine, reloadable
+
+    def warm_up(self) -> None:
+        ordinary = len(self.facts.tokens) // 2  # a Translator skips a source of special tokens
+        request = Request(Channel(Settings(Sampling(), max_tokens=1)), [ordinary])
+        self.workers.hold_all(lambda: self.generate([request], 0, lambda _: True, self.cores))
+
+    def generate(
+        self, requests: list[Request], cached: int, on_step: Callable[[Any], bool], threads: int
+    ) -> None:
+        """Make one call and wait for its end. The rows share their first `cached` tokens."""
+        first = requests[0]
+        settings = first.channel.settings
+        sampling = settings.sampling
+        end_ids = first.channel.end_ids if first.min_tokens else self.facts.end_ids
+        longest = max(request.channel.tokens_left + len(request.hidden) for request in requests)
+        rows = [self._spell(request.ids[cached:]) for request in requests]
+        arguments: dict[str, Any] = {
+            "asynchronous": True,
+            "beam_size": 1,
+            "end_token": sorted(end_ids),
+            "sampling_temperature": sampling.temperature,
+            "sampling_topk": sampling.top_k,
+            "sampling_topp": sampling.top_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "no_repeat_ngram_size": sampling.no_repeat_ngram_size,
+            "return_scores": any(request.channel.settings.logprobs for request in requests),
+        }
+        if self.facts.encoder_decoder:
+            method = self._engine.translate_batch
+            arguments.update(
+                target_prefix=[self._spell(r.hidden + r.target_prefix) for r in requests],
+                max_input_length=0,
+                max_decoding_length=longest,
+                min_decoding_length=first.min_tokens,
+            )
+        else:
+            method = self._engine.generate_batch
+            arguments.update(
+                static_prompt=self._spell(first.prompt[:cached]) or None,
+                include_prompt_in_result=False,
+                max_length=longest,
+                min_length=first.min_tokens,
+            )
+        with nullcontext() if sampling.greedy else randomness(settings.seed):
+            if not all(request.channel.done for request in requests):
+                self.workers.run(
+                    lambda callback: method(rows, callback=callback, **arguments), on_step, threads
+                )
+
+    def _spell(self, ids: Sequence[int]) -> list[str]:
+        return [self.facts.tokens[i] for i in ids]
+
+    def predict(self, ids: list[int], count: int) -> tuple[list[int], list[float]]:
+        """The likeliest token, and its log-prob, after each of the last `count` of `ids`."""
+        import ctranslate2
+
+        output = self.workers.run_blocking(lambda: self._engine.forward_batch([ids]), self.cores)
+        if not self.on_cpu:
+            output = output.to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
+        logits = np.asarray(output)[0, -count:]
+        logprobs = [-math.log(np.exp(row - row.max()).sum()) for row in logits]
+        return logits.argmax(axis=1).tolist(), logprobs
+
+    @property
+    def can_flush(self) -> bool:
+        return self._reloadable is not None and self._reloadable()
+
+    def flush(self) -> None:
+        """Drop every cached prefix, in the only way that the engine offers. No call may run."""
+        self.workers.release_all(self.cores, math.inf)
+        self._engine.unload_model()
+        self._engine.load_model()
+        self.warm_up()
+
+    def close(self) -> None:
+        owned = self._reloadable is not None
+        # A wrapped engine may be busy with its owner's calls for ever.
+        self.workers.release_all(self.cores, math.inf if owned else 0.5)
+        if owned:
+            self._engine.unload_model()
+        del self._engine, self.workers

@@ -1,0 +1,52 @@
+"""The cores and memory that this process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def _limits(controller: str, name: str, root: Path) -> Iterator[list[str]]:
+    """The words of a cgroup file, for this process's group and each group above it."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            try:
+                yield (root / "sys/fs/cgroup" / controllers / folder / name).read_text().split()
+            except OSError:
+                continue
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, cut to the CPU affinity, a container's quota and OMP_NUM_THREADS."""
+    bounds: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        bounds.append(len(os.sched_getaffinity(0)))
+    quotas = list(_limits("cpu", "cpu.max", root))
+    version_1 = (_limits("cpu", f"cpu.cfs_{name}_us", root) for name in ("quota", "period"))
+    quotas += [quota + period for quota, period in zip(*version_1, strict=False)]
+    bounds += [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
+        bounds.append(int(asked))
+    return max(1, math.floor(min(bounds)))
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that are available, cut to what a container's limit leaves this process."""
+    limits = [
+        int(words[0])
+        for name in ("memory.max", "memory.limit_in_bytes")
+        for words in _limits("memory", name, root)
+        if words[0].isdigit()
+    ]
+    used = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))

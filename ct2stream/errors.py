@@ -1,0 +1,46 @@
+"""The exceptions that ct2stream raises."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """Base of every ct2stream error."""
+
+
+class ModelLoadError(Error):
+    """A model could not be found, converted or opened."""
+
+
+class PromptError(Error):
+    """A prompt or conversation cannot be given to the model."""
+
+
+class ContextLengthError(PromptError):
+    """A prompt leaves no room for a reply.
+
+    For text so long that it was refused untokenized, `prompt_tokens` is an estimate.
+    """
+
+    def __init__(self, prompt_tokens: int, context_length: int, estimated: bool = False) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context_length} tokens, and the prompt "
+            f"takes {'about ' if estimated else ''}{prompt_tokens}. Shorten the prompt."
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
+        self._estimated = estimated
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prompt_tokens, self.context_length, self._estimated)
+
+
+class OverloadedError(Error):
+    """The queue is full."""
+
+
+class GenerationError(Error):
+    """The engine failed while it ran a request."""
+
+
+class ClosedError(Error):
+    """The model has been closed."""

@@ -1,0 +1,231 @@
+"""`load`, `load_sync` and `wrap`: the ways to get a model."""
+
+import copy
+import os
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from typing import Any, TypedDict, Unpack
+
+from ct2stream.convert.cache import check_quantization, locate
+from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.job import Source
+from ct2stream.convert.tokenizer import declared_context, load_tokenizer
+from ct2stream.draft.corpus import NgramCorpus
+from ct2stream.engine.backend import Backend, Facts
+from ct2stream.engine.host import usable_cores
+from ct2stream.engine.service import Bounds, Service
+from ct2stream.engine.workers import OpenMP
+from ct2stream.errors import ModelLoadError
+from ct2stream.model import Model
+from ct2stream.options import check_integer
+from ct2stream.sync import SyncModel
+from ct2stream.text.vocabulary import Vocabulary
+from ct2stream.waiting import Outcome
+
+# A call cannot take in a new row, so a newcomer needs a replica to be spare. They share weights.
+_SPARE_REPLICAS = 4
+_MOST_BUSY_REPLICAS = 12
+_WRAPPED_CONTEXT = 1024
+
+
+class LoadOptions(TypedDict, total=False):
+    """Keyword arguments of `load` and `load_sync`. None means the default."""
+
+    device: str | None
+    device_index: int | Sequence[int] | None
+    quantization: str | None
+    compute_type: str | None
+    revision: str | None
+    tokenizer: Any
+    context_length: int | None
+    trust_remote_code: bool | None
+    progress: bool | None
+    threads: int | None
+    max_batch_size: int | None
+    max_queue: int | None
+    prefix_cache_mb: float | None
+    batch_memory_mb: float | None
+    speculate: bool | NgramCorpus | None
+
+
+def _corpus(speculate: Any) -> NgramCorpus | None:
+    if isinstance(speculate, NgramCorpus):
+        return speculate
+    if not isinstance(speculate, bool):
+        raise TypeError("speculate must be True, False or an NgramCorpus")
+    return NgramCorpus() if speculate else None
+
+
+class _Loader:
+    """Checks the options at once, and does the slow part on a thread."""
+
+    def __init__(self, source: str | os.PathLike[str], options: LoadOptions) -> None:
+        if unknown := options.keys() - LoadOptions.__annotations__.keys():
+            raise TypeError(f"Unknown option {min(unknown)!r}: see ct2stream.LoadOptions.")
+        given: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        for name in given.keys() & {"threads", "context_length"}:
+            check_integer(name, given[name], 1)
+        self._given = given
+        self._bounds = Bounds(**{f.name: given[f.name] for f in fields(Bounds) if f.name in given})
+        self._corpus = _corpus(given.get("speculate", False))
+        self._source = Source(
+            os.fspath(source),
+            given.get("revision"),
+            check_quantization(given.get("quantization")),
+            given.get("trust_remote_code", False),
+            given.get("progress", True),
+        )
+        self._abandoned = threading.Event()
+        self._outcome = Outcome()
+
+    def start(self) -> Outcome:
+        # Not a daemon: the interpreter must not exit from under the engine's constructor.
+        threading.Thread(target=self._run, name="ct2stream-load").start()
+        return self._outcome
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+        self._close_if_abandoned()
+
+    def _run(self) -> None:
+        self._outcome.capture(self._load)
+        self._close_if_abandoned()
+
+    def _close_if_abandoned(self) -> None:
+        if self._abandoned.is_set() and isinstance(self._outcome.value, Service):
+            self._outcome.value.close()
+
+    def _load(self) -> Service:
+        given, source = self._given, self._source
+        folder = ModelFolder(locate(source, self._abandoned))
+        with ThreadPoolExecutor(1) as pool:
+            opening = pool.submit(self._open_engine, folder)
+            tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
+            engine, cores, openmp = opening.result()
+        facts = folder.facts(tokenizer, engine.compute_type, given.get("context_length"))
+        if self._corpus is not None and facts.encoder_decoder:
+            raise ValueError("speculate is for decoder-only models, and this is not one.")
+        backend = Backend(engine, facts, cores, openmp, folder.is_unchanged)
+        service = Service(backend, tokenizer, self._bounds, self._corpus)
+        try:
+            backend.warm_up()
+        except Exception as error:
+            service.close()
+            raise ModelLoadError(f"The engine cannot run {source.name}: {error}") from error
+        return service
+
+    def _open_engine(self, folder: ModelFolder) -> tuple[Any, int, OpenMP | None]:
+        import ctranslate2
+
+        given = self._given
+        device = given.get("device", "auto")
+        if device == "auto":
+            device = "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
+        index = given.get("device_index", 0)
+        indexes = list(index) if isinstance(index, Sequence) else [index]
+        threads = given.get("threads") or usable_cores()
+        openmp = (OpenMP() or None) if device == "cpu" else None
+        if device == "cpu" and indexes != [0]:
+            raise ValueError("device_index chooses GPUs, and this model would run on the CPU.")
+        busy = min(threads, _MOST_BUSY_REPLICAS) if openmp else 1
+        kind = ctranslate2.Translator if folder.encoder_decoder else ctranslate2.Generator
+        try:
+            engine = kind(
+                str(folder.path),
+                device,
+                device_index=indexes,
+                compute_type=given.get("compute_type")
+                or folder.compute_type(self._source.quantization),
+                inter_threads=busy + _SPARE_REPLICAS,
+                intra_threads=threads,
+                max_queued_batches=-1,
+            )
+        except (RuntimeError, ValueError, TypeError, MemoryError) as error:
+            raise ModelLoadError(
+                f"The engine cannot open {folder.path} on {device}: {error}. Check device, "
+                "device_index and compute_type, and that there is memory for the model."
+            ) from error
+        return engine, threads if openmp else len(indexes), openmp
+
+
+class Loading:
+    """What `load` returns: await it, or enter it with `async with`."""
+
+    def __init__(self, loader: _Loader) -> None:
+        self._loader = loader
+        self._model: Model | None = None
+        self._used = False
+
+    async def _load(self) -> Model:
+        if self._used:
+            raise RuntimeError("This load has been used already. Call load again.")
+        self._used = True
+        try:
+            return Model(await self._loader.start().wait())
+        except BaseException:
+            self._loader.abandon()
+            raise
+
+    def __await__(self) -> Generator[Any, None, Model]:
+        return self._load().__await__()
+
+    async def __aenter__(self) -> Model:
+        self._model = await self._load()
+        return self._model
+
+    async def __aexit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if self._model is not None:
+            await self._model.__aexit__(kind, *rest)
+
+
+def load(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Loading:
+    """Open a Hub id, a Hugging Face folder or a converted model, converting it once if need be."""
+    return Loading(_Loader(source, options))
+
+
+def load_sync(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> SyncModel:
+    """`load` for threads. It works whether or not an event loop is running."""
+    loader = _Loader(source, options)
+    try:
+        return SyncModel(loader.start().block())
+    except BaseException:
+        loader.abandon()
+        raise
+
+
+def wrap(
+    engine: Any,
+    tokenizer: Any,
+    *,
+    context_length: int | None = None,
+    end_tokens: str | int | Sequence[str | int] | None = None,
+    max_batch_size: int = Bounds().max_batch_size,
+    max_queue: int = Bounds().max_queue,
+    prefix_cache_mb: float = Bounds().prefix_cache_mb,
+    batch_memory_mb: float | None = None,
+) -> Model:
+    """Stream from your own `ctranslate2.Generator` or `Translator`, which is never unloaded."""
+    encoder_decoder = hasattr(engine, "translate_batch")
+    if not encoder_decoder and not hasattr(engine, "generate_batch"):
+        raise TypeError(f"engine must be a Generator or a Translator, not {type(engine).__name__}")
+    bounds = Bounds(max_batch_size, max_queue, prefix_cache_mb, batch_memory_mb)
+    tokenizer = copy.deepcopy(tokenizer)  # one that two threads share can fail
+    vocabulary = Vocabulary(tokenizer)
+    tokens = [vocabulary.token(i) for i in range(vocabulary.size)]
+    if context_length is None:
+        context_length = declared_context(tokenizer) or _WRAPPED_CONTEXT
+    if end_tokens is None:
+        if vocabulary.end_id is None:
+            raise ValueError("This tokenizer names no end token. Pass end_tokens, or [] for none.")
+        end_tokens = vocabulary.end_id
+    end_ids = set()
+    for token in [end_tokens] if isinstance(end_tokens, str | int) else end_tokens:
+        if isinstance(token, str) and token not in tokens:
+            raise ValueError(f"The end token {token!r} is not in the tokenizer's vocabulary")
+        index = tokens.index(token) if isinstance(token, str) else token
+        end_ids.add(check_integer("end_tokens", index, 0, len(tokens) - 1))
+    context_length = check_integer("context_length", context_length, 1)
+    facts = Facts(tokens, context_length, frozenset(end_ids), encoder_decoder)
+    return Model(Service(Backend(engine, facts), tokenizer, bounds, None))

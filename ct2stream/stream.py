@@ -1,0 +1,170 @@
+"""One reply, as its reader sees it."""
+
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, Self, TypeVar
+
+from ct2stream.engine.channel import Channel
+from ct2stream.engine.service import Handle
+from ct2stream.errors import Error
+from ct2stream.results import Chunk, Result
+from ct2stream.waiting import PENDING, Pending, Poll
+
+T = TypeVar("T")
+
+
+@contextmanager
+def only_reader(lock: threading.Lock) -> Iterator[None]:
+    if not lock.acquire(blocking=False):
+        raise RuntimeError("Something else is reading this already; it takes one reader at a time.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Cursor:
+    """A place in a channel. Its polls never wait, and return None at the end."""
+
+    __slots__ = ("channel", "lock", "place")
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.lock = threading.Lock()
+        self.place = 0
+
+    def take(self) -> Chunk | None:
+        """The next piece, if one is there."""
+        channel, start = self.channel, self.place
+        for index in range(start, 0 if channel.cancelled else len(channel.pieces)):
+            if text := channel.pieces[index]:
+                end = self.place = index + 1
+                logprobs = channel.logprobs[start:end] if channel.settings.logprobs else None
+                return Chunk(text, channel.token_ids[start:end], logprobs)
+        return None
+
+    def chunk(self) -> Chunk | Pending | None:
+        outcome = self.channel.outcome  # read first: once it is set, every piece is there
+        return self.take() or self._nothing(outcome)
+
+    def piece(self) -> str | Pending | None:
+        chunk = self.chunk()
+        return chunk.text if isinstance(chunk, Chunk) else chunk
+
+    def step(self) -> Any:
+        channel = self.channel
+        outcome = channel.outcome
+        if channel.cancelled or self.place >= min(len(channel.pieces), len(channel.token_ids)):
+            return self._nothing(outcome)
+        if self.place >= len(channel.steps):
+            raise RuntimeError(
+                "The engine's steps were not kept for this token. With drafts, or in a large "
+                "batch, call steps() before the request starts."
+            )
+        self.place += 1
+        return channel.steps[self.place - 1]
+
+    def _nothing(self, outcome: Result | Error | None) -> Pending | None:
+        if self.channel.cancelled or isinstance(outcome, Result):
+            return None
+        if outcome is None:
+            return PENDING
+        raise outcome.with_traceback(None)
+
+    def accepted(self) -> Pending | None:
+        outcome = self.channel.outcome
+        return None if self.channel.accepted else self._nothing(outcome)
+
+    def result(self) -> Result | Pending:
+        outcome = self.channel.outcome
+        if isinstance(outcome, Error):
+            raise outcome.with_traceback(None)
+        return outcome or PENDING
+
+
+class BaseStream:
+    """What `Stream` and `SyncStream` share: all but the waiting."""
+
+    def __init__(self, cursor: Cursor, handle: Handle) -> None:
+        self._cursor, self._channel, self._handle = cursor, cursor.channel, handle
+
+    @property
+    def text(self) -> str:
+        """What has been delivered so far."""
+        return "".join(self._channel.pieces[: self._cursor.place])
+
+    def cancel(self) -> None:
+        """End the request and its iteration. Any thread may call this, any number of times."""
+        self._channel.cancel()
+
+    def _want_steps(self) -> Poll[Any]:
+        self._channel.wants_steps = self._channel.keeps_steps = True
+        return self._cursor.step
+
+    def __del__(self) -> None:
+        if self._channel.outcome is None:
+            self._channel.cancelled = True
+            self._handle.service.later(self._channel.cancel)
+
+
+class AsyncView(Generic[T]):
+    """Not an async generator: one of those is finished for good by a timeout around a read."""
+
+    def __init__(self, read: Callable[[], Awaitable[T | None]]) -> None:
+        self._read = read
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        item = await self._read()
+        if item is None:
+            raise StopAsyncIteration
+        return item
+
+
+class Stream(BaseStream):
+    """A reply in progress. `async for` gives its text in non-empty pieces.
+
+    Leaving `async with`, or dropping the last reference, cancels it.
+    """
+
+    async def _read(self, poll: Poll[T]) -> T:
+        with only_reader(self._cursor.lock):
+            return await self._channel.signal.wait(poll)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        piece = await self._read(self._cursor.piece)
+        if piece is None:
+            raise StopAsyncIteration
+        return piece
+
+    def chunks(self) -> AsyncIterator[Chunk]:
+        """The same pieces, with their token ids and log-probs."""
+        return AsyncView(lambda: self._read(self._cursor.chunk))
+
+    def steps(self) -> AsyncIterator[Any]:
+        """The engine's `GenerationStepResult`s, unaltered."""
+        poll = self._want_steps()
+        return AsyncView(lambda: self._read(poll))
+
+    async def result(self) -> Result:
+        """Wait for the end, whether or not the pieces are read."""
+        return await self._channel.signal.wait(self._cursor.result)
+
+    async def __aenter__(self) -> Self:
+        """Wait until the request is in the queue, or raise the reason why it is not."""
+        try:
+            await self._channel.signal.wait(self._cursor.accepted)
+        except BaseException:
+            if self._channel.outcome is None:
+                self.cancel()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.cancel()

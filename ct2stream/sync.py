@@ -1,0 +1,118 @@
+"""The same model, streams and batches, for threads. No event loop is involved."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, Self, TypeVar, overload
+
+from ct2stream.batch import BaseBatch, Ended
+from ct2stream.errors import Error
+from ct2stream.model import BaseModel, Prompt, TemplateArgs
+from ct2stream.results import Chunk, Result
+from ct2stream.stream import BaseStream, only_reader
+from ct2stream.text.chat import Message
+from ct2stream.waiting import Poll
+
+T = TypeVar("T")
+
+
+class SyncStream(BaseStream):
+    """`Stream`, with `with` and `for`."""
+
+    def _read(self, poll: Poll[T]) -> T:
+        with only_reader(self._cursor.lock):
+            return self._channel.signal.block(poll)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        piece = self._read(self._cursor.piece)
+        if piece is None:
+            raise StopIteration
+        return piece
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The same pieces, with their token ids and log-probs."""
+        return iter(lambda: self._read(self._cursor.chunk), None)
+
+    def steps(self) -> Iterator[Any]:
+        """The engine's `GenerationStepResult`s, unaltered."""
+        poll = self._want_steps()
+        return iter(lambda: self._read(poll), None)
+
+    def result(self) -> Result:
+        """Wait for the end, whether or not the pieces are read."""
+        return self._channel.signal.block(self._cursor.result)
+
+    def __enter__(self) -> Self:
+        """Wait until the request is in the queue, or raise the reason why it is not."""
+        self._channel.signal.block(self._cursor.accepted)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+
+class SyncBatch(BaseBatch[SyncStream]):
+    """`Batch`, with `with` and `for`."""
+
+    _stream_type = SyncStream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, str]:
+        with only_reader(self._reading):
+            item = self._feed.signal.block(self._next_piece)
+        if item is None:
+            raise StopIteration
+        return item
+
+    def completed(self) -> Iterator[Ended]:
+        """`(index, Result or Error)` for each row, in the order in which they end."""
+        poll = self._poll_ended()
+        return iter(lambda: self._feed.signal.block(poll), None)
+
+    @overload
+    def results(self, return_exceptions: Literal[False] = False) -> list[Result]: ...
+    @overload
+    def results(self, return_exceptions: bool) -> list[Result | Error]: ...
+    def results(self, return_exceptions: bool = False) -> list[Result] | list[Result | Error]:
+        """Wait for every row, and give them in input order, or raise the first row's error."""
+        for _ in self.completed():
+            pass
+        return self._outcomes(return_exceptions)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+
+class SyncModel(BaseModel[SyncStream, SyncBatch]):
+    """Made by `load_sync`. Requests from many threads batch together."""
+
+    _stream_type = SyncStream
+    _batch_type = SyncBatch
+
+    def prefill(
+        self, text_or_messages: Prompt | Sequence[Message], *, template_args: TemplateArgs = None
+    ) -> bool:
+        """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
+        return bool(self._prefill(text_or_messages, template_args).block())
+
+    def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
+        """Add or replace texts that replies may repeat, and return their number of tokens."""
+        return int(self._add_corpus(name, texts).block())
+
+    def close(self, drain: float = 0) -> None:
+        """Give replies `drain` seconds to finish, end the rest with ClosedError, and unload."""
+        self._close(drain).block()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        closed = self._close(0)
+        if kind is None or issubclass(kind, Exception):
+            closed.block()

@@ -1,0 +1,58 @@
+"""Finding stop strings in text that arrives in pieces."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# Stops are matched on the engine's thread, so their cost falls on a request's neighbours too.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def check_stops(stop: Any) -> tuple[str, ...]:
+    """Return the distinct, non-empty stop strings."""
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    if not all(isinstance(text, str) for text in stops):
+        raise TypeError("stop must be a string or a list of strings")
+    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
+        raise ValueError(
+            f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each"
+        )
+    return tuple(dict.fromkeys(text for text in stops if text))
+
+
+class StopFilter:
+    """Passes text through, and holds back only an ending that could grow into a stop."""
+
+    __slots__ = ("_by_initial", "_held", "_stops", "found")
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = sorted(stops, key=len, reverse=True)  # the longest wins a tie
+        self._by_initial: dict[str, list[str]] = {}
+        for stop in stops:
+            self._by_initial.setdefault(stop[0], []).append(stop)
+        self._held = ""
+        self.found: str | None = None
+
+    def push(self, text: str) -> str:
+        text = self._held + text
+        if self._by_initial.keys().isdisjoint(text):
+            return text
+        self._held = ""
+        if matches := [stop for stop in self._stops if stop in text]:
+            self.found = min(matches, key=lambda stop: text.find(stop) + len(stop))
+            return text[: text.find(self.found)]
+        for start, character in enumerate(text):
+            for stop in self._by_initial.get(character, ()):
+                if stop.startswith(text[start:]):
+                    self._held = text[start:]
+                    return text[:start]
+        return text
+
+    def ending_with(self, hidden: str) -> str | None:
+        """The stop that a token which is never shown completes. It must spell that token whole."""
+        text = self._held + hidden
+        return next((s for s in self._stops if len(s) >= len(hidden) and text.endswith(s)), None)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

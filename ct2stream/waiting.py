@@ -1,0 +1,115 @@
+"""Waiting for another thread, from asyncio, trio or a plain thread.
+
+Readers poll shared state and sleep on a `Signal`. Nothing is handed over during a wake-up, so a
+wait that is cancelled or times out loses nothing.
+"""
+
+import asyncio
+import enum
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Final, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+T = TypeVar("T")
+
+
+class Pending(enum.Enum):
+    PENDING = enum.auto()
+
+
+PENDING: Final = Pending.PENDING
+Poll = Callable[[], T | Pending]
+
+
+class Signal:
+    """Wakes whoever waits. It takes no lock, so notifying never blocks."""
+
+    __slots__ = ("_wakers",)
+
+    def __init__(self) -> None:
+        self._wakers: list[Callable[[], object]] = []
+
+    def notify(self) -> None:
+        for wake in tuple(self._wakers):
+            wake()
+
+    async def wait(self, poll: Poll[T]) -> T:
+        """Return the first value of `poll` that is not PENDING."""
+        await anyio.lowlevel.checkpoint()
+        while (value := poll()) is PENDING:
+            event = anyio.Event()
+            wake = _from_any_thread(event.set)
+            self._wakers.append(wake)
+            try:
+                if (value := poll()) is not PENDING:
+                    break
+                await event.wait()
+            finally:
+                self._wakers.remove(wake)
+        return value
+
+    def block(self, poll: Poll[T]) -> T:
+        """`wait`, for a thread."""
+        event = threading.Event()
+        wake = event.set
+        self._wakers.append(wake)
+        try:
+            while (value := poll()) is PENDING:
+                event.wait()
+                event.clear()
+            return value
+        finally:
+            self._wakers.remove(wake)
+
+
+def _from_any_thread(function: Callable[[], None]) -> Callable[[], None]:
+    # anyio.from_thread waits for the loop to answer, which would let a busy loop stall the engine.
+    loop: Any = anyio.lowlevel.current_token().native_token
+    native = isinstance(loop, asyncio.AbstractEventLoop)
+    schedule = loop.call_soon_threadsafe if native else loop.run_sync_soon
+    once = [function]
+
+    def wake() -> None:
+        with suppress(IndexError, RuntimeError):  # woken already, or the loop has closed
+            schedule(once.pop())
+
+    return wake
+
+
+class Outcome:
+    """A value or an exception that one thread produces and others wait for."""
+
+    def __init__(self) -> None:
+        self._signal = Signal()
+        self.value: Any = PENDING
+
+    def set(self, value: object) -> None:
+        """Keep the first value given. An exception is raised to those who wait."""
+        if self.value is PENDING:
+            self.value = value
+        self._signal.notify()
+
+    def capture(self, function: Callable[[], object]) -> None:
+        try:
+            self.set(function())
+        except Exception as error:
+            self.set(error)
+
+    @property
+    def done(self) -> bool:
+        return self.value is not PENDING
+
+    def _poll(self) -> Any:
+        if isinstance(self.value, BaseException):
+            raise self.value
+        return self.value
+
+    async def wait(self) -> Any:
+        return await self._signal.wait(self._poll)
+
+    def block(self) -> Any:
+        return self._signal.block(self._poll)
