@@ -1,6 +1,7 @@
 """`load`, `load_sync` and `wrap`: the ways to get a model."""
 
 import copy
+import math
 import os
 import threading
 from collections.abc import Generator, Sequence
@@ -16,7 +17,7 @@ from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.engine.backend import Backend, Facts
 from ct2stream.engine.host import usable_cores
 from ct2stream.engine.service import Bounds, Service
-from ct2stream.engine.workers import OpenMP
+from ct2stream.engine.workers import OpenMP, Workers
 from ct2stream.errors import ModelLoadError
 from ct2stream.model import Model
 from ct2stream.options import check_integer
@@ -100,23 +101,23 @@ class _Loader:
     def _load(self) -> Service:
         given, source = self._given, self._source
         folder = ModelFolder(locate(source, self._abandoned))
+        if self._corpus is not None and folder.encoder_decoder:
+            raise ValueError("speculate is for decoder-only models, and this is not one.")
         with ThreadPoolExecutor(1) as pool:
             opening = pool.submit(self._open_engine, folder)
-            tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
-            engine, cores, openmp = opening.result()
-        facts = folder.facts(tokenizer, engine.compute_type, given.get("context_length"))
-        if self._corpus is not None and facts.encoder_decoder:
-            raise ValueError("speculate is for decoder-only models, and this is not one.")
-        backend = Backend(engine, facts, cores, openmp, folder.is_unchanged)
-        service = Service(backend, tokenizer, self._bounds, self._corpus)
-        try:
-            backend.warm_up()
-        except Exception as error:
-            service.close()
-            raise ModelLoadError(f"The engine cannot run {source.name}: {error}") from error
-        return service
+            try:
+                tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
+                workers, cores = opening.result()
+                compute_type = workers.engine.compute_type
+                facts = folder.facts(tokenizer, compute_type, given.get("context_length"))
+                backend = Backend(workers, facts, cores, folder.is_unchanged)
+                return Service(backend, tokenizer, self._bounds, self._corpus)
+            except BaseException:
+                if opening.exception() is None:
+                    opening.result()[0].release_all(1, math.inf)
+                raise
 
-    def _open_engine(self, folder: ModelFolder) -> tuple[Any, int, OpenMP | None]:
+    def _open_engine(self, folder: ModelFolder) -> tuple[Workers, int]:
         import ctranslate2
 
         given = self._given
@@ -147,7 +148,13 @@ class _Loader:
                 f"The engine cannot open {folder.path} on {device}: {error}. Check device, "
                 "device_index and compute_type, and that there is memory for the model."
             ) from error
-        return engine, threads if openmp else len(indexes), openmp
+        workers = Workers(engine, openmp)
+        try:
+            workers.hold_all(folder.tokens)
+        except Exception as error:
+            workers.release_all(1, math.inf)
+            raise ModelLoadError(f"The engine cannot run {folder.path}: {error}") from error
+        return workers, threads if openmp else len(indexes)
 
 
 class Loading:
@@ -228,4 +235,4 @@ def wrap(
         end_ids.add(check_integer("end_tokens", index, 0, len(tokens) - 1))
     context_length = check_integer("context_length", context_length, 1)
     facts = Facts(tokens, context_length, frozenset(end_ids), encoder_decoder)
-    return Model(Service(Backend(engine, facts), tokenizer, bounds, None))
+    return Model(Service(Backend(Workers(engine), facts), tokenizer, bounds, None))

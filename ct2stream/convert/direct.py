@@ -5,20 +5,25 @@ in memory.
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ctranslate2 import specs
+from threadpoolctl import threadpool_limits
+from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from ct2stream.convert.llama_config import EMBEDDINGS, OUTPUT, LlamaConfig
 from ct2stream.convert.smoothing import CALIBRATION_TEXT, Layer, Smoother, peaks
 from ct2stream.convert.tensors import Array, Tensors
+from ct2stream.engine.host import usable_cores
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.vocabulary import Vocabulary
 
 _ROWS_AT_ONCE = 2048
+_CALIBRATION_TOKENS = 256
 
 
 class _Writer:
@@ -27,6 +32,8 @@ class _Writer:
     def __init__(self, quantization: str) -> None:
         self.int8 = quantization.startswith("int8")
         self._float = "float32" if quantization == "int8" else quantization.removeprefix("int8_")
+        if self._float == "bfloat16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
 
     def vector(self, values: Array) -> Any:
         cast = values.astype(self._float, copy=False)
@@ -107,34 +114,52 @@ def _set_vocabulary(spec: Any, tokenizer: Any, size: int) -> None:
         setattr(spec.config, name, getattr(tokenizer, name) or tokenizer.eos_token or tokens[0])
 
 
+def _calibration_ids(folder: Path, tokenizer: "Future[Any]") -> list[int]:
+    try:
+        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(CALIBRATION_TEXT).ids
+    except Exception:  # it has none, or a damaged one, which the full load will explain
+        ids = tokenizer.result().encode(CALIBRATION_TEXT)
+    return list(ids[:_CALIBRATION_TOKENS])
+
+
 def convert_directly(
     config: LlamaConfig,
     tensors: Tensors,
-    tokenizer: Any,
+    tokenizer: "Future[Any]",
     output: Path,
     quantization: str,
     progress: bool,
 ) -> None:
+    """Write the engine's files. The tokenizer is slow to load, so it is asked for last."""
+
     def blocks(name: str) -> Iterator[Array]:
         for start in range(0, config.vocabulary, _ROWS_AT_ONCE):
-            yield tensors.read(name, slice(start, min(start + _ROWS_AT_ONCE, config.vocabulary)))
+            yield tensors.read(name, slice(start, start + _ROWS_AT_ONCE))
 
     spec, writer = _empty_spec(config), _Writer(quantization)
-    _set_vocabulary(spec, tokenizer, config.vocabulary)
     decoder = spec.decoder
     writer.matrix(decoder.embeddings, config.vocabulary, blocks(EMBEDDINGS))
     smoother = None
     if writer.int8:
-        ids = [i for i in tokenizer.encode(CALIBRATION_TEXT)[:256] if i < config.vocabulary]
+        ids = [i for i in _calibration_ids(tensors.folder, tokenizer) if i < config.vocabulary]
         embedded = decoder.embeddings.weight[ids] / decoder.embeddings.weight_scale[ids, None]
         smoother = Smoother(config, embedded) if len(ids) > 1 else None
 
-    for index in tqdm(range(config.layers), unit="layer", disable=None if progress else True):
-        names = config.layer_tensors(index)
-        layer = {short: tensors.read(name) for short, (name, _) in names.items()}
-        if smoother:
-            smoother.smooth(layer)
-        writer.layer(decoder.layer[index], layer)
+    def read(index: int) -> Layer:
+        return {short: tensors.read(name) for short, (name, _) in config.layer_tensors(index).items()}
+
+    # While a layer is smoothed, another thread stores the one before and reads the one after.
+    with ThreadPoolExecutor(1) as pool, threadpool_limits(max(1, usable_cores() - 1), "blas"):
+        reading, stored = pool.submit(read, 0), []
+        for index in tqdm(range(config.layers), unit="layer", disable=None if progress else True):
+            layer = reading.result()
+            if index + 1 < config.layers:
+                reading = pool.submit(read, index + 1)
+            if smoother:
+                smoother.smooth(layer)
+            stored.append(pool.submit(writer.layer, decoder.layer[index], layer))
+        for storing in stored:
+            storing.result()
 
     norm = tensors.read("model.norm.weight")
     # A checkpoint that holds an output matrix is read as transformers reads it, tied or not.
@@ -149,6 +174,7 @@ def convert_directly(
     else:
         writer.matrix(decoder.projection, config.vocabulary, blocks(head))
     decoder.layer_norm.gamma = writer.vector(norm)
+    _set_vocabulary(spec, tokenizer.result(), config.vocabulary)
     spec.validate()
     if shares_embeddings:
         decoder.projection.weight = "decoder/embeddings/weight"  # the format's way to say so

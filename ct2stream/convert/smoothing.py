@@ -14,23 +14,19 @@ from ct2stream.convert.tensors import Array
 
 Layer = dict[str, Array]
 
+# Running it is most of a conversion's time, so it is short, and as mixed as it can be.
 CALIBRATION_TEXT = """\
-The ferry left at 6:45, an hour before the harbour woke. "Did you bring the map?" Ines asked, \
-and her brother shook his head.
+The ferry left at 6:45. "Did you bring the map?" Ines asked, and her brother shook his head.
 
-Enzymes lower the activation energy of a reaction; in 1913, Michaelis and Menten described how \
-the rate depends on concentration.
+Enzymes lower the activation energy of a reaction, which is why its rate depends on them.
 
 def median(values):
-    ordered = sorted(values)
-    return ordered[len(ordered) // 2]
+    return sorted(values)[len(values) // 2]
 
-How can I keep bread fresh? Here are two tips:
+How can I keep bread fresh?
 1. **Freeze** it in slices.
-2. Store it in a paper bag, away from heat.
 
-Prices rose by 3.2% last year, the bank said on Tuesday. La ville est calme le matin. \
-Wir fahren morgen nach Berlin. \u4eca\u5929\u5929\u6c14\u5f88\u597d\u3002"""
+Prices rose, the bank said on Tuesday. La ville est calme. \u4eca\u5929\u5f88\u597d\u3002"""
 
 _STRENGTH = 0.5
 _LIMIT = 64  # keeps scaled weights within reach of float16

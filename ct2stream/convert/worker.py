@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -124,15 +125,17 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
         print(f"Converting {source.name} to {quantization}...", file=sys.stderr)
     if direct is not None:
         sys.modules["torch"] = None  # type: ignore[assignment]  # others would import it for nothing
-    tokenizer = open_tokenizer(folder, source.trust_remote_code)
-    if direct is not None:
         from ct2stream.convert.direct import convert_directly
 
-        convert_directly(direct, tensors, tokenizer, output, quantization, source.progress)
+        sys.setswitchinterval(1e-4)  # or the import of transformers would starve NumPy of the GIL
+        loading = ThreadPoolExecutor(1).submit(open_tokenizer, folder, source.trust_remote_code)
+        convert_directly(direct, tensors, loading, output, quantization, source.progress)
+        tokenizer = loading.result()
         context_length: int | None = direct.context_length
     else:
         from ct2stream.convert.official import convert_officially
 
+        tokenizer = open_tokenizer(folder, source.trust_remote_code)
         context_length = convert_officially(source, folder, tokenizer, output, quantization)
     tokenizer.save_pretrained(output)
     generation = read_json(folder / "generation_config.json")

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ct2stream.engine.channel import Channel
 from ct2stream.engine.request import Request
 from ct2stream.engine.seeding import randomness
-from ct2stream.engine.workers import OpenMP, Workers
-from ct2stream.options import Sampling, Settings, sampling_defaults
+from ct2stream.engine.workers import Workers
+from ct2stream.options import sampling_defaults
 
 _CHECK_BYTES = 512 * 2**20
 
@@ -48,28 +47,18 @@ class Backend:
 
     def __init__(
         self,
-        engine: Any,
+        workers: Workers,
         facts: Facts,
         cores: int | None = None,
-        openmp: OpenMP | None = None,
         reloadable: Callable[[], bool] | None = None,
     ) -> None:
-        self.facts = facts
-        self.replicas: int = (
-            engine.num_translators if facts.encoder_decoder else engine.num_generators
-        )
+        engine = self._engine = workers.engine
+        self.workers, self.facts, self._reloadable = workers, facts, reloadable
+        self.replicas, self.scales = workers.replicas, workers.scales
         self.on_cpu: bool = engine.device == "cpu"
+        self.exact: bool = engine.compute_type == "float32"
         # Whoever made a wrapped engine has given each replica its cores.
         self.cores = cores or (self.replicas if self.on_cpu else len(engine.device_index))
-        self.exact: bool = engine.compute_type == "float32"
-        self.scales = bool(openmp)  # whether one call can be given more cores or fewer
-        self.workers = Workers(engine, self.replicas, openmp)
-        self._engine, self._reloadable = engine, reloadable
-
-    def warm_up(self) -> None:
-        ordinary = len(self.facts.tokens) // 2  # a Translator skips a source of special tokens
-        request = Request(Channel(Settings(Sampling(), max_tokens=1)), [ordinary])
-        self.workers.hold_all(lambda: self.generate([request], 0, lambda _: True, self.cores))
 
     def generate(
         self, requests: list[Request], cached: int, on_step: Callable[[Any], bool], threads: int
@@ -137,7 +126,7 @@ class Backend:
         self.workers.release_all(self.cores, math.inf)
         self._engine.unload_model()
         self._engine.load_model()
-        self.warm_up()
+        self.workers.hold_all(self.facts.tokens)
 
     def close(self) -> None:
         owned = self._reloadable is not None

@@ -12,7 +12,8 @@ next call with the count that it had: slower, but never wrong.
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -62,9 +63,12 @@ class _Callback:
 class Workers:
     """Runs work on an engine's threads. With no `openmp` it leaves those threads alone."""
 
-    def __init__(self, engine: Any, replicas: int, openmp: OpenMP | None) -> None:
-        self._engine, self._replicas, self._openmp = engine, replicas, openmp
-        self._holding = bool(openmp)
+    def __init__(self, engine: Any, openmp: OpenMP | None = None) -> None:
+        self.engine, self._openmp = engine, openmp
+        self.translates = hasattr(engine, "translate_batch")
+        self.replicas: int = engine.num_translators if self.translates else engine.num_generators
+        self.scales = bool(openmp)  # whether one call can be given more cores or fewer
+        self._holding = False
         self._held: list[queue.SimpleQueue[int]] = []
         self._lock = threading.Lock()
 
@@ -109,26 +113,32 @@ class Workers:
     def _usher(self, threads: int) -> None:
         """Let workers go until one has taken what is queued."""
         again = 0.0
-        while self._openmp and (queued := self._engine.num_queued_batches):
+        while self._openmp and (queued := self.engine.num_queued_batches):
             # A held worker's call still counts as active.
-            none_free = self._engine.num_active_batches - queued >= self._replicas
+            none_free = self.engine.num_active_batches - queued >= self.replicas
             if none_free and self._held and time.monotonic() >= again:
                 self._held.pop().put(threads)  # the latest, whose memory is warm
                 again = time.monotonic() + _PATIENCE_SECONDS
             time.sleep(_POLL_SECONDS)
 
-    def hold_all(self, run_once: Callable[[], None]) -> None:
-        """Catch every worker. A held one takes no call, so each of these goes to another."""
-        if self._openmp:
-            self._holding = True
-            for _ in range(self._replicas):
-                run_once()
+    def hold_all(self, tokens: Sequence[str]) -> None:
+        """Catch every worker with a call of one token. A held one takes none, so each gets one."""
+        if not self._openmp:
+            return
+        row = [tokens[len(tokens) // 2]]  # a Translator skips a source of special tokens
+        if self.translates:
+            call = partial(self.engine.translate_batch, [row], max_decoding_length=1, beam_size=1)
+        else:
+            call = partial(self.engine.generate_batch, [row], max_length=1)
+        self._holding = True
+        for _ in range(self.replicas):
+            self.run(lambda callback: call(callback=callback, asynchronous=True), lambda _: True, 1)
 
     def release_all(self, threads: int, timeout: float) -> None:
         """Wait until the engine has let go of every callback. To exit before that aborts."""
         self._holding = False
         deadline = time.monotonic() + timeout
-        while self._engine.num_active_batches and time.monotonic() < deadline:
+        while self.engine.num_active_batches and time.monotonic() < deadline:
             while self._held:
                 self._held.pop().put(threads)
             time.sleep(10 * _POLL_SECONDS)

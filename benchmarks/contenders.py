@@ -1,0 +1,221 @@
+"""The ways to stream the same weights. Each `run` serves a list of jobs as they arrive."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import ctranslate2
+import httpx
+
+import ct2stream
+from benchmarks.common import SMALL
+from benchmarks.workloads import Job
+from ct2stream.engine.host import usable_cores
+
+TOP_K = 50
+
+
+def gathered(jobs: list[Job], together: bool) -> Iterator[list[Job]]:
+    """Whatever has arrived when the last call ends, as far as it can share one call."""
+    start = time.perf_counter()
+    for job in jobs:
+        job.arrival = start + job.delay
+    left = list(jobs)
+    while left:
+        first = left[0]
+        time.sleep(max(0, first.arrival - time.perf_counter()))
+        now = time.perf_counter()
+        ready = [j for j in left if j.arrival <= now and j.temperature == first.temperature]
+        group = ready if together else [first]
+        left = [job for job in left if not any(job is taken for taken in group)]
+        yield group
+
+
+class Concurrent:
+    """A contender that takes each job the moment that it arrives."""
+
+    async def serve(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def run(self, jobs: list[Job]) -> None:
+        async def one(job: Job, start: float) -> None:
+            job.arrival = start + job.delay
+            await asyncio.sleep(job.arrival - time.perf_counter())
+            await self.serve(job)
+
+        async def every() -> None:
+            start = time.perf_counter()
+            await asyncio.gather(*(one(job, start) for job in jobs))
+
+        asyncio.run(every())
+
+
+class Ours(Concurrent):
+    name = "ct2stream"
+
+    def __init__(self, **options: object) -> None:
+        async def load() -> ct2stream.Model:
+            return await ct2stream.load(SMALL, **options)
+
+        self.model = asyncio.run(load())
+
+    async def serve(self, job: Job) -> None:
+        stream = self.model.generate(
+            job.ids,
+            max_tokens=job.new_tokens,
+            min_tokens=job.new_tokens,
+            temperature=job.temperature,
+        )
+        async for _ in stream.steps():
+            job.tick()
+
+
+class OneAtATime:
+    name = "generate_tokens"
+
+    def __init__(self) -> None:
+        folder = ct2stream.convert_model(SMALL)
+        self.engine = ctranslate2.Generator(str(folder), intra_threads=usable_cores())
+        self.tokens = json.loads((folder / "vocabulary.json").read_text())
+
+    def options(self, jobs: list[Job]) -> dict[str, object]:
+        longest, temperature = max(job.new_tokens for job in jobs), jobs[0].temperature
+        return {
+            "max_length": longest,
+            "min_length": longest,
+            "sampling_topk": TOP_K if temperature else 1,
+            "sampling_temperature": temperature or 1,
+        }
+
+    def run(self, jobs: list[Job]) -> None:
+        for (job,) in gathered(jobs, together=False):
+            prompt = [self.tokens[i] for i in job.ids]
+            for _ in self.engine.generate_tokens(prompt, **self.options([job])):
+                job.tick()
+
+
+class PlainBatch(OneAtATime):
+    name = "generate_batch"
+
+    def run(self, jobs: list[Job]) -> None:
+        for group in gathered(jobs, together=True):
+
+            def on_step(step: object, group: list[Job] = group) -> bool:
+                job = group[step.batch_id]
+                job.tick()
+                return len(job.times) == job.new_tokens
+
+            self.engine.generate_batch(
+                [[self.tokens[i] for i in job.ids] for job in group],
+                include_prompt_in_result=False,
+                callback=on_step,
+                **self.options(group),
+            )
+
+
+class Transformers:
+    """In float32, its best on a CPU. It has a process of its own, as torch brings its own OpenMP."""
+
+    name = "transformers"
+
+    def __init__(self) -> None:
+        command = [sys.executable, "-m", "benchmarks.transformers_worker"]
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def run(self, jobs: list[Job]) -> None:
+        for group in gathered(jobs, together=True):
+            rows = [[job.ids, job.new_tokens] for job in group]
+            print(json.dumps([rows, group[0].temperature]), file=self.process.stdin, flush=True)
+            for _ in range(max(job.new_tokens for job in group)):
+                self.process.stdout.readline()
+                for job in group:
+                    if len(job.times) < job.new_tokens:
+                        job.tick()
+
+
+class Server(Concurrent):
+    """A server on the loopback interface, whose events each carry one token."""
+
+    def start(self, command: list[str]) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.tls = httpx.create_ssl_context()  # unused, but slow to make for each client
+        self.process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        while self.process.poll() is None:
+            try:
+                if httpx.get(f"{self.url}/health").status_code == 200:
+                    return
+            except httpx.TransportError:
+                pass
+            time.sleep(0.2)
+        raise RuntimeError(f"{command[0]} did not start")
+
+    async def events(self, path: str, body: dict[str, object]):
+        async with (
+            httpx.AsyncClient(timeout=None, verify=self.tls) as client,
+            client.stream("POST", self.url + path, json={**body, "stream": True}) as response,
+        ):
+            response.raise_for_status()
+            async for line in response.aiter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line[6:])
+
+
+class LlamaServer(Server):
+    name = "llama-server"
+
+    def __init__(self, program: str, flags: str) -> None:
+        weights = Path(tempfile.gettempdir()) / "SmolLM2-135M-Instruct-Q8_0.gguf"
+        if not weights.exists():
+            script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
+            subprocess.run([sys.executable, "-c", script, SMALL, weights], check=True)
+        self.start([program, "-m", str(weights), "-t", str(usable_cores()), *flags.split()])
+
+    async def serve(self, job: Job) -> None:
+        body = {
+            "prompt": job.ids,
+            "n_predict": job.new_tokens,
+            "ignore_eos": True,
+            "cache_prompt": True,
+            "temperature": job.temperature,
+            "top_k": TOP_K,
+            "samplers": ["top_k", "temperature"],
+        }
+        async for event in self.events("/completion", body):
+            while len(job.times) < event["tokens_predicted"]:
+                job.tick()
+
+
+class OursOverHttp(Server):
+    name = "ct2stream serve"
+
+    def __init__(self) -> None:
+        self.start([sys.executable, "-m", "ct2stream", "serve", SMALL])
+
+    async def serve(self, job: Job) -> None:
+        body = {
+            "prompt": job.ids,
+            "max_tokens": job.new_tokens,
+            "min_tokens": job.new_tokens,
+            "temperature": job.temperature,
+            "stream_options": {"include_usage": True},
+        }
+        async for event in self.events("/v1/completions", body):
+            # An event holds a word, so the count of tokens is known only at the end.
+            wanted = event["usage"]["completion_tokens"] if event.get("usage") else 1
+            while len(job.times) < wanted:
+                job.tick()

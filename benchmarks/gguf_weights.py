@@ -1,0 +1,55 @@
+"""Write a SmolLM2 checkpoint as Q8_0 GGUF, so that llama.cpp runs the same weights."""
+
+import json
+from pathlib import Path
+
+import gguf
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+
+def write_gguf(repo: str, target: Path) -> None:
+    folder = Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]))
+    config = json.loads((folder / "config.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+
+    out = gguf.GGUFWriter(target, "llama")
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_context_length(config["max_position_embeddings"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(heads["q_proj"])
+    out.add_head_count_kv(heads["k_proj"])
+    out.add_rope_freq_base(config["rope_theta"])
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    control = {added["content"] for added in tokenizer["added_tokens"]}
+    kinds = gguf.TokenType
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(tokens)
+    out.add_token_types([kinds.CONTROL if token in control else kinds.NORMAL for token in tokens])
+    merges = tokenizer["model"]["merges"]
+    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        weight = tensor.float().numpy()
+        if count := heads.get(name.split(".")[-2]):
+            # llama.cpp rotates neighbouring rows, where transformers pairs a head's two halves.
+            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+        new_name = names.get_name(name, try_suffixes=(".weight",))
+        if weight.ndim == 2:
+            out.add_tensor(new_name, gguf.quantize(weight, q8), raw_dtype=q8)
+        else:
+            out.add_tensor(new_name, weight)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()

@@ -1,0 +1,164 @@
+"""ct2stream beside the other ways to stream SmolLM2-135M-Instruct in int8.
+
+python -m benchmarks.serving [--seed N] [--only burst,late] [--llama-server PATH]
+"""
+
+import argparse
+import shutil
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import tokenizers
+
+import ct2stream
+from benchmarks import contenders, soak
+from benchmarks import workloads as w
+from benchmarks.common import SMALL, print_table, prose
+
+RATE, FIRST = "tokens/s", "first token, s"
+Figures = dict[tuple[str, str], dict[str, list[float]]]  # by workload and measure, then contender
+WORKLOADS = ["lone", "burst", "equal", "late", "poisson", "system", "turns", "soak"]
+
+
+def scheduled(name: str, prompts: w.Prompts, contender: object, rate: float) -> dict[str, float]:
+    jobs = prompts.poisson(rate) if name == "poisson" else getattr(prompts, name)()
+    contender.run(jobs)
+    if name == "late":
+        idle = [prompts.idle() for _ in range(3)]
+        for alone in idle:
+            contender.run(alone)
+        usual = statistics.median(alone[0].first_token for alone in idle)
+        return {FIRST: jobs[-1].first_token, "times idle": jobs[-1].first_token / usual}
+    if name == "poisson":
+        return {
+            "p95 first token, s": w.p95_first_token(jobs),
+            "median gap, ms": w.gap_ms(jobs, 50),
+            "p95 gap, ms": w.gap_ms(jobs, 95),
+        }
+    return {RATE: w.tokens_per_second(jobs), FIRST: w.median_first_token(jobs)}
+
+
+def shared_system_prompt(prompts: w.Prompts, contender: object) -> float:
+    """The first two questions show that the prefix is shared; the next three are timed."""
+    system = prompts.take(400)
+    jobs = [w.Job(system + prompts.take(20), 2) for _ in range(5)]
+    for job in jobs:
+        contender.run([job])
+    return w.median_first_token(jobs[2:])
+
+
+def sixth_turn(text: Callable[[int], str], cache_mb: int | None) -> float:
+    with ct2stream.load_sync(SMALL, prefix_cache_mb=cache_mb) as model:
+        history = []
+        for _ in range(6):
+            if history:
+                model.prefill(history)  # while the user types
+            history.append({"role": "user", "content": text(20)})
+            result = model.chat(history, max_tokens=40, min_tokens=40).result()
+            history.append({"role": "assistant", "content": result.text})
+        return result.timings.first_token
+
+
+def saturating_rate(prompts: w.Prompts, contender: object) -> float:
+    """Requests a second that one-at-a-time serves when the same requests all wait for it."""
+    jobs, start = prompts.poisson(1e9), time.perf_counter()
+    contender.run(jobs)
+    return len(jobs) / (time.perf_counter() - start)
+
+
+def draw(figures: Figures, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    panels = {
+        ("lone", RATE): "Lone request: tokens/s",
+        ("burst", RATE): "Burst of 16: tokens/s",
+        ("equal", RATE): "16 equal prompts: tokens/s",
+        ("poisson", "p95 first token, s"): "Poisson: p95 first token, s (less is better)",
+    }
+    shown = [key for key in panels if key in figures]
+    figure = Figure(figsize=(10, 2.3 * ((len(shown) + 1) // 2) or 1), layout="constrained")
+    for place, key in enumerate(shown, 1):
+        axes = figure.add_subplot((len(shown) + 1) // 2, 2, place, title=panels[key])
+        names = list(figures[key])[::-1]
+        colours = ["#1f6feb" if name.startswith("ct2stream") else "#9aa4af" for name in names]
+        bars = axes.barh(names, [statistics.median(figures[key][n]) for n in names], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=3)
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    if shown:
+        figure.savefig(path, dpi=110)
+        print(f"\nThe chart is in {path}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, with commas")
+    parser.add_argument("--skip", default="", help="contenders, with commas")
+    parser.add_argument("--llama-server", default=shutil.which("llama-server"))
+    parser.add_argument("--llama-flags", default="-np 16 -c 8192 -fa off")
+    parser.add_argument("--chart", type=Path, default=Path("docs/serving.png"))
+    args = parser.parse_args()
+    chosen = args.only.split(",")
+    if unknown := set(chosen) - set(WORKLOADS):
+        parser.error(f"no workload is named {min(unknown)}; choose from {WORKLOADS}")
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(ct2stream.convert_model(SMALL) / "tokenizer.json"))
+    prompts = w.Prompts(tokenizer.encode(prose()).ids, args.seed)
+    ours, one_at_a_time = contenders.Ours(), contenders.OneAtATime()
+    kinds = [contenders.OursOverHttp, contenders.PlainBatch, contenders.Transformers]
+    field = [ours, one_at_a_time, *(k() for k in kinds if k.name not in args.skip.split(","))]
+    if args.llama_server:
+        field.append(contenders.LlamaServer(args.llama_server, args.llama_flags))
+    else:
+        print("llama-server is not on PATH, so it is left out.")
+    field.sort(key=lambda contender: not contender.name.startswith("ct2stream"))
+
+    figures: Figures = defaultdict(lambda: defaultdict(list))
+
+    def note(workload: str, name: str, measures: dict[str, float]) -> None:
+        print(workload, name, {key: round(value, 2) for key, value in measures.items()}, flush=True)
+        for measure, value in measures.items():
+            figures[workload, measure][name].append(value)
+
+    try:
+        for contender in field:  # the same warm-up for all
+            contender.run([w.Job(prompts.take(24), 16)])
+            contender.run([w.Job(prompts.take(length), 16) for length in (16, 20, 24, 80)])
+        for workload in (name for name in WORKLOADS[:5] if name in chosen):
+            rate = 0.9 * saturating_rate(prompts, one_at_a_time) if workload == "poisson" else 0
+            for _ in range(args.repeats):
+                for contender in field:
+                    if workload == "burst" or not isinstance(contender, contenders.OursOverHttp):
+                        note(workload, contender.name, scheduled(workload, prompts, contender, rate))
+        for _ in range(args.repeats if "system" in chosen else 0):
+            runners = {"ct2stream": contenders.Ours(), "cache off": contenders.Ours(prefix_cache_mb=0)}
+            runners |= {c.name: c for c in field if isinstance(c, contenders.LlamaServer)}
+            for name, contender in runners.items():
+                note("system", name, {FIRST: shared_system_prompt(prompts, contender)})
+        for _ in range(args.repeats if "turns" in chosen else 0):
+            for name, size in {"ct2stream": None, "cache off": 0}.items():
+                seconds = sixth_turn(lambda n: tokenizer.decode(prompts.take(n)), size)
+                note("turns", name, {FIRST: seconds})
+    finally:
+        for contender in field:
+            if hasattr(contender, "process"):
+                contender.process.terminate()
+
+    names = list(dict.fromkeys(name for values in figures.values() for name in values))
+    rows = [
+        [*key, *(float(statistics.median(values[n])) if n in values else "" for n in names)]
+        for key, values in figures.items()
+    ]
+    print_table(["workload", "measure", *names], rows)
+    draw(figures, args.chart)
+    if "soak" in chosen:
+        soak.main()
+
+
+if __name__ == "__main__":
+    main()

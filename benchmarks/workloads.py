@@ -1,0 +1,88 @@
+"""Requests that arrive on a schedule, and what is measured of them."""
+
+import itertools
+import math
+import random
+import statistics
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass
+class Job:
+    """Every contender generates exactly `new_tokens` for it: the end token is held off."""
+
+    ids: list[int]
+    new_tokens: int
+    temperature: float = 0.0
+    delay: float = 0.0  # from the start of the run
+    arrival: float = 0.0
+    times: list[float] = field(default_factory=list)  # when each token reached the caller
+
+    def tick(self) -> None:
+        self.times.append(time.perf_counter())
+
+    @property
+    def first_token(self) -> float:
+        return self.times[0] - self.arrival
+
+
+class Prompts:
+    """Stretches of real text. No two start alike, so no cache helps unless it is meant to."""
+
+    def __init__(self, ids: list[int], seed: int) -> None:
+        self._ids, self._random, self._seed = ids, random.Random(seed), seed
+
+    def take(self, length: int) -> list[int]:
+        start = self._random.randrange(len(self._ids) - length)
+        return self._ids[start : start + length]
+
+    def _log_normal(self, draw: random.Random) -> list[int]:
+        return self.take(min(400, max(8, round(draw.lognormvariate(math.log(45), 0.8)))))
+
+    def lone(self) -> list[Job]:
+        return [Job(self.take(24), 128)]
+
+    def burst(self) -> list[Job]:
+        draw = random.Random(self._seed)
+        return [Job(self._log_normal(draw), 48) for _ in range(16)]
+
+    def equal(self) -> list[Job]:
+        return [Job(self.take(32), 48) for _ in range(16)]
+
+    def late(self) -> list[Job]:
+        return [*(Job(self.take(24), 96) for _ in range(4)), Job(self.take(24), 4, delay=1.5)]
+
+    def idle(self) -> list[Job]:
+        return [Job(self.take(24), 4)]
+
+    def poisson(self, per_second: float) -> list[Job]:
+        draw = random.Random(self._seed)
+        gaps = [draw.expovariate(1) for _ in range(60)]
+        # Scaled so that the rate is the one asked for, and not only on average.
+        delays = itertools.accumulate(gap * 60 / sum(gaps) / per_second for gap in gaps)
+        return [
+            Job(self._log_normal(draw), draw.choice([16, 32, 48]), draw.choice([0, 0.7, 1.0]), at)
+            for at in delays
+        ]
+
+
+def tokens_per_second(jobs: list[Job]) -> float:
+    assert all(len(job.times) == job.new_tokens for job in jobs), "a reply has the wrong length"
+    seconds = max(job.times[-1] for job in jobs) - min(job.arrival for job in jobs)
+    return sum(job.new_tokens for job in jobs) / seconds
+
+
+def median_first_token(jobs: list[Job]) -> float:
+    return statistics.median(job.first_token for job in jobs)
+
+
+def p95_first_token(jobs: list[Job]) -> float:
+    return float(np.percentile([job.first_token for job in jobs], 95))
+
+
+def gap_ms(jobs: list[Job], percentile: float) -> float:
+    gaps = np.concatenate([np.diff(job.times) for job in jobs])
+    return 1000 * float(np.percentile(gaps, percentile))
