@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import multiprocessing
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-import ctranslate2
 import httpx
 
 import ct2stream
@@ -80,8 +82,14 @@ class OneAtATime:
     name = "generate_tokens"
 
     def __init__(self) -> None:
+        import ctranslate2
+
         folder = ct2stream.convert_model(SMALL)
-        self.engine = ctranslate2.Generator(str(folder), intra_threads=usable_cores())
+        # At its best. Loading leaves idle OpenMP threads behind for as long as its thread lives,
+        # and with those, the engine's own threads sleep at each barrier instead of spinning.
+        with ThreadPoolExecutor(1) as pool:
+            opening = pool.submit(ctranslate2.Generator, str(folder), intra_threads=usable_cores())
+        self.engine = opening.result()
         self.tokens = json.loads((folder / "vocabulary.json").read_text())
 
     def options(self, jobs: list[Job]) -> dict[str, object]:
@@ -120,25 +128,64 @@ class PlainBatch(OneAtATime):
 
 
 class Transformers:
-    """In float32, its best on a CPU. It has a process of its own, as torch brings its own OpenMP."""
+    """In float32, its best on a CPU."""
 
     name = "transformers"
 
     def __init__(self) -> None:
-        command = [sys.executable, "-m", "benchmarks.transformers_worker"]
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype="float32")
 
     def run(self, jobs: list[Job]) -> None:
+        import torch
+
         for group in gathered(jobs, together=True):
-            rows = [[job.ids, job.new_tokens] for job in group]
-            print(json.dumps([rows, group[0].temperature]), file=self.process.stdin, flush=True)
-            for _ in range(max(job.new_tokens for job in group)):
-                self.process.stdout.readline()
+
+            def on_step(*_: object, group: list[Job] = group, **__: object) -> torch.Tensor:
                 for job in group:
                     if len(job.times) < job.new_tokens:
                         job.tick()
+                return torch.zeros(len(group), dtype=torch.bool)
+
+            width, heat = max(len(job.ids) for job in group), group[0].temperature
+            steps = max(job.new_tokens for job in group)
+            ids = torch.tensor([[-1] * (width - len(job.ids)) + job.ids for job in group])
+            self.model.generate(
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=steps,
+                min_new_tokens=steps,
+                stopping_criteria=[on_step],
+                **({"do_sample": True, "temperature": heat} if heat else {}),
+            )
+
+
+class Apart:
+    """A contender in a process of its own, where no other's idle OpenMP threads can slow it."""
+
+    def __init__(self, kind: type, **options: object) -> None:
+        self.name = kind.name
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(theirs, kind, options), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.run([])  # waits until it has loaded
+
+    def run(self, jobs: list[Job]) -> None:
+        self._pipe.send(jobs)
+        jobs[:] = self._pipe.recv()
+
+
+def _work(pipe: Connection, kind: type, options: dict[str, object]) -> None:
+    contender = kind(**options)
+    while True:
+        jobs = pipe.recv()
+        contender.run(jobs)
+        pipe.send(jobs)
 
 
 class Server(Concurrent):

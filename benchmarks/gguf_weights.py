@@ -43,7 +43,9 @@ def write_gguf(repo: str, target: Path) -> None:
         weight = tensor.float().numpy()
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring rows, where transformers pairs a head's two halves.
-            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            weight = (
+                weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+            )
         new_name = names.get_name(name, try_suffixes=(".weight",))
         if weight.ndim == 2:
             out.add_tensor(new_name, gguf.quantize(weight, q8), raw_dtype=q8)

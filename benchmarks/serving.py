@@ -17,6 +17,7 @@ import ct2stream
 from benchmarks import contenders, soak
 from benchmarks import workloads as w
 from benchmarks.common import SMALL, print_table, prose
+from benchmarks.contenders import Apart
 
 RATE, FIRST = "tokens/s", "first token, s"
 Figures = dict[tuple[str, str], dict[str, list[float]]]  # by workload and measure, then contender
@@ -44,10 +45,10 @@ def scheduled(name: str, prompts: w.Prompts, contender: object, rate: float) -> 
 def shared_system_prompt(prompts: w.Prompts, contender: object) -> float:
     """The first two questions show that the prefix is shared; the next three are timed."""
     system = prompts.take(400)
-    jobs = [w.Job(system + prompts.take(20), 2) for _ in range(5)]
-    for job in jobs:
-        contender.run([job])
-    return w.median_first_token(jobs[2:])
+    runs = [[w.Job(system + prompts.take(20), 2)] for _ in range(5)]
+    for jobs in runs:
+        contender.run(jobs)
+    return w.median_first_token([job for (job,) in runs[2:]])
 
 
 def sixth_turn(text: Callable[[int], str], cache_mb: int | None) -> float:
@@ -107,16 +108,20 @@ def main() -> None:
     if unknown := set(chosen) - set(WORKLOADS):
         parser.error(f"no workload is named {min(unknown)}; choose from {WORKLOADS}")
 
-    tokenizer = tokenizers.Tokenizer.from_file(str(ct2stream.convert_model(SMALL) / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(
+        str(ct2stream.convert_model(SMALL) / "tokenizer.json")
+    )
     prompts = w.Prompts(tokenizer.encode(prose()).ids, args.seed)
-    ours, one_at_a_time = contenders.Ours(), contenders.OneAtATime()
-    kinds = [contenders.OursOverHttp, contenders.PlainBatch, contenders.Transformers]
-    field = [ours, one_at_a_time, *(k() for k in kinds if k.name not in args.skip.split(","))]
+    skipped, one_at_a_time = args.skip.split(","), Apart(contenders.OneAtATime)
+    kinds = [contenders.PlainBatch, contenders.Transformers]
+    field = [Apart(contenders.Ours), one_at_a_time]
+    field += [Apart(kind) for kind in kinds if kind.name not in skipped]
+    if "burst" in chosen and contenders.OursOverHttp.name not in skipped:
+        field.insert(1, contenders.OursOverHttp())
     if args.llama_server:
         field.append(contenders.LlamaServer(args.llama_server, args.llama_flags))
     else:
         print("llama-server is not on PATH, so it is left out.")
-    field.sort(key=lambda contender: not contender.name.startswith("ct2stream"))
 
     figures: Figures = defaultdict(lambda: defaultdict(list))
 
@@ -134,9 +139,14 @@ def main() -> None:
             for _ in range(args.repeats):
                 for contender in field:
                     if workload == "burst" or not isinstance(contender, contenders.OursOverHttp):
-                        note(workload, contender.name, scheduled(workload, prompts, contender, rate))
+                        note(
+                            workload, contender.name, scheduled(workload, prompts, contender, rate)
+                        )
         for _ in range(args.repeats if "system" in chosen else 0):
-            runners = {"ct2stream": contenders.Ours(), "cache off": contenders.Ours(prefix_cache_mb=0)}
+            runners = {
+                "ct2stream": contenders.Ours(),
+                "cache off": contenders.Ours(prefix_cache_mb=0),
+            }
             runners |= {c.name: c for c in field if isinstance(c, contenders.LlamaServer)}
             for name, contender in runners.items():
                 note("system", name, {FIRST: shared_system_prompt(prompts, contender)})
@@ -146,8 +156,7 @@ def main() -> None:
                 note("turns", name, {FIRST: seconds})
     finally:
         for contender in field:
-            if hasattr(contender, "process"):
-                contender.process.terminate()
+            contender.process.terminate()
 
     names = list(dict.fromkeys(name for values in figures.values() for name in values))
     rows = [

@@ -53,7 +53,7 @@ class Prompts:
         return [Job(self.take(32), 48) for _ in range(16)]
 
     def late(self) -> list[Job]:
-        return [*(Job(self.take(24), 96) for _ in range(4)), Job(self.take(24), 4, delay=1.5)]
+        return [*(Job(self.take(24), 192) for _ in range(4)), Job(self.take(24), 4, delay=1.0)]
 
     def idle(self) -> list[Job]:
         return [Job(self.take(24), 4)]

@@ -148,9 +148,10 @@ class _Loader:
                 f"The engine cannot open {folder.path} on {device}: {error}. Check device, "
                 "device_index and compute_type, and that there is memory for the model."
             ) from error
-        workers = Workers(engine, openmp)
+        # A Translator skips a source of special tokens, and those lie at either end.
+        workers = Workers(engine, openmp, folder.tokens[len(folder.tokens) // 2])
         try:
-            workers.hold_all(folder.tokens)
+            workers.hold_all()
         except Exception as error:
             workers.release_all(1, math.inf)
             raise ModelLoadError(f"The engine cannot run {folder.path}: {error}") from error

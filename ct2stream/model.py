@@ -63,6 +63,11 @@ class BaseModel(Generic[S, B]):
         """The most tokens that a prompt and its reply can take together."""
         return self._service.facts.context_length
 
+    @property
+    def closed(self) -> bool:
+        """Whether closing has begun, so that new requests are refused."""
+        return self._service.closed
+
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> S:
         """Start to continue a text or a list of token ids, and return the stream at once."""
         return self._submit(snapshot(prompt), options)

@@ -1,1 +1,44 @@
-def main(): pass
+"""The `ct2stream` command. It uses the public API alone."""
+
+import io
+import os
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import ct2stream
+from ct2stream.cli import chat, generate, models, serve
+from ct2stream.cli.arguments import Parser
+from ct2stream.cli.terminal import complain
+
+
+def main() -> NoReturn:
+    parser = Parser(prog="ct2stream", description=ct2stream.__doc__)
+    parser.add_argument("--version", action="version", version=ct2stream.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (generate, chat, serve, models):
+        module.add_commands(commands)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe gets the exact text whatever the locale. A terminal gets what it can show.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    args = parser.parse_args(sys.argv[1:] or ["--help"])
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        _leave_now(130)
+    except BrokenPipeError:  # as with `| head`
+        _leave_now(141)
+    except (ct2stream.Error, ValueError, TypeError, OSError, ModuleNotFoundError) as error:
+        complain(error)
+        status = 1
+    sys.exit(status)
+
+
+def _leave_now(status: int) -> NoReturn:
+    """An orderly exit would wait for the engine, which cannot be stopped inside a prefill."""
+    with suppress(OSError):
+        if sys.stdout.isatty():
+            print()
+        sys.stdout.flush()
+    os._exit(status)

@@ -108,7 +108,9 @@ def _empty_spec(config: LlamaConfig) -> Any:
 
 def _set_vocabulary(spec: Any, tokenizer: Any, size: int) -> None:
     vocabulary = Vocabulary(tokenizer)
-    tokens = [(i < vocabulary.size and vocabulary.token(i)) or f"<no_token_{i}>" for i in range(size)]
+    tokens = [
+        (i < vocabulary.size and vocabulary.token(i)) or f"<no_token_{i}>" for i in range(size)
+    ]
     spec.register_vocabulary(tokens)
     for name in ("bos_token", "eos_token", "unk_token"):
         setattr(spec.config, name, getattr(tokenizer, name) or tokenizer.eos_token or tokens[0])
@@ -146,7 +148,9 @@ def convert_directly(
         smoother = Smoother(config, embedded) if len(ids) > 1 else None
 
     def read(index: int) -> Layer:
-        return {short: tensors.read(name) for short, (name, _) in config.layer_tensors(index).items()}
+        return {
+            short: tensors.read(name) for short, (name, _) in config.layer_tensors(index).items()
+        }
 
     # While a layer is smoothed, another thread stores the one before and reads the one after.
     with ThreadPoolExecutor(1) as pool, threadpool_limits(max(1, usable_cores() - 1), "blas"):

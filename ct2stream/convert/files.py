@@ -54,4 +54,5 @@ def vocabulary_file(folder: Path, side: str = "target") -> Path | None:
 
 def is_converted(folder: Path) -> bool:
     """Whether this is a CTranslate2 model, whole or not."""
-    return (folder / MANIFEST).is_file() or vocabulary_file(folder) is not None
+    has_weights = (folder / WEIGHTS).is_file()
+    return (folder / MANIFEST).is_file() or (has_weights and vocabulary_file(folder) is not None)

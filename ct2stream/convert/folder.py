@@ -123,6 +123,8 @@ class ModelFolder:
         table = self._contents.shapes.get("decoder/position_encodings/encodings")
         if table and wanted and wanted > table[0]:
             raise ValueError(f"context_length can be at most {table[0]} for this model")
-        declared = self.manifest.get("context_length") or self._config.get("max_position_embeddings")
+        declared = self.manifest.get("context_length") or self._config.get(
+            "max_position_embeddings"
+        )
         length = wanted or declared or (table and table[0]) or declared_context(tokenizer)
         return int(min(length, table[0]) if length and table else length or _UNKNOWN_CONTEXT)

@@ -28,9 +28,10 @@ def fetch_weights(source: Source, folder: Path, choices: Sequence[list[str]]) ->
 
 def _download(source: Source, revision: str | None, patterns: list[str], progress: bool) -> Path:
     import huggingface_hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    (utils.enable_progress_bars if progress else utils.disable_progress_bars)()
+    (enable_progress_bars if progress else disable_progress_bars)()
     name = source.name
     try:
         return Path(

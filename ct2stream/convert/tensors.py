@@ -56,5 +56,5 @@ class Tensors:
         offset += start * width * stored.itemsize
         raw = np.fromfile(path, stored, (stop - start) * width, offset=offset).reshape(-1, *rest)
         if kind == "BF16":  # the upper half of a float32
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.astype(np.float32, copy=False)

@@ -40,7 +40,9 @@ def _import_transformers() -> Any:
     return transformers
 
 
-def open_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool, saved: bool = False) -> Any:
+def open_tokenizer(
+    name: str | os.PathLike[str], trust_remote_code: bool, saved: bool = False
+) -> Any:
     """`saved` means that transformers wrote the folder's tokenizer.json as it uses it.
 
     Then the plain class will do. AutoTokenizer takes seconds longer, as it imports torch.

@@ -18,9 +18,9 @@ from ct2stream.convert.files import (
     MANIFEST,
     SMALL_FILES,
     WEIGHTS,
-    is_converted,
     read_json,
     read_manifest,
+    vocabulary_file,
     write_json,
 )
 from ct2stream.convert.folder import ModelFolder
@@ -63,7 +63,7 @@ def _exit_with_parent() -> None:
 def _convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
     folder = local or hub.fetch_small_files(source)
     details: dict[str, Any]
-    if is_converted(folder):
+    if vocabulary_file(folder) and not local:  # the Hub has it converted already
         hub.fetch_weights(source, folder, [[WEIGHTS]])
         details = _copy(folder, output)
     else:
@@ -156,5 +156,5 @@ def _require_torch(source: Source, reason: NotUnderstood) -> None:
             return
     raise ModelLoadError(
         f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch. "
-        "Install it with: pip install 'ct2stream[convert]' (or: pip install torch)"
+        "Run: pip install torch (or, in ct2stream's checkout: pip install '.[convert]')"
     )

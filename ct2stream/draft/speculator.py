@@ -36,7 +36,7 @@ class Speculator:
         # Below float32, a check and the decoder disagree now and then.
         self._agreement = Tally(256, 0 if backend.exact else 1)
 
-    def skip_ahead(self, request: Request) -> bool:
+    def skip_ahead(self, request: Request, threads: int) -> bool:
         """Deliver tokens from a draft if that pays. If so, the row must end."""
         channel, drafter = request.channel, request.drafter
         if drafter is None or channel.wants_steps or request.min_tokens:
@@ -53,7 +53,7 @@ class Speculator:
             return False
 
         try:
-            predicted, logprobs = self._check(request.ids, tokens)
+            predicted, logprobs = self._check(request.ids, tokens, threads)
         except Exception:  # the row can do without
             logging.getLogger("ct2stream").exception("A draft could not be checked")
             request.drafter = None
@@ -78,10 +78,12 @@ class Speculator:
             drafter.push(token_id)
         return True
 
-    def _check(self, ids: list[int], draft: list[int]) -> tuple[list[int], list[float]]:
+    def _check(
+        self, ids: list[int], draft: list[int], threads: int
+    ) -> tuple[list[int], list[float]]:
         started = time.perf_counter()
         self._totals.add("engine_calls")
-        prediction = self._backend.predict(ids + draft, len(draft) + 1)
+        prediction = self._backend.predict(ids + draft, len(draft) + 1, threads)
         ratio = (time.perf_counter() - started) / self._prices(len(ids), len(draft))[1]
         self._check_ratio += (min(ratio, 2 * self._check_ratio) - self._check_ratio) / 4
         return prediction

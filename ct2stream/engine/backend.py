@@ -67,7 +67,8 @@ class Backend:
         first = requests[0]
         settings = first.channel.settings
         sampling = settings.sampling
-        end_ids = first.channel.end_ids if first.min_tokens else self.facts.end_ids
+        least = max(request.min_tokens for request in requests)
+        end_ids = first.channel.end_ids if least else self.facts.end_ids
         longest = max(request.channel.tokens_left + len(request.hidden) for request in requests)
         rows = [self._spell(request.ids[cached:]) for request in requests]
         arguments: dict[str, Any] = {
@@ -87,7 +88,7 @@ class Backend:
                 target_prefix=[self._spell(r.hidden + r.target_prefix) for r in requests],
                 max_input_length=0,
                 max_decoding_length=longest,
-                min_decoding_length=first.min_tokens,
+                min_decoding_length=least,
             )
         else:
             method = self._engine.generate_batch
@@ -95,7 +96,7 @@ class Backend:
                 static_prompt=self._spell(first.prompt[:cached]) or None,
                 include_prompt_in_result=False,
                 max_length=longest,
-                min_length=first.min_tokens,
+                min_length=least,
             )
         with nullcontext() if sampling.greedy else randomness(settings.seed):
             if not all(request.channel.done for request in requests):
@@ -106,11 +107,11 @@ class Backend:
     def _spell(self, ids: Sequence[int]) -> list[str]:
         return [self.facts.tokens[i] for i in ids]
 
-    def predict(self, ids: list[int], count: int) -> tuple[list[int], list[float]]:
+    def predict(self, ids: list[int], count: int, threads: int) -> tuple[list[int], list[float]]:
         """The likeliest token, and its log-prob, after each of the last `count` of `ids`."""
         import ctranslate2
 
-        output = self.workers.run_blocking(lambda: self._engine.forward_batch([ids]), self.cores)
+        output = self.workers.run_beside(lambda: self._engine.forward_batch([ids]), threads)
         if not self.on_cpu:
             output = output.to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
         logits = np.asarray(output)[0, -count:]
@@ -126,7 +127,7 @@ class Backend:
         self.workers.release_all(self.cores, math.inf)
         self._engine.unload_model()
         self._engine.load_model()
-        self.workers.hold_all(self.facts.tokens)
+        self.workers.hold_all()
 
     def close(self) -> None:
         owned = self._reloadable is not None

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ct2stream.draft.speculator import Speculator
@@ -52,8 +53,8 @@ class Call:
         self._facts = shared.backend.facts
         self._work = group_work(group, self._facts.encoder_decoder)
         first = self.requests[0]
-        weight = shared.cost_model.costs.time(self._work)
-        self.claim = Claim(weight, first.background, first.bulk)
+        self._costs = shared.cost_model.costs
+        self.claim = Claim(self._costs.time(self._work), first.background, first.bulk)
         self._hidden = [list(request.hidden) for request in self.requests]
         self._live = len(self.requests)
         self._step = -1
@@ -62,6 +63,7 @@ class Call:
         # The stretch of work that is being timed for the cost model.
         self._sample = Work()
         self._since = self._sample_seconds = 0.0
+        self._clocks = (0.0, 0.0)  # when it began: the wall's, and the process's processor time
 
     @property
     def running(self) -> Running:
@@ -125,7 +127,7 @@ class Call:
             request.drafter.push(token_id)
             if self._live == 1:
                 before = time.perf_counter()
-                request.interrupted = self._shared.speculator.skip_ahead(request)
+                request.interrupted = self._shared.speculator.skip_ahead(request, self._threads)
                 self._since += time.perf_counter() - before
         return request.interrupted or bool(step.is_last)
 
@@ -148,8 +150,16 @@ class Call:
 
         threads = shared.cores.threads(self.claim)
         if first or threads != self._threads or self._sample.passes >= _STEPS_PER_SAMPLE:
-            sample = self._sample, self._threads, self._sample_seconds
-            shared.post(lambda: shared.cost_model.observe(*sample))
-            self._sample, self._sample_seconds, self._threads = Work(), 0.0, threads
-            shared.backend.workers.set_threads(threads)
+            self._end_sample(steady=not first and threads == self._threads)
+            self._threads = shared.cores.threads(self.claim)
+            shared.backend.workers.set_threads(self._threads)
         self._since = time.perf_counter()
+
+    def _end_sample(self, steady: bool) -> None:
+        shared, work, seconds = self._shared, self._sample, self._sample_seconds
+        before, self._clocks = self._clocks, (time.perf_counter(), time.process_time())
+        if steady and shared.backend.scales:
+            cores_got = (self._clocks[1] - before[1]) / (self._clocks[0] - before[0])
+            shared.cores.observe(self._threads, cores_got, seconds / self._costs.time(work))
+        shared.post(partial(shared.cost_model.observe, work, self._threads, seconds))
+        self._sample, self._sample_seconds = Work(), 0.0

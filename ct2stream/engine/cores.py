@@ -1,10 +1,43 @@
 """Sharing the cores among the calls that run."""
 
 import threading
+import time
 from dataclasses import dataclass
 
 # A call that gives way still takes a step this often, in multiples of its own step.
 _LONGEST_PAUSE = 3
+_STARVED = 0.8  # of the processor time that a call's threads should get
+_VERDICT_SECONDS = 5.0
+
+
+class Width:
+    """How many cores to spread calls over.
+
+    A call's threads wait for each other hundreds of times a step, so one that shares its core with
+    another program makes the call slower than it would be without that thread. When a lone call
+    gets too little processor time it tries fewer threads, and keeps them for a while if that helps.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = self._narrowed = count
+        self._wide_pace: float | None = None  # set during a trial
+        self._until = 0.0
+
+    def at(self, now: float) -> int:
+        return self._narrowed if now < self._until else self._count
+
+    def observe(self, threads: int, cores_got: float, pace: float, now: float) -> None:
+        """`pace` is the time that some steps took, in proportion to their work."""
+        if threads != self.at(now):
+            return
+        if now >= self._until:
+            if threads > 1 and cores_got < _STARVED * threads:
+                self._narrowed, self._wide_pace = max(1, int(cores_got)), pace
+                self._until = now + _VERDICT_SECONDS
+        elif self._wide_pace is not None:
+            if pace >= self._wide_pace:
+                self._narrowed = self._count
+            self._wide_pace = None
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +53,7 @@ class Cores:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self._width = Width(count)
         self._claims: list[Claim] = []
         self._paused = 0
         self._changed = threading.Condition()
@@ -41,8 +75,13 @@ class Cores:
     def threads(self, claim: Claim) -> int:
         claims = self._claims
         # A prefill cannot be narrowed later, so one made ahead of need leaves room for requests.
-        each, extra = divmod(self.count, max(len(claims), 1 + claim.background))
+        width = self._width.at(time.monotonic())
+        each, extra = divmod(width, max(len(claims), 1 + claim.background))
         return max(1, each + (claim in claims[:extra]))
+
+    def observe(self, threads: int, cores_got: float, pace: float) -> None:
+        if len(self._claims) == 1:
+            self._width.observe(threads, cores_got, pace, time.monotonic())
 
     @property
     def crowding(self) -> float:

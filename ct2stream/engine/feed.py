@@ -20,6 +20,7 @@ class Feed:
         settings: Settings,
         window: int,
         refill: Callable[["Feed"], None],
+        on_row_end: Callable[[Channel], None],
         on_end: Callable[["Feed"], None],
     ) -> None:
         self.size = len(prompts)
@@ -29,7 +30,7 @@ class Feed:
         self.finished: list[int] = []  # rows in the order in which they ended
         self.cancelled = False
         self._prompts, self._settings, self._window = prompts, settings, window
-        self._refill, self._on_end = refill, on_end
+        self._refill, self._on_row_end, self._on_end = refill, on_row_end, on_end
         self._channels: dict[int, Channel] = {}
         self._is_fresh: set[int] = set()
         self._queued: set[int] = set()
@@ -90,6 +91,7 @@ class Feed:
             self.mark_fresh(channel.index)
             self.finished.append(channel.index)
             last = len(self.finished) == self.size
+        self._on_row_end(channel)
         if last:
             self._on_end(self)
         self.signal.notify()

@@ -96,7 +96,7 @@ class Intake:
             if len(request.target_prefix) > min(room, settings.max_tokens):
                 raise PromptError(
                     f"target_prefix takes {len(request.target_prefix)} tokens, more than the "
-                    f"{min(room, settings.max_tokens)} of the reply. Shorten it or raise max_tokens."
+                    f"{min(room, settings.max_tokens)} of the reply. Shorten it, or allow more."
                 )
         else:
             room = facts.context_length - len(ids)

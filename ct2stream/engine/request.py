@@ -49,6 +49,8 @@ class Request:
     @property
     def key(self) -> Hashable:
         """Everything that the engine takes once for a whole call."""
+        # Rows that may never end early can share the longest one's minimum.
+        never = self.min_tokens >= self.channel.tokens_left + len(self.hidden)
         # The engine must know of the stop tokens in order to hold them off.
-        minimum = self.min_tokens and (self.min_tokens, self.channel.end_ids)
+        minimum = self.min_tokens and (None if never else self.min_tokens, self.channel.end_ids)
         return self.channel.settings.sampling, minimum, self.alone and id(self)

@@ -32,7 +32,11 @@ logger = logging.getLogger("ct2stream")
 
 class Scheduler:
     def __init__(
-        self, backend: Backend, limits: Limits, prefixes: PrefixCache, more_coming: Callable[[], bool]
+        self,
+        backend: Backend,
+        limits: Limits,
+        prefixes: PrefixCache,
+        more_coming: Callable[[], bool],
     ) -> None:
         self.prefixes = prefixes
         self.totals = Totals()
@@ -240,7 +244,9 @@ class Scheduler:
             self._typical_reply += (length - self._typical_reply) / 8
 
     def _can_resume(self, request: Request) -> bool:
-        stateless = not (self._limits.encoder_decoder or request.channel.settings.sampling.penalized)
+        stateless = not (
+            self._limits.encoder_decoder or request.channel.settings.sampling.penalized
+        )
         return stateless or not request.channel.token_ids
 
     def _start_prefill(self, now: float) -> None:
@@ -253,8 +259,10 @@ class Scheduler:
                 continue
             # Requests come first, but on a model that is never quiet its turn must still come.
             late = now > request.due + SECONDS_PER_PRIORITY
-            spare = self._limits.replicas if late else min(self._limits.cores, self._limits.replicas)
-            if self._waiting and not late or len(self.calls) >= spare:
+            spare = (
+                self._limits.replicas if late else min(self._limits.cores, self._limits.replicas)
+            )
+            if (self._waiting and not late) or len(self.calls) >= spare:
                 return
             if self.prefixes.entries.get(key) is State.BUILDING:
                 return

@@ -12,7 +12,7 @@ _unseeded_calls = 0
 
 @contextmanager
 def randomness(seed: int | None) -> Iterator[None]:
-    """Hold the right to sample. Each planner keeps its own calls apart; this covers other models."""
+    """Hold the right to sample. A planner keeps its own calls apart; this covers other models."""
     import ctranslate2
 
     global _unseeded_calls

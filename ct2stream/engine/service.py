@@ -80,8 +80,12 @@ class Service:
         self.later = self._quick.post
         _open.add(self)
 
+    @property
+    def closed(self) -> bool:
+        return self._deadline is not None
+
     def check_open(self) -> None:
-        if self._deadline is not None:
+        if self.closed:
             raise ClosedError("The model is closed. Load it again to make more requests.")
         if self._process != os.getpid():
             raise ClosedError("A model cannot be used across a fork. Load it in each process.")
@@ -109,7 +113,7 @@ class Service:
 
     def submit_batch(self, prompts: list[Any], settings: Settings) -> Feed:
         window = 4 * self._bounds.max_batch_size
-        feed = Feed(prompts, settings, window, self._refill, self._forget)
+        feed = Feed(prompts, settings, window, self._refill, self._learn, self._forget)
         with self._lock:
             self.check_open()
             if prompts:
@@ -136,10 +140,13 @@ class Service:
 
     def ended(self, channel: Channel) -> None:
         self._live.discard(channel)
-        result, corpus = channel.outcome, self.intake.corpus
-        if isinstance(result, Result) and result.finish_reason == "cancelled":
+        if channel.cancelled:
             self._scheduler.sweep()
-        elif isinstance(result, Result) and corpus is not None and corpus.learn_tokens:
+        self._learn(channel)
+
+    def _learn(self, channel: Channel) -> None:
+        result, corpus = channel.outcome, self.intake.corpus
+        if isinstance(result, Result) and not channel.cancelled and corpus and corpus.learn_tokens:
             self._quick.post(lambda: corpus.learn(result.token_ids))
 
     def _errand(self) -> Outcome:
@@ -200,7 +207,9 @@ class Service:
         """Refuse new requests at once, and shut down in the background."""
         if self._set_deadline(drain) and self._process == os.getpid():
             with suppress(RuntimeError):  # the interpreter is exiting, and will see to it
-                threading.Thread(target=self._shut_down, name="ct2stream-close", daemon=True).start()
+                threading.Thread(
+                    target=self._shut_down, name="ct2stream-close", daemon=True
+                ).start()
         return self._closed
 
     def _set_deadline(self, drain: float) -> bool:

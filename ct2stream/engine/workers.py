@@ -12,7 +12,7 @@ next call with the count that it had: slower, but never wrong.
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -61,10 +61,13 @@ class _Callback:
 
 
 class Workers:
-    """Runs work on an engine's threads. With no `openmp` it leaves those threads alone."""
+    """Runs work on an engine's threads. With no `openmp` it leaves those threads alone.
 
-    def __init__(self, engine: Any, openmp: OpenMP | None = None) -> None:
-        self.engine, self._openmp = engine, openmp
+    `bait` is any ordinary token: a call on it catches a worker.
+    """
+
+    def __init__(self, engine: Any, openmp: OpenMP | None = None, bait: str = "") -> None:
+        self.engine, self._openmp, self._bait = engine, openmp, bait
         self.translates = hasattr(engine, "translate_batch")
         self.replicas: int = engine.num_translators if self.translates else engine.num_generators
         self.scales = bool(openmp)  # whether one call can be given more cores or fewer
@@ -76,6 +79,8 @@ class Workers:
         """Change a running call's share of the cores, from inside its callback."""
         if self._openmp:
             self._openmp.set_threads(count)
+            if count == 1:  # otherwise the next step ends the helpers that it does not need
+                self._openmp.dismiss_helpers()
 
     def run(
         self, submit: Callable[[Any], list[Any]], on_step: Callable[[Any], bool], threads: int
@@ -92,8 +97,10 @@ class Workers:
         finally:
             answered.set()
 
-    def run_blocking(self, function: Callable[[], Any], threads: int) -> Any:
-        """Run an engine method that has neither a callback nor an asynchronous form."""
+    def run_beside(self, function: Callable[[], Any], threads: int) -> Any:
+        """From a callback, run an engine method that has no callback, on another worker."""
+        if self._openmp:
+            self._openmp.dismiss_helpers()
         outcome = Outcome()
         thread = threading.Thread(target=outcome.capture, args=(function,), daemon=True)
         thread.start()
@@ -101,6 +108,7 @@ class Workers:
             with self._lock:
                 self._usher(threads)
             thread.join(20 * _POLL_SECONDS)
+        self._catch(1)
         return outcome.block()
 
     def _hold(self, answered: threading.Event) -> None:
@@ -121,17 +129,18 @@ class Workers:
                 again = time.monotonic() + _PATIENCE_SECONDS
             time.sleep(_POLL_SECONDS)
 
-    def hold_all(self, tokens: Sequence[str]) -> None:
-        """Catch every worker with a call of one token. A held one takes none, so each gets one."""
-        if not self._openmp:
-            return
-        row = [tokens[len(tokens) // 2]]  # a Translator skips a source of special tokens
-        if self.translates:
-            call = partial(self.engine.translate_batch, [row], max_decoding_length=1, beam_size=1)
-        else:
-            call = partial(self.engine.generate_batch, [row], max_length=1)
+    def hold_all(self) -> None:
         self._holding = True
-        for _ in range(self.replicas):
+        self._catch(self.replicas)
+
+    def _catch(self, count: int) -> None:
+        """Make calls of one token. A held worker takes none, so each catches a free one."""
+        rows = [[self._bait]]
+        if self.translates:
+            call = partial(self.engine.translate_batch, rows, max_decoding_length=1, beam_size=1)
+        else:
+            call = partial(self.engine.generate_batch, rows, max_length=1)
+        for _ in range(count if self._openmp else 0):
             self.run(lambda callback: call(callback=callback, asynchronous=True), lambda _: True, 1)
 
     def release_all(self, threads: int, timeout: float) -> None:

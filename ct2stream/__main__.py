@@ -1,0 +1,5 @@
+"""`python -m ct2stream` is the `ct2stream` command."""
+
+from ct2stream.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""`ct2stream convert` and `ct2stream models`: making converted models, and keeping house."""
+
+from argparse import Namespace
+from typing import Any
+
+import ct2stream
+from ct2stream.cli import arguments
+from ct2stream.cli.terminal import harmless, write
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("convert", help="convert a Hugging Face model")
+    parser.add_argument("model", metavar="MODEL", help="a Hub id or a Hugging Face folder")
+    parser.add_argument("--output", metavar="DIR", help="the folder to write (default: the cache)")
+    parser.add_argument("--force", action="store_true", help="replace a converted model")
+    arguments.add_flags(parser, "model", arguments.CONVERTING)
+    parser.set_defaults(run=_convert)
+
+    parser = commands.add_parser("models", help="list or remove cached conversions")
+    parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list")
+    parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="or a source")
+    parser.set_defaults(run=_models)
+
+
+def _convert(args: Namespace) -> int:
+    options = arguments.load_options(args)
+    write(f"{ct2stream.convert_model(args.model, args.output, force=args.force, **options)}\n")
+    return 0
+
+
+def _models(args: Namespace) -> int:
+    if bool(args.names) != (args.action == "remove"):
+        raise ValueError("Use `ct2stream models` or `ct2stream models remove NAME...`.")
+    if args.action == "list":
+        _list()
+    for name in args.names:
+        for model in ct2stream.remove_cached_model(name):
+            write(f"Removed {model.name} ({model.size / 1e6:.0f} MB)\n")
+    return 0
+
+
+def _list() -> None:
+    models = ct2stream.cached_models()
+    if not models:
+        write("The cache is empty.\n")
+        return
+    rows = [["NAME", "TYPE", "SIZE", "SOURCE"]]
+    for model in models:
+        kind, source = model.quantization or "-", model.source or "(damaged)"
+        rows.append(
+            [harmless(str(c)) for c in (model.name, kind, f"{model.size / 1e6:.0f} MB", source)]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")

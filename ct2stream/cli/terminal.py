@@ -1,0 +1,26 @@
+"""Writing text that a model or a file supplied, so that it stays text."""
+
+import re
+import sys
+
+# Controls but tab and line feed, and the marks that reorder a line.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """Spell out what a terminal would obey."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def write(text: str) -> None:
+    print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def error_line(error: object) -> str:
+    if isinstance(error, OSError) and error.filename:
+        error = f"{error.filename}: {error.strerror}"
+    return f"ct2stream: {harmless(' '.join(str(error).split()))}"
+
+
+def complain(error: object) -> None:
+    print(error_line(error), file=sys.stderr)

@@ -1,0 +1,11 @@
+"""An OpenAI-compatible ASGI app over a `Model`. It uses ct2stream's public API alone."""
+
+try:
+    from ct2stream.server.app import create_app
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"The server needs {error.name}. In ct2stream's checkout, run: pip install '.[server]'",
+        name=error.name,
+    ) from error
+
+__all__ = ["create_app"]

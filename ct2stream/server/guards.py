@@ -1,0 +1,68 @@
+"""What a request must pass before it is understood: the key, and limits on its body."""
+
+import hashlib
+import hmac
+import json
+from typing import Any
+
+from starlette.requests import Request
+
+from ct2stream.server.errors import ApiError
+
+MAX_BODY_BYTES = 2 * 2**20
+MAX_DEPTH = 16
+
+
+def check_key(request: Request, api_key: str | None) -> None:
+    if api_key is None:
+        return
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    # Digests have one length, so the time taken does not give away the key's either.
+    keys = given.strip().encode("latin-1"), api_key.encode()
+    same = hmac.compare_digest(*(hashlib.sha256(key).digest() for key in keys))
+    if not same or scheme.lower() != "bearer":
+        raise ApiError(
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+            status=401,
+            code="invalid_api_key",
+        )
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    """The body's JSON object, without its nulls."""
+    # Any web page may post a form or plain text here unasked. JSON needs CORS to allow it.
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and kind != "application/json":
+        raise ApiError("From a browser, send Content-Type: application/json.", status=415)
+    too_deep = ApiError(f"The body nests more than {MAX_DEPTH} levels deep. Flatten it.")
+    data = await _read_bytes(request)
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError("The body must be a JSON object.")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in members for item in items if type(item) in (dict, list)]
+    if level:
+        raise too_deep
+    return {name: item for name, item in value.items() if item is not None}
+
+
+async def _read_bytes(request: Request) -> bytearray:
+    too_large = ApiError(
+        f"The body is larger than {MAX_BODY_BYTES} bytes. Send less at a time.", status=413
+    )
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    return data

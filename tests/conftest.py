@@ -1,0 +1,116 @@
+import asyncio
+import json
+import os
+import shutil
+from contextlib import ExitStack
+
+import ctranslate2
+import pytest
+import transformers
+
+import ct2stream
+from tests.helpers import SMOL, Spy
+from tests.tiny import write_tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CT2STREAM_CACHE", str(folder))
+        yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """The tiny model, as transformers would save it."""
+    return write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny(source):
+    """The tiny model, converted to float32."""
+    return ct2stream.convert_model(source, quantization="float32", progress=False)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return ct2stream.convert_model(SMOL, quantization="float32", progress=False)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(tiny)
+
+
+@pytest.fixture(scope="session")
+def alone(tiny):
+    """The bare engine's greedy reply to a prompt that runs by itself."""
+    engine = ctranslate2.Generator(str(tiny), intra_threads=1)
+    tokens = json.loads((tiny / "vocabulary.json").read_text())
+
+    def reply(prompt, count, **options):
+        rows = [[tokens[i] for i in prompt]]
+        options |= {"max_length": count, "include_prompt_in_result": False}
+        return engine.generate_batch(rows, **options)[0].sequences_ids[0][:count]
+
+    return reply
+
+
+@pytest.fixture
+async def model(tiny):
+    async with ct2stream.load(tiny) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def load(tiny):
+    """Loads the tiny model, or another, for threads."""
+    with ExitStack() as stack:
+        yield lambda folder=tiny, **options: stack.enter_context(
+            ct2stream.load_sync(folder, progress=False, **options)
+        )
+
+
+@pytest.fixture
+def spied(tiny, tokenizer):
+    """Makes a model over a Spy."""
+    made = []
+
+    def make(replicas=1, **options):
+        spy = Spy(ctranslate2.Generator(str(tiny), inter_threads=replicas, intra_threads=1))
+        made.append((ct2stream.wrap(spy, tokenizer, **options), spy))
+        return made[-1]
+
+    yield make
+    for model, spy in made:
+        spy.allow()
+        asyncio.run(model.aclose())
+
+
+@pytest.fixture(scope="session")
+def shared_model(tiny):
+    async def load():
+        return await ct2stream.load(tiny)
+
+    loaded = asyncio.run(load())
+    yield loaded
+    asyncio.run(loaded.aclose())
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)

@@ -1,0 +1,120 @@
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import anyio
+import uvicorn
+
+from tests.tiny import VOCABULARY
+
+ROOT = Path(__file__).parent.parent
+SMOL, GPT2, T5 = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilbert/distilgpt2",
+    "google/flan-t5-small",
+)
+COMMAND = [sys.executable, "-m", "ct2stream"]
+PATIENCE = 90  # only a hang takes this long
+
+
+def ids(length, seed=0):
+    draw = random.Random(f"{length} {seed}")
+    return [draw.randrange(3, VOCABULARY) for _ in range(length)]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+async def until(condition):
+    await anyio.to_thread.run_sync(wait_for, condition)
+
+
+def run(*command, env=None, **options):
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 2 * PATIENCE, **options}
+    environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+    return subprocess.run(list(map(str, command)), env=environment, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def started(*command, env=None, **options):
+    """A process that is killed at the end, if it is still there."""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+    options = {**pipes, "encoding": "utf-8", "cwd": ROOT, **options}
+    with subprocess.Popen(list(map(str, command)), env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def address(lines):
+    """The first URL that a starting server prints."""
+    return next(found[0] for line in lines if (found := re.search(r"http://[\d.]+:\d+", line)))
+
+
+@contextmanager
+def serving(app):
+    """The URL of an ASGI app on a real socket."""
+    server = uvicorn.Server(uvicorn.Config(app, port=0, log_level="warning"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    try:
+        wait_for(lambda: server.started)
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    finally:
+        server.should_exit = server.force_exit = True
+        thread.join()
+
+
+class Spy:
+    """A real Generator that can be watched, held between tokens, or made to fail."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.calls = []  # the rows and the options of each
+        self.steps = 0
+        self.before_call = self.before_step = lambda _: None
+        self._allowed = float("inf")
+        self._changed = threading.Condition()
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+    def allow(self, total=float("inf")):
+        """Hold each callback that would take the number of steps past `total`."""
+        with self._changed:
+            self._allowed = total
+            self._changed.notify_all()
+
+    def generate_batch(self, rows, callback, **options):
+        def on_step(step):
+            with self._changed:
+                self._changed.wait_for(lambda: self.steps < self._allowed)
+                self.steps += 1
+            self.before_step(step)
+            return callback(step)
+
+        self.calls.append((rows, options))
+        self.before_call(rows)
+        return self.engine.generate_batch(rows, callback=on_step, **options)
+
+    def idle(self):
+        return not self.engine.num_active_batches

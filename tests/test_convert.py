@@ -1,0 +1,358 @@
+"""Conversion, the cache, and folders that other tools wrote."""
+
+import json
+import os
+import pydoc_data.topics
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import ctranslate2
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+import ct2stream
+from ct2stream import ModelLoadError, convert_model
+from ct2stream.convert import cache as cache_module
+from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
+from tests.helpers import COMMAND, SMOL, ids, run, started, wait_for
+from tests.tiny import write_tiny
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch, tiny):
+    monkeypatch.setenv("CT2STREAM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "models"
+
+
+@pytest.fixture
+def no_torch(tmp_path):
+    """The environment of a base install."""
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    return {"PYTHONPATH": tmp_path}
+
+
+def scores(folder, prompt=None):
+    """Log-probs from the plain engine."""
+    tokens = json.loads((folder / "vocabulary.json").read_text())
+    engine = ctranslate2.Generator(str(folder), intra_threads=1)
+    return np.array(engine.score_batch([[tokens[i] for i in prompt or ids(200)]])[0].log_probs)
+
+
+def test_the_folder_is_self_contained(source, tmp_path, load, alone):
+    copy = shutil.copytree(source, tmp_path / "source")
+    folder = convert_model(copy, tmp_path / "out", quantization="float32")
+    shutil.rmtree(copy)
+    manifest = json.loads((folder / "ct2stream.json").read_text())
+    assert (manifest["format"], manifest["source"], manifest["converter"]) == (
+        1,
+        str(copy),
+        "direct",
+    )
+    assert manifest["versions"]["ctranslate2"] == ctranslate2.__version__
+    model = load(folder.rename(tmp_path / "moved"))
+    assert model.context_length == 1024 and model.chat("Hi", max_tokens=2).result().text
+    assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+
+
+@pytest.mark.parametrize(("dtype", "tied"), [("bfloat16", True), ("float16", False)])
+def test_shards_in_half_precision_need_no_torch(source, tmp_path, no_torch, tokenizer, dtype, tied):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    if tied:
+        model.config.tie_word_embeddings = True
+        model.lm_head.weight = model.model.embed_tokens.weight
+    model.save_pretrained(tmp_path / "in", max_shard_size="100KB")
+    tokenizer.save_pretrained(tmp_path / "in")
+    assert len(list(tmp_path.glob("in/*.safetensors"))) > 2
+    arguments = [tmp_path / "in", "--output", tmp_path / "out", "--quantization", "float32"]
+    done = run(*COMMAND, "convert", *arguments, env=no_torch)
+    assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n"), done.stderr
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype="float32")
+    expected = model(torch.tensor([ids(200)])).logits[0].log_softmax(-1)[range(199), ids(200)[1:]]
+    assert scores(tmp_path / "out") == pytest.approx(expected.detach().numpy(), abs=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["int8", "int8_float16", "float16", "bfloat16"])
+def test_other_types_stay_close(source, tiny, tmp_path, kind):
+    folder = convert_model(source, tmp_path / "out", quantization=kind)
+    assert (folder / "model.bin").stat().st_size < 0.55 * (tiny / "model.bin").stat().st_size
+    assert 0 < np.abs(scores(folder) - scores(tiny)).mean() < 0.2
+
+
+def test_smoothing_halves_the_error_of_int8(smol):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smol)
+    tokens = [tokenizer.tokenize(pydoc_data.topics.topics["objects"])[:400]]
+    exact, plain, smoothed = (
+        np.array(
+            ctranslate2.Generator(str(folder), compute_type=kind).score_batch(tokens)[0].log_probs
+        )
+        for folder, kind in [(smol, "float32"), (smol, "int8"), (convert_model(SMOL), "default")]
+    )
+    assert np.square(smoothed - exact).mean() < np.square(plain - exact).mean() / 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden_act": "gelu"},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+        {"rope_scaling": {"rope_type": "linear", "factor": 4, "novel": 1}},
+        {"quantization_config": {"quant_method": "awq"}},
+        {"some_new_setting": 3},
+        {"model_type": "qwen2", "use_sliding_window": True},
+    ],
+)
+def test_the_direct_path_guesses_at_nothing(source, change):
+    config = json.loads((source / "config.json").read_text())
+    assert LlamaConfig.read(config, False).layers == 2
+    with pytest.raises(NotUnderstood):
+        LlamaConfig.read(config | change, False)
+
+
+def test_what_is_not_understood_goes_to_the_official_converter(tmp_path, tiny, no_torch):
+    source = write_tiny(tmp_path / "in", some_new_setting=3)
+    refused = run(*COMMAND, "convert", source, env=no_torch)
+    assert refused.returncode == 1 and "some_new_setting" in refused.stderr
+    assert "pip install torch" in refused.stderr
+    folder = convert_model(source, quantization="float32")
+    assert json.loads((folder / "ct2stream.json").read_text())["converter"] == "official"
+    assert scores(folder) == pytest.approx(scores(tiny), abs=1e-3)
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path):
+    mark = tmp_path / "ran"
+    source = write_tiny(tmp_path / "in", auto_map={"AutoConfig": "custom.Config"})
+    code = f"open({str(mark)!r}, 'w')\nfrom transformers import LlamaConfig\n"
+    code += "class Config(LlamaConfig): pass\n"
+    (source / "custom.py").write_text(code)
+    convert_model(source, tmp_path / "a")
+    assert not mark.exists()
+    with pytest.raises(ModelLoadError, match="trust_remote_code=True"):
+        convert_model(write_tiny(tmp_path / "mpt", model_type="mpt"))
+    arguments = [source, "--output", tmp_path / "b", "--trust-remote-code"]
+    run(*COMMAND, "convert", *arguments, env={"HF_MODULES_CACHE": tmp_path / "modules"})
+    assert mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [
+        ("model.safetensors", 9000, "damaged or incomplete"),
+        ("model.safetensors", None, "has no weights"),
+        ("config.json", 20, "damaged or incomplete"),
+        ("config.json", None, "no config.json"),
+        ("tokenizer.json", 900, "Cannot load the tokenizer"),
+    ],
+)
+def test_a_damaged_source(source, tmp_path, own_cache, name, size, cause):
+    path = shutil.copytree(source, tmp_path / "in") / name
+    path.unlink() if size is None else os.truncate(path, size)
+    with pytest.raises(ModelLoadError, match=cause):
+        ct2stream.load_sync(path.parent)
+    assert list(own_cache.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["model.bin", "vocabulary.json", "tokenizer.json", "ct2stream.json", "config.json"]
+)
+def test_a_damaged_conversion(tiny, tmp_path, name):
+    path = shutil.copytree(tiny, tmp_path / "in") / name
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(ModelLoadError, match=r"convert the model again|files are all there"):
+        ct2stream.load_sync(path.parent)
+
+
+def test_a_later_format_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "in")
+    (folder / "ct2stream.json").write_text('{"format": 2}')
+    with pytest.raises(ModelLoadError, match="Upgrade"):
+        ct2stream.load_sync(folder)
+
+
+def test_a_full_disk(source, tmp_path):
+    done = run(
+        "sh",
+        "-c",
+        'ulimit -f 64; exec "$@"',
+        "-",
+        *COMMAND,
+        "convert",
+        source,
+        "--output",
+        tmp_path / "out",
+    )
+    assert done.returncode == 1 and "disk is full" in done.stderr and "Free some" in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture(scope="module")
+def official(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("official")
+    ctranslate2.converters.TransformersConverter(str(source)).convert(str(folder), force=True)
+    return folder
+
+
+def test_the_official_tool_s_folder_loads(official, source, load, alone, tmp_path):
+    with pytest.raises(ModelLoadError, match="tokenizer="):
+        load(official)
+    model = load(official, tokenizer=source)
+    assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+    with pytest.raises(ModelLoadError, match="does not match the vocabulary"):
+        load(official, tokenizer=write_tiny(tmp_path, topic="specialnames"))
+
+
+@pytest.fixture
+def hub(source, official, tmp_path, own_cache, monkeypatch):
+    """A stand-in for the Hub on the loopback interface. It lists the files that were fetched."""
+    fetched, commit = [], "a" * 40
+    repos = {
+        "plain": source,
+        "ct2": official,
+        "bert": write_tiny(tmp_path / "b", model_type="bert"),
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            name, _, rest = path.partition("/test/")[2].partition("/")
+            status, headers, body = 200, {"X-Repo-Commit": commit}, b"{}"
+            if name not in repos:
+                status = 403 if name == "gated" else 404
+                headers = {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"}
+            elif rest.startswith("resolve/"):
+                file = repos[name] / rest.split("/")[-1]
+                fetched.append(file.name)
+                body, headers["ETag"] = file.read_bytes(), f'"{name}-{file.name}"'
+            else:
+                files = [
+                    {
+                        "type": "file",
+                        "path": p.name,
+                        "rfilename": p.name,
+                        "oid": commit,
+                        "size": p.stat().st_size,
+                    }
+                    for p in repos[name].iterdir()
+                ]
+                info = {"id": f"test/{name}", "sha": commit, "siblings": files}
+                body = json.dumps(files if rest.startswith("tree/") else info).encode()
+            self.send_response(status)
+            for key, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(key, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        yield fetched
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["plain", "ct2"])
+def test_a_hub_model_is_fetched_once(hub, name, load, source, alone, monkeypatch):
+    options = {"quantization": "float32", "tokenizer": source}
+    model = load(f"test/{name}", **options)
+    assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+    assert [(m.source, m.revision) for m in ct2stream.cached_models()] == [
+        (f"test/{name}", "a" * 40)
+    ]
+    monkeypatch.setattr(cache_module, "run_job", None)  # the only way to the network
+    assert load(f"test/{name}", **options).context_length >= 1024
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("test/bert", "is a bert model.*These work:.*gpt2.*llama"),
+        ("test/gated", "is gated. Accept its terms"),
+        ("test/missing", "no folder and no Hub model"),
+        ("./not/a/folder", "neither a folder nor a Hub id"),
+    ],
+)
+def test_refusals_come_before_any_weights(hub, name, cause):
+    with pytest.raises(ModelLoadError, match=cause):
+        ct2stream.load_sync(name)
+    assert "model.safetensors" not in hub
+
+
+def test_offline(hub, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(ModelLoadError, match="not cached, and the Hub cannot be reached"):
+        ct2stream.load_sync("test/plain")
+
+
+def test_two_processes_share_one_conversion(source, own_cache):
+    with ThreadPoolExecutor() as pool:
+        both = list(pool.map(lambda _: run(*COMMAND, "convert", source), range(2)))
+    assert both[0].stdout == both[1].stdout == f"{next(own_cache.iterdir())}\n"
+    assert sum("Converting" in done.stderr for done in both) == 1
+
+
+def test_a_kill_leaves_nothing_that_loads(source, own_cache):
+    with started(*COMMAND, "convert", source) as process:
+        assert "Converting" in process.stderr.readline()
+        (worker,) = psutil.Process(process.pid).children()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert ct2stream.cached_models() == [] and list(own_cache.iterdir())
+    folder = convert_model(source)
+    assert list(own_cache.iterdir()) == [folder]
+
+
+def test_a_changed_source_or_a_damaged_entry_is_converted_again(tmp_path, own_cache):
+    source = write_tiny(tmp_path / "in")
+    first = scores(convert_model(source))
+    write_tiny(source, seed=1)
+    folder = convert_model(source)
+    second = scores(folder)
+    os.truncate(folder / "model.bin", 99)
+    assert scores(convert_model(source)).tolist() == second.tolist() != first.tolist()
+
+    listing = run(*COMMAND, "models").stdout
+    assert folder.name in listing and str(source) in listing
+    assert run(*COMMAND, "models", "remove", "../..").returncode == 1
+    assert "Removed" in run(*COMMAND, "models", "remove", folder.name).stdout
+    assert run(*COMMAND, "models").stdout == "The cache is empty.\n"
+
+
+def test_an_output_folder_is_overwritten_only_by_force_and_only_if_a_model(source, tiny, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ModelLoadError, match="never overwritten"):
+        convert_model(source, tmp_path, force=True)
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    shutil.copy(tmp_path / "notes.txt", folder)
+    with pytest.raises(ModelLoadError, match="--force"):
+        convert_model(source, folder)
+    broken = write_tiny(tmp_path / "broken")
+    weights = safetensors.numpy.load_file(broken / "model.safetensors")
+    weights["model.norm.weight"][0] = np.nan
+    safetensors.numpy.save_file(weights, broken / "model.safetensors")
+    with pytest.raises(ModelLoadError, match="not finite"):
+        convert_model(broken, folder, force=True)
+    assert scores(folder).tolist() == scores(tiny).tolist()
+    convert_model(source, folder, force=True)
+    assert json.loads((folder / "ct2stream.json").read_text())["quantization"] == "int8"
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_folder_that_only_has_a_vocabulary_is_not_a_model(source, tmp_path):
+    (tmp_path / "vocabulary.txt").write_text("my words")
+    with pytest.raises(ModelLoadError, match="never overwritten"):
+        convert_model(source, tmp_path, force=True)
+
+
+def test_streaming_never_imports_torch(tiny):
+    program = "import ct2stream, sys; ct2stream.load_sync(sys.argv[1]).chat('Hi').result()"
+    done = run(sys.executable, "-c", f"{program}; print('torch' in sys.modules)", tiny)
+    assert (done.stdout, done.stderr) == ("False\n", "")

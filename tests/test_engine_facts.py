@@ -1,0 +1,101 @@
+"""What we rely on in CTranslate2. A release that changes any of it must fail here."""
+
+import threading
+
+import ctranslate2
+import pytest
+
+from ct2stream.engine.workers import OpenMP, Workers
+from tests.helpers import ids, wait_for
+
+
+@pytest.fixture
+def engine(tiny):
+    engine = ctranslate2.Generator(str(tiny), inter_threads=2, intra_threads=1)
+    yield engine
+    wait_for(lambda: not engine.num_active_batches)
+
+
+@pytest.fixture
+def steps(engine, tokenizer):
+    """The steps of one call, by row."""
+
+    def call(prompts, done=lambda _: False, static=(), **options):
+        seen = [[] for _ in prompts]
+        engine.generate_batch(
+            [tokenizer.convert_ids_to_tokens(prompt) for prompt in prompts],
+            static_prompt=tokenizer.convert_ids_to_tokens(static) or None,
+            include_prompt_in_result=False,
+            callback=lambda step: seen[step.batch_id].append(step) or done(step),
+            **{"max_length": 8, **options},
+        )
+        return seen
+
+    return call
+
+
+def tokens(row):
+    return [step.token_id for step in row]
+
+
+def test_returning_true_ends_one_row_with_no_last_step(steps):
+    ended, other = steps([ids(4), ids(4, 1)], done=lambda step: step.batch_id == 0)
+    assert [step.is_last for step in ended] == [False]
+    assert len(other) == 8 and other[-1].is_last
+
+
+def test_a_longer_row_is_fed_unseen_and_step_is_batch_wide(steps, alone):
+    short, long = steps([ids(4), ids(9)])
+    assert (short[0].step, long[0].step) == (0, 5)
+    assert tokens(long) == alone(ids(9), 8)
+
+
+def test_the_end_token_is_delivered(steps, alone):
+    expected = alone(ids(4), 3)
+    assert tokens(steps([ids(4)], end_token=expected[-1:])[0]) == expected
+
+
+def test_a_one_token_prompt_makes_its_neighbours_echo(steps):
+    assert tokens(steps([ids(1), ids(5)])[1])[:4] == ids(5)[1:]
+
+
+def test_penalties_see_fed_tokens_but_not_prefilled_ones(steps, alone):
+    prompt = ids(4) + alone(ids(4), 200)
+    options = {"repetition_penalty": 50, "max_length": 30}
+    assert tokens(steps([prompt], **options)[0]) != tokens(steps([prompt, ids(2)], **options)[0])
+
+
+def test_a_static_prompt_changes_nothing_in_float32(steps, alone):
+    for _ in range(2):
+        assert tokens(steps([ids(5)], static=ids(40))[0]) == alone(ids(40) + ids(5), 8)
+
+
+def test_a_seed_holds_for_every_replica_until_entropy_returns(steps):
+    def sample(seed):
+        ctranslate2.set_random_seed(seed)
+        return tuple(tokens(steps([ids(4)], sampling_topk=0, min_length=8)[0]))
+
+    assert len({sample(7) for _ in range(8)}) == 1
+    assert len({sample(2**32 - 1) for _ in range(8)}) == 8
+
+
+def test_a_held_worker_starts_its_next_call_with_the_threads_it_is_given(engine):
+    openmp, counts = OpenMP(), []
+    workers = Workers(engine, openmp, "a")
+    workers.hold_all()
+
+    def on_step(_):
+        assert threading.current_thread() is not threading.main_thread()
+        counts.append({runtime.get_num_threads() for runtime in openmp._runtimes})
+        return True
+
+    def submit(callback):
+        return engine.generate_batch([["a"]], callback=callback, asynchronous=True)
+
+    try:
+        for threads in (2, 1, 3):
+            wait_for(lambda: len(workers._held) == 2)
+            workers.run(submit, on_step, threads)
+    finally:
+        workers.release_all(1, 60)
+    assert counts == [{2}, {1}, {3}]

@@ -1,0 +1,119 @@
+"""Every example, recipe and documented snippet runs."""
+
+import ast
+import asyncio
+import json
+import re
+import sys
+from contextlib import contextmanager
+
+import httpx
+import pytest
+from gradio_client import Client
+
+import ct2stream
+from tests.helpers import PATIENCE, ROOT, T5, address, free_port, ids, run, started
+
+
+def example(name, model):
+    done = run(sys.executable, ROOT / "examples" / name, env={"MODEL": model})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextmanager
+def under_uvicorn(name, model):
+    command = [sys.executable, "-m", "uvicorn", f"examples.{name}:app", "--port", 0]
+    with started(*command, env={"MODEL": model}) as process:
+        yield address(process.stderr)
+
+
+def test_hello(tiny):
+    assert set(re.findall(r"^(\d) ['\"]", example("hello.py", tiny), re.MULTILINE)) == set("012")
+
+
+def test_trio(tiny):
+    output = example("with_trio.py", tiny)
+    assert "otter: " in output and "wren: " in output and "Engine calls" in output
+
+
+def test_wrap(source):
+    assert "Log-prob: -" in example("wrap_generator.py", source)
+
+
+def test_translation():
+    output = example("translate.py", ct2stream.convert_model(T5, quantization="float32"))
+    assert "The house is wonderful. -> Das Haus" in output and output.count("->") == 3
+
+
+def test_speech_can_be_interrupted(tiny):
+    with started(sys.executable, "examples/speech.py", env={"MODEL": tiny, "PATH": ""}) as process:
+        assert process.stdout.readline().startswith("Saying")
+        output, _ = process.communicate("\n", PATIENCE)
+    assert process.returncode == 0 and "Interrupted.\nThe listener heard" in output
+
+
+def test_fastapi(tiny, load):
+    with (
+        under_uvicorn("fastapi_sse", tiny) as url,
+        httpx.Client(base_url=url, timeout=PATIENCE) as http,
+    ):
+        blocks = http.get("/ask?question=Hi").text.split("\n\n")[:-1]
+        assert "".join(json.loads(block[6:]) for block in blocks) == load().chat("Hi").result().text
+        assert http.get("/ask?question=").status_code == 400
+        assert http.get("/llm/v1/models").json()["data"][0]["id"] == str(tiny)
+
+
+def test_gradio(tiny, load):
+    environment = {"MODEL": tiny, "GRADIO_SERVER_PORT": free_port(), "GRADIO_ANALYTICS_ENABLED": 0}
+    with started(sys.executable, "-u", "examples/gradio_chat.py", env=environment) as process:
+        client = Client(address(process.stdout), verbose=False, analytics_enabled=False)
+        assert client.predict("Hi", api_name="/reply") == load().chat("Hi").result().text
+        assert client.predict("And more?", api_name="/reply")
+        client.close()
+
+
+def test_convert_and_compare(source):
+    done = run(
+        sys.executable,
+        ROOT / "converters/convert_and_compare.py",
+        source,
+        "--quantization",
+        "float32",
+    )
+    assert float(done.stdout.split("largest ")[-1]) < 1e-3
+
+
+def test_merge_lora(source, tmp_path, load, alone):
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(source)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, lora_alpha=32))
+    adapted.save_pretrained(tmp_path / "adapter")
+    arguments = [tmp_path / "adapter", tmp_path / "out", "--quantization", "float32"]
+    done = run(sys.executable, ROOT / "converters/merge_lora.py", *arguments)
+    assert done.returncode == 0, done.stderr
+    expected = adapted.generate(torch.tensor([ids(9)]), max_new_tokens=9)[0, 9:].tolist()
+    assert load(tmp_path / "out").generate(ids(9), max_tokens=9).result().token_ids == expected
+    assert expected != alone(ids(9), 9)
+
+
+def snippets():
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        for index, code in enumerate(
+            re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+        ):
+            yield pytest.param(code, id=f"{page.name}-{index}")
+
+
+@pytest.mark.parametrize("code", snippets())
+def test_documented_snippets(code, tiny, shared_model, capsys):
+    """Each runs on the tiny model, and may take `ct2stream` and an open `model` as given."""
+    code = re.sub(r'"HuggingFaceTB/[\w.-]+"', repr(str(tiny)), code)
+    program = compile(code, "snippet", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if (waiting := eval(program, {"ct2stream": ct2stream, "model": shared_model})) is not None:
+        asyncio.run(waiting)
+    assert bool(capsys.readouterr().out) == ("print(" in code)

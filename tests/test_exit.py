@@ -1,0 +1,76 @@
+"""However a program ends, it neither aborts nor hangs."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.helpers import PATIENCE, run, started
+
+PRELUDE = """
+import asyncio, os, sys, threading, time, ct2stream
+folder, endless = sys.argv[1], dict(max_tokens=500_000, boundary="token")
+settings = dict(context_length=600_000, batch_memory_mb=10**6)
+"""
+ASYNC = """
+async def main():
+    async with ct2stream.load(folder, **settings) as model:
+        async for _ in model.generate_batch(["a b", "c d e"], **endless):
+            print("streaming", flush=True)
+            {then}
+"""
+SYNC = """
+model = ct2stream.load_sync(folder, **settings)
+streams = [model.generate("a b", temperature=t, min_tokens=500_000, **endless) for t in (0, 1)]
+next(streams[0])
+"""
+WRAPPED = """
+import ctranslate2, tokenizers
+engine = ctranslate2.Generator(folder)
+tokenizer = tokenizers.Tokenizer.from_file(folder + "/tokenizer.json")
+model = ct2stream.wrap(engine, tokenizer, end_tokens=[], **settings)
+stream = model.generate("a b", **endless)
+async def main(): await anext(stream)
+asyncio.run(main())
+"""
+FORK = """
+if not os.fork():
+    try: model.generate("a")
+    except ct2stream.ClosedError: os._exit(7)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [
+        (ASYNC.format(then="sys.exit(3)") + "asyncio.run(main())", 3),
+        (SYNC, 0),
+        (SYNC + "threading.Thread(target=streams[1].result, daemon=True).start()", 0),
+        (SYNC + "del model, streams", 0),
+        (WRAPPED, 0),
+        (SYNC + FORK, 7),
+    ],
+    ids=["mid-stream", "never closed", "daemon reader", "dropped", "wrapped", "forked"],
+)
+def test_exit(tiny, program, status):
+    done = run(sys.executable, "-W", "ignore", "-c", PRELUDE + program, tiny)
+    assert (done.returncode, done.stderr) == (status, "")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ASYNC.format(then="await asyncio.sleep(999)") + "asyncio.run(main())",
+        ASYNC.format(then="await trio.sleep(999)") + "import trio; trio.run(main)",
+        SYNC + "print('streaming', flush=True); streams[0].result()",
+    ],
+    ids=["asyncio", "trio", "sync"],
+)
+def test_ctrl_c(tiny, program):
+    with started(sys.executable, "-c", PRELUDE + program, tiny) as process:
+        assert process.stdout.readline() == "streaming\n"
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == -signal.SIGINT
+    assert errors.strip().endswith("KeyboardInterrupt")

@@ -1,0 +1,212 @@
+"""Rolling admission, priorities, the prefix cache, limits and seeds, on the real engine."""
+
+import random
+import threading
+import time
+
+import ctranslate2
+import pytest
+
+import ct2stream
+from ct2stream.engine import request, scheduler
+from tests.helpers import ids, until, wait_for
+
+SYSTEM = ids(200)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.mark.anyio
+async def test_a_late_request_does_not_wait_for_the_running_call(spied, alone):
+    (model, spy), release = spied(replicas=2), threading.Event()
+    spy.before_step = lambda _: spy.steps == 1 and release.wait()
+    early = model.generate(ids(9), max_tokens=9)
+    await until(lambda: spy.steps)
+    late = await model.generate(ids(5), max_tokens=9).result()
+    release.set()
+    assert late.token_ids == alone(ids(5), 9)
+    assert (await early.result()).token_ids == alone(ids(9), 9)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (0, [2, 3, 4])])
+async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, head_start, order):
+    monkeypatch.setattr(request, "SECONDS_PER_PRIORITY", head_start)
+    model, spy = spied(max_batch_size=1)
+    spy.allow(0)
+    streams = [model.generate(ids(9), max_tokens=1)]
+    await until(lambda: spy.calls)
+    streams += [model.generate(ids(n), priority=3 - n, max_tokens=1) for n in (2, 3, 4)]
+    await until(lambda: len(model._service._scheduler._waiting) == 3)
+    spy.allow()
+    for stream in streams:
+        await stream.result()
+    assert [len(rows[0]) for rows, _ in spy.calls[1:]] == order
+
+
+def test_a_shared_prefix_is_found_and_changes_nothing(load, alone):
+    model, cached = load(), []
+    for question in range(4):
+        prompt = SYSTEM + ids(7, question)
+        result = model.generate(prompt, max_tokens=9).result()
+        assert result.token_ids == alone(prompt, 9)
+        cached.append(result.usage.cached_tokens)
+    assert cached == [0, 0, 200, 200]
+    stats = model.stats()
+    assert (stats.prefix_cache_hits, stats.cached_tokens, stats.prefix_cache_entries) == (2, 400, 1)
+    seeded = model.generate(prompt, max_tokens=1, temperature=1, seed=1).result()
+    assert seeded.usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize("more", [0, 1, 2])
+def test_a_prompt_that_barely_extends_a_prefix(load, alone, more):
+    model = load()
+    assert model.prefill(SYSTEM)
+    prompts = [SYSTEM + ids(more), SYSTEM + ids(5)]
+    results = model.generate_batch(prompts, max_tokens=9).results()
+    assert [result.token_ids for result in results] == [alone(prompt, 9) for prompt in prompts]
+
+
+def test_prefill_leaves_only_the_new_message(load):
+    model, plain = load(), load(prefix_cache_mb=0)
+    history = [{"role": "system", "content": "You know the types of objects."}]
+    for turn in range(3):
+        assert model.prefill(history) and not plain.prefill(history)
+        before = model.count_tokens(history, template_args={"add_generation_prompt": False})
+        history.append({"role": "user", "content": f"Question {turn}?"})
+        result, expected = (m.chat(history, max_tokens=9).result() for m in (model, plain))
+        assert result.text == expected.text
+        assert result.usage.cached_tokens >= before and expected.usage.cached_tokens == 0
+        history.append({"role": "assistant", "content": result.text})
+    with pytest.raises(ct2stream.ContextLengthError):
+        model.prefill(ids(2000))
+
+
+def test_a_full_cache_is_flushed_when_idle(load, alone, monkeypatch):
+    model = load(prefix_cache_mb=1)  # 512 tokens
+    for seed in range(5):
+        wait_for(lambda seed=seed: model.prefill(ids(200, seed)))
+        assert 0 < model.stats().prefix_cache_mb <= 1
+        result = model.generate(ids(200, seed) + ids(5), max_tokens=9).result()
+        assert result.token_ids == alone(ids(200, seed) + ids(5), 9)
+    assert not model.prefill(ids(600))
+    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0)
+    for question in range(2):  # shared, but there is no room for it
+        model.generate(ids(400) + ids(5, question), max_tokens=1).result()
+    wait_for(lambda: not model.stats().prefix_cache_entries)
+    assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+
+
+@pytest.mark.anyio
+async def test_a_wrapped_engine_is_never_flushed(spied):
+    model, spy = spied(prefix_cache_mb=300)
+    spy.unload_model = lambda: pytest.fail("it was unloaded")
+    assert [await model.prefill(ids(200, seed)) for seed in range(2)] == [True, False]
+    assert model.stats().prefix_cache_entries == 1
+
+
+@pytest.mark.anyio
+async def test_requests_come_before_a_prefill(spied):
+    model, spy = spied()
+    spy.allow(0)
+    streams = [model.generate(ids(9), max_tokens=1)]
+    await until(lambda: spy.calls)
+    fitted = model._prefill(SYSTEM, None)
+    await until(lambda: model._service._scheduler.prefills)
+    streams.append(model.generate(ids(5), max_tokens=1))
+    await until(lambda: model._service._scheduler._waiting)
+    spy.allow()
+    assert await fitted.wait()
+    assert [bool(options["static_prompt"]) for _, options in spy.calls] == [False, False, True]
+
+
+@pytest.mark.anyio
+async def test_memory_bounds_a_call(spied):
+    model, spy = spied(batch_memory_mb=65)  # a wrapped engine is taken to need 1 MB a token
+    await model.generate_batch([ids(10)] * 7, max_tokens=10).results()
+    assert [len(rows) for rows, _ in spy.calls] == [3, 3, 1]
+
+
+def test_a_huge_batch_is_not_refused_and_crowds_no_one_out(load, alone):
+    model = load(max_queue=4)
+    batch = model.generate_batch(([5, 3 + i % 900] for i in range(50_000)), max_tokens=1)
+    next(batch.completed())
+    assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+    assert model.stats().waiting > 25_000
+    results = batch.results()
+    assert len(results) == 50_000 and results[-1].token_ids == alone([5, 3 + 49_999 % 900], 1)
+
+
+def test_a_seed_repeats_under_load_and_leaves_others_independent(load):
+    model, other = load(), load()
+    options = {"temperature": 1, "max_tokens": 20, "min_tokens": 20}
+    expected = model.generate(ids(9), seed=5, **options).result().token_ids
+    assert model.generate(ids(9), seed=6, **options).result().token_ids != expected
+    seeded, free = [], []
+    for _ in range(6):
+        free += [m.generate(ids(9), **options) for m in (model, other, model)]
+        seeded += [m.generate(ids(9), seed=5, **options) for m in (model, other)]
+        time.sleep(0.003)
+    assert all(stream.result().token_ids == expected for stream in seeded)
+    assert len({tuple(stream.result().token_ids) for stream in free}) == len(free)
+
+
+def test_sampling_options_reach_the_engine(load, alone):
+    model, greedy = load(), alone(ids(9), 60)
+
+    def reply(**options):
+        return model.generate(ids(9), max_tokens=60, min_tokens=60, **options).result().token_ids
+
+    assert reply(temperature=1) != greedy
+    assert reply(temperature=1, top_k=1) == reply(temperature=1, top_p=1e-6) == greedy
+    assert len(set(reply(no_repeat_ngram_size=1))) == 60 > len(set(greedy))
+
+
+def test_several_gpus_reach_the_engine(load, monkeypatch):
+    given, real = {}, ctranslate2.Generator
+
+    def generator(path, device, **options):
+        given.update(options, device=device)
+        return real(path, inter_threads=2)
+
+    monkeypatch.setattr(ctranslate2, "Generator", generator)
+    model = load(device="cuda", device_index=[0, 1])
+    assert (given["device"], given["device_index"]) == ("cuda", [0, 1])
+    assert model._service._scheduler._limits.cores == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mixed_arrivals_each_equal_their_output_alone(load, alone, tokenizer, monkeypatch, seed):
+    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0)
+    model = load(prefix_cache_mb=0.5, max_batch_size=8, batch_memory_mb=8, speculate=True)
+    draw, checks, others = random.Random(seed), [], []
+    for index in range(120):
+        prompt = draw.choice([[], [], ids(60, 1), ids(90, 2), ids(150, 3)])
+        prompt = prompt + ids(draw.choice([1, 1, 2, 9, 10, 40]), index)
+        count = draw.choice([1, 8, 40])
+        penalty = draw.choice([{}, {}, {}, {"repetition_penalty": 1.5}])
+        expected = alone(prompt, count, **penalty)
+        guess = draw.choice([None, tokenizer.decode(expected)])
+        options = {"max_tokens": count, "priority": draw.randint(-1, 1), "prediction": guess}
+        checks.append((model.generate(prompt, **options, **penalty), expected))
+        match draw.randrange(10):
+            case 0:
+                others.append(model.generate(prompt, temperature=1, seed=draw.choice([None, 1])))
+            case 1:
+                model.generate(prompt).cancel()
+            case 2:
+                model.prefill(prompt)
+            case 3:
+                checks.append(
+                    (model.generate_batch([prompt] * 40, **options, **penalty)[39], expected)
+                )
+            case 4:
+                time.sleep(0.02)
+    for stream, expected in checks:
+        assert stream.result().token_ids == expected
+    assert all(stream.result().token_ids for stream in others)
+    assert model.stats().prefix_cache_hits
+    wait_for(lambda: model.stats().running == model.stats().waiting == 0)

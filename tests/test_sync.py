@@ -1,0 +1,65 @@
+"""`load_sync`."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ct2stream
+from tests.helpers import ids
+
+
+def test_every_view(load, alone):
+    model, expected = load(), alone(ids(9), 20)
+    with model.generate(ids(9), max_tokens=20) as stream:
+        assert "".join(stream) == stream.result().text
+    chunks = model.generate(ids(9), max_tokens=20).chunks()
+    assert [i for chunk in chunks for i in chunk.token_ids] == expected
+    assert [step.token_id for step in model.generate(ids(9), max_tokens=20).steps()] == expected
+    with model.generate_batch([ids(4), ids(9)], max_tokens=20) as batch:
+        assert "".join(piece for index, piece in batch if index) == stream.text
+        assert dict(batch.completed())[1] == batch.results()[1]
+    with pytest.raises(ct2stream.PromptError), model.generate(""):
+        pass
+
+
+def test_threads_batch_together(load, alone):
+    model, together = load(threads=1), threading.Barrier(32)
+
+    def ask(seed):
+        together.wait()
+        return model.generate(ids(9, seed), max_tokens=200).result().token_ids
+
+    with ThreadPoolExecutor(32) as pool:
+        replies = list(pool.map(ask, range(32)))
+    assert replies == [alone(ids(9, seed), 200) for seed in range(32)]
+    assert model.stats().engine_calls < 24
+
+
+def test_inside_a_running_loop(tiny, alone):
+    async def notebook():
+        with ct2stream.load_sync(tiny) as model:
+            return model.generate(ids(9), max_tokens=5).result().token_ids
+
+    assert asyncio.run(notebook()) == alone(ids(9), 5)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"thread": 2}, TypeError),
+        ({"threads": 0}, ValueError),
+        ({"max_queue": -1}, ValueError),
+        ({"prefix_cache_mb": float("nan")}, ValueError),
+        ({"quantization": "int3"}, ValueError),
+        ({"speculate": "yes"}, TypeError),
+        ({"revision": "main"}, ValueError),
+        ({"device": "cpu", "device_index": [0, 1]}, ValueError),
+        ({"device": "abacus"}, ct2stream.ModelLoadError),
+        ({"compute_type": "int3"}, ct2stream.ModelLoadError),
+    ],
+)
+def test_bad_load_options_are_named(load, options, kind):
+    with pytest.raises(kind, match=list(options)[-1]):
+        load(**options)

@@ -1,0 +1,26 @@
+"""The WebSocket example's stop button, in Chromium."""
+
+from playwright.sync_api import expect
+
+from tests.helpers import PATIENCE, serving, wait_for
+
+
+def test_the_stop_button(browser, spied, monkeypatch):
+    from examples.websocket_chat import app
+
+    model, spy = spied()
+    monkeypatch.setattr("ct2stream.load", lambda _: model)
+    spy.allow(30)
+    with serving(app) as url, browser.new_page() as page:
+        page.goto(url)
+        page.wait_for_function("socket.readyState === WebSocket.OPEN")
+        page.fill("#box", "Hi")
+        page.press("#box", "Enter")
+        wait_for(lambda: spy.steps == 30)
+        page.click("#halt")
+        expect(page.locator("#log")).to_contain_text("[cancelled]", timeout=PATIENCE * 1000)
+        spy.allow()
+        page.fill("#box", "Go on")
+        page.press("#box", "Enter")
+        expect(page.locator("#log")).to_contain_text("[length]", timeout=PATIENCE * 1000)
+    assert len(spy.calls[1][0][0]) > len(spy.calls[0][0][0]) + 20  # the stopped reply is history

@@ -1,0 +1,73 @@
+"""A tiny Llama with random weights and a real tokenizer, made without torch."""
+
+import functools
+import json
+import pydoc_data.topics
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import save_file
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('This model has no tools') }}{% endif %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking %}Hmm.{% endif %}{% endif %}"
+)
+VOCABULARY, WIDTH = 1000, 64
+
+
+@functools.cache
+def _tokenizer(topic):
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([pydoc_data.topics.topics[topic]], VOCABULARY, 2, False, SPECIAL)
+    return tokenizer.to_str()
+
+
+def write_tiny(folder, *, topic="types", template=TEMPLATE, seed=0, **changes):
+    """Greedy replies wander through the vocabulary, and never choose a special token."""
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": VOCABULARY,
+        "hidden_size": WIDTH,
+        "intermediate_size": 2 * WIDTH,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "bos_token_id": 1,
+        "eos_token_id": [0, 2],
+        **changes,
+    }
+    shapes = {"model.embed_tokens": (VOCABULARY, WIDTH), "lm_head": (VOCABULARY, WIDTH)}
+    shapes["model.norm"] = (WIDTH,)
+    layer = {
+        **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (WIDTH,)),
+        **dict.fromkeys(["self_attn.q_proj", "self_attn.o_proj"], (WIDTH, WIDTH)),
+        **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (WIDTH // 2, WIDTH)),
+        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (2 * WIDTH, WIDTH)),
+        "mlp.down_proj": (WIDTH, 2 * WIDTH),
+    }
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    random = np.random.default_rng(seed)
+    weights = {
+        f"{name}.weight": random.normal(len(shape) == 1, 0.2, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    weights["lm_head.weight"][: len(SPECIAL)] = 0
+
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(_tokenizer(topic), "utf-8")
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": template,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
