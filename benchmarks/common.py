@@ -1,8 +1,19 @@
 """What the benchmarks share."""
 
+import atexit
 import inspect
 import pydoc_data.topics
+import shutil
 import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+import ct2stream
+from tests.tiny import write_tiny
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -15,6 +26,31 @@ def prose() -> str:
 
 def code() -> str:
     return inspect.getsource(statistics)
+
+
+def checkpoint(name: str) -> Path:
+    patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
+    return Path(huggingface_hub.snapshot_download(name, **patterns))
+
+
+def tiny_model() -> Path:
+    scratch = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, scratch)
+    source = write_tiny(scratch / "source")
+    return ct2stream.convert_model(source, scratch / "tiny", quantization="float32", progress=False)
+
+
+def open_generator(folder: Path, threads: int, **options: Any) -> Any:
+    """A bare engine at its best.
+
+    Loading leaves idle OpenMP threads behind for as long as its own thread lives, and with those
+    around, the engine's threads sleep at each barrier instead of spinning.
+    """
+    import ctranslate2
+
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(ctranslate2.Generator, str(folder), intra_threads=threads, **options)
+    return opening.result()
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

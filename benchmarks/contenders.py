@@ -9,14 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import httpx
 
 import ct2stream
-from benchmarks.common import SMALL
+from benchmarks.common import SMALL, open_generator
 from benchmarks.workloads import Job
 from ct2stream.engine.host import usable_cores
 
@@ -82,14 +81,8 @@ class OneAtATime:
     name = "generate_tokens"
 
     def __init__(self) -> None:
-        import ctranslate2
-
         folder = ct2stream.convert_model(SMALL)
-        # At its best. Loading leaves idle OpenMP threads behind for as long as its thread lives,
-        # and with those, the engine's own threads sleep at each barrier instead of spinning.
-        with ThreadPoolExecutor(1) as pool:
-            opening = pool.submit(ctranslate2.Generator, str(folder), intra_threads=usable_cores())
-        self.engine = opening.result()
+        self.engine = open_generator(folder, usable_cores())
         self.tokens = json.loads((folder / "vocabulary.json").read_text())
 
     def options(self, jobs: list[Job]) -> dict[str, object]:
@@ -250,8 +243,8 @@ class LlamaServer(Server):
 class OursOverHttp(Server):
     name = "ct2stream serve"
 
-    def __init__(self) -> None:
-        self.start([sys.executable, "-m", "ct2stream", "serve", SMALL])
+    def __init__(self, model: str = SMALL) -> None:
+        self.start([sys.executable, "-m", "ct2stream", "serve", model])
 
     async def serve(self, job: Job) -> None:
         body = {

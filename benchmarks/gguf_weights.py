@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 
 import gguf
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
+
+from benchmarks.common import checkpoint
 
 
 def write_gguf(repo: str, target: Path) -> None:
-    folder = Path(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]))
+    folder = checkpoint(repo)
     config = json.loads((folder / "config.json").read_text())
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}

@@ -6,6 +6,8 @@ python -m benchmarks.serving [--seed N] [--only burst,late] [--llama-server PATH
 import argparse
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from pathlib import Path
 import tokenizers
 
 import ct2stream
-from benchmarks import contenders, soak
+from benchmarks import contenders
 from benchmarks import workloads as w
 from benchmarks.common import SMALL, print_table, prose
 from benchmarks.contenders import Apart
@@ -166,7 +168,7 @@ def main() -> None:
     print_table(["workload", "measure", *names], rows)
     draw(figures, args.chart)
     if "soak" in chosen:
-        soak.main()
+        subprocess.run([sys.executable, "-m", "benchmarks.soak"], check=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ def logprob_errors(source: str | Path, prompt: list[int], result: ct2stream.Resu
         if config.is_encoder_decoder:
             model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32)
             generation = model.generation_config
-            start = [generation.decoder_start_token_id, generation.forced_bos_token_id]
+            first = generation.decoder_start_token_id
+            start = [generation.bos_token_id if first is None else first]
+            start.append(generation.forced_bos_token_id)
             start = torch.tensor([[token for token in start if token is not None]])
             target = torch.cat([start, reply], 1)
             logits = model(input_ids=torch.tensor([prompt]), decoder_input_ids=target).logits

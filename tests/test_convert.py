@@ -101,7 +101,7 @@ def test_smoothing_halves_the_error_of_int8(smol):
     "change",
     [
         {"hidden_act": "gelu"},
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+        {"rope_scaling": {"rope_type": "spiral", "factor": 4}},
         {"rope_scaling": {"rope_type": "linear", "factor": 4, "novel": 1}},
         {"quantization_config": {"quant_method": "awq"}},
         {"some_new_setting": 3},
@@ -195,6 +195,8 @@ def test_a_full_disk(source, tmp_path):
 def official(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("official")
     ctranslate2.converters.TransformersConverter(str(source)).convert(str(folder), force=True)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "bos_token": "<|im_start|>"}))
     return folder
 
 
@@ -228,7 +230,7 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
             elif rest.startswith("resolve/"):
                 file = repos[name] / rest.split("/")[-1]
                 fetched.append(file.name)
-                body, headers["ETag"] = file.read_bytes(), f'"{name}-{file.name}"'
+                body, headers["ETag"] = file.read_bytes(), f'"{name}-{file.stem}"'
             else:
                 files = [
                     {

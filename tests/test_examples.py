@@ -109,7 +109,7 @@ def snippets():
             yield pytest.param(code, id=f"{page.name}-{index}")
 
 
-@pytest.mark.parametrize("code", snippets())
+@pytest.mark.parametrize("code", list(snippets()))
 def test_documented_snippets(code, tiny, shared_model, capsys):
     """Each runs on the tiny model, and may take `ct2stream` and an open `model` as given."""
     code = re.sub(r'"HuggingFaceTB/[\w.-]+"', repr(str(tiny)), code)

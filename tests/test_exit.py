@@ -33,6 +33,10 @@ stream = model.generate("a b", **endless)
 async def main(): await anext(stream)
 asyncio.run(main())
 """
+READER = """
+batch = model.generate_batch(["a"], **endless)
+threading.Thread(target=batch.results, args=[True], daemon=True).start()
+"""
 FORK = """
 if not os.fork():
     try: model.generate("a")
@@ -46,7 +50,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     [
         (ASYNC.format(then="sys.exit(3)") + "asyncio.run(main())", 3),
         (SYNC, 0),
-        (SYNC + "threading.Thread(target=streams[1].result, daemon=True).start()", 0),
+        (SYNC + READER, 0),
         (SYNC + "del model, streams", 0),
         (WRAPPED, 0),
         (SYNC + FORK, 7),

@@ -38,7 +38,7 @@ def test_pairs_of_languages_in_one_batch(load, nllb):
     folder, tokenizer, reference = nllb
     model = load(folder)
     pairs = [("eng_Latn", "deu_Latn"), ("fra_Latn", "deu_Latn"), ("deu_Latn", "fra_Latn")]
-    options = {"max_tokens": 8, "skip_special_tokens": False, "logprobs": True}
+    options = {"max_tokens": 8, "logprobs": True}
     streams = [model.generate(TEXT, source_lang=a, target_lang=b, **options) for a, b in pairs]
     for (source, target), stream in zip(pairs, streams, strict=True):
         tokenizer.src_lang = source

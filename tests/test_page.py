@@ -53,7 +53,7 @@ def test_side_by_side_replies_and_the_conversation(visit):
     texts = page.locator(".text").all_text_contents()
     assert len(set(texts)) == 3
     assert len({card.bounding_box()["y"] for card in page.locator(".reply").all()}) == 1
-    expect(page.locator(".figures").first).to_have_text(re.compile(r"first token .* tokens/s"))
+    expect(page.locator(".figures").first).to_have_text(re.compile(r"first token .*tokens/s"))
     page.locator(".pick").nth(1).click()
     page.reload()
     assert [message["content"] for message in say(page, "Second")] == ["First", texts[1], "Second"]

@@ -81,7 +81,8 @@ class _Writer:
 
 
 def _empty_spec(config: LlamaConfig) -> Any:
-    scalings = {"linear": specs.RotaryScalingType.Linear, "llama3": specs.RotaryScalingType.Llama3}
+    rope, kinds = config.rope, specs.RotaryScalingType
+    named = {"linear": kinds.Linear, "llama3": kinds.Llama3}
     spec = specs.TransformerDecoderModelSpec.from_config(
         config.layers,
         config.heads,
@@ -90,19 +91,24 @@ def _empty_spec(config: LlamaConfig) -> Any:
         rms_norm=True,
         rotary_dim=0,
         rotary_interleave=False,
-        rotary_base=config.rope["rope_theta"],
-        rotary_scaling_type=scalings.get(config.rope_type),
-        rotary_scaling_factor=config.rope.get("factor", 1),
-        original_max_position_embeddings=config.rope.get("original_max_position_embeddings", 0),
+        rotary_base=rope.theta,
+        rotary_scaling_type=kinds.Su if rope.divisors else named.get(rope.kind),
+        rotary_scaling_factor=rope.settings.get("factor", 1),
+        original_max_position_embeddings=rope.settings.get("original_max_position_embeddings", 0),
         num_heads_kv=None if config.kv_heads == config.heads else config.kv_heads,
         head_dim=config.head_size,
         qk_norm=config.qk_norm,
     )
     spec.decoder.scale_embeddings = False
     spec.config.layer_norm_epsilon = config.epsilon
-    for layer in spec.decoder.layer if config.rope_type == "llama3" else ():
-        layer.self_attention.rotary_low_freq_factor = float(config.rope["low_freq_factor"])
-        layer.self_attention.rotary_high_freq_factor = float(config.rope["high_freq_factor"])
+    for attention in (layer.self_attention for layer in spec.decoder.layer):
+        if rope.kind == "llama3":
+            attention.rotary_low_freq_factor = float(rope.settings["low_freq_factor"])
+            attention.rotary_high_freq_factor = float(rope.settings["high_freq_factor"])
+        elif rope.divisors:
+            attention.rotary_scaling_short_factor = np.array(rope.divisors, np.float32)
+            attention.rotary_scaling_long_factor = attention.rotary_scaling_short_factor
+            attention.queries_scale = rope.gain * config.head_size**-0.5
     return spec
 
 

@@ -104,7 +104,8 @@ class ModelFolder:
         ends = [*(named if isinstance(named, list) else [named]), vocabulary.end_id]
         if vocabulary.end_id is None and self._config.get("eos_token") in self.tokens:
             ends.append(self.tokens.index(self._config["eos_token"]))
-        forced = generation.get("forced_bos_token_id")
+        start = None if self.has_start_token else generation.get("decoder_start_token_id")
+        forced = [start, generation.get("forced_bos_token_id")] if self.encoder_decoder else []
         shapes = self._contents.shapes
         width = sum(s[1] for name, s in shapes.items() if _ATTENTION_OUTPUT.fullmatch(name))
         return Facts(
@@ -115,7 +116,7 @@ class ModelFolder:
             # Keys and values for every head, in buffers that the engine lets grow to double.
             bytes_per_token=4 * max(width, 1) * (2 if compute_type.endswith("float16") else 4),
             heads=self._contents.heads,
-            forced_start=[forced] if self.encoder_decoder and isinstance(forced, int) else [],
+            forced_start=[i for i in forced if isinstance(i, int)],
             sampling=sampling,
         )
 

@@ -1,9 +1,10 @@
 """The configurations that the direct converter understands in full. It guesses at nothing."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from ct2stream.convert.rope import Rope
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -36,11 +37,6 @@ _FIXED = {
     "use_mrope": False,
     "partial_rotary_factor": 1,
 }
-_ROPE_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
-}
 
 EMBEDDINGS = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
@@ -61,8 +57,7 @@ class LlamaConfig:
     head_size: int
     epsilon: float
     context_length: int
-    rope_type: str
-    rope: Mapping[str, float]
+    rope: Rope
     tied: bool
     biased: tuple[str, ...]
     qk_norm: bool
@@ -85,18 +80,15 @@ class LlamaConfig:
             if not isinstance(config.get(key), int) or config[key] < 1:
                 raise NotUnderstood(f"its configuration has no usable {key}")
 
-        rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-        rope_type = rope.pop("rope_type", None) or rope.get("type") or "default"
-        rope.pop("type", None)
-        rope.setdefault("rope_theta", config.get("rope_theta") or 10_000.0)
-        if rope.keys() - {"rope_theta"} != _ROPE_KEYS.get(rope_type):
-            raise NotUnderstood(f"its RoPE scaling is {rope_type} with {sorted(rope)}")
-
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         if kv_heads == 1 and heads * head_size != config["hidden_size"]:
             raise NotUnderstood("it has one key head of unusual size")
+        try:
+            rope = Rope.read(config, head_size)
+        except ValueError as error:
+            raise NotUnderstood(str(error)) from None
         biased = ["q", "k", "v"] if family == "qwen2" else []
         if config.get("attention_bias") and family in ("llama", "qwen3"):
             biased = ["q", "k", "v", "o"]
@@ -113,8 +105,7 @@ class LlamaConfig:
             kv_heads=kv_heads,
             head_size=head_size,
             epsilon=config.get("rms_norm_eps", 1e-6),
-            context_length=int(min(config["max_position_embeddings"], window or math.inf)),
-            rope_type=rope_type,
+            context_length=min(rope.positions, window or rope.positions),
             rope=rope,
             tied=bool(config.get("tie_word_embeddings")),
             biased=tuple(biased),

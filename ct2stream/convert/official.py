@@ -14,8 +14,10 @@ import torch
 import transformers
 from ctranslate2.converters import TransformersConverter
 
+from ct2stream.convert.files import read_json, write_json
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
+from ct2stream.convert.loaders import complete_config
 from ct2stream.convert.tokenizer import declared_context
 from ct2stream.errors import ModelLoadError
 
@@ -49,6 +51,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
                 "would be random. Use a checkpoint of the whole text-generating model."
             )
         self.config = model.config
+        complete_config(model.config)
         ids = torch.tensor([self.ids])
         if model.config.is_encoder_decoder:
             self.target = self.ids
@@ -73,6 +76,7 @@ def convert_officially(
     stored = "int8_float32" if quantization == "int8" else quantization
     converter.convert(str(output), quantization=stored, force=True)
     gc.collect()
+    _name_special_tokens(output)
     error = _disagreement(converter, ModelFolder(output))
     if not error <= (_EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE):
         raise ModelLoadError(
@@ -84,6 +88,15 @@ def convert_officially(
     names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
     lengths = (getattr(text, name, None) for name in names)
     return next(filter(None, lengths), None) or declared_context(tokenizer)
+
+
+def _name_special_tokens(output: Path) -> None:
+    """The converter writes null for one that a tokenizer lacks, which the engine cannot read."""
+    config = read_json(output / "config.json")
+    for name in ("bos_token", "eos_token", "unk_token"):
+        if config.get(name) is None:
+            config[name] = config.get("eos_token") or ModelFolder(output).tokens[0]
+    write_json(output / "config.json", config)
 
 
 def _disagreement(converter: _Converter, folder: ModelFolder) -> float:

@@ -56,8 +56,9 @@ class Smoother:
         self._hidden = embedded
         count, size = len(embedded), config.head_size
         # Over so few positions, Llama 3's scaling of the slowest frequencies changes nothing.
-        stretch = config.rope["factor"] if config.rope_type == "linear" else 1
-        frequencies = config.rope["rope_theta"] ** -(np.arange(0, size, 2) / size) / stretch
+        rope = config.rope
+        stretch = np.array(rope.settings["factor"] if rope.kind == "linear" else rope.divisors or 1)
+        frequencies = rope.theta ** -(np.arange(0, size, 2) / size) / stretch
         angles = np.outer(np.arange(count), frequencies).astype(np.float32)
         self._cos, self._sin = np.cos(angles), np.sin(angles)
         self._mask = np.triu(np.full((count, count), -np.inf, np.float32), 1)
@@ -79,7 +80,7 @@ class Smoother:
         config = self._config
         q, k, v = (self._heads(layer, name, x) for name in "qkv")
         q = q.reshape(config.kv_heads, -1, len(x), config.head_size) * config.head_size**-0.5
-        scores = q @ k[:, None].swapaxes(-1, -2) + self._mask
+        scores = q @ k[:, None].swapaxes(-1, -2) * config.rope.gain + self._mask
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed = weights @ v[:, None] / weights.sum(-1, keepdims=True)
         merged: Array = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)

@@ -32,7 +32,15 @@ from ct2stream.convert.tokenizer import has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.vocabulary import Vocabulary
 
-_GENERATION = ("eos_token_id", "forced_bos_token_id", "do_sample", "temperature", "top_p", "top_k")
+_GENERATION = (
+    "eos_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+)
 
 
 def main(source: dict[str, Any], local: str | None, fingerprint: str | None, output: str) -> None:

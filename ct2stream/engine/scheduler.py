@@ -5,11 +5,11 @@ Its state is touched by that thread alone. Other threads `post` functions for it
 
 import bisect
 import logging
-import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from ct2stream.draft.speculator import Speculator
 from ct2stream.engine.backend import Backend
@@ -43,8 +43,9 @@ class Scheduler:
         self.calls: dict[Call, threading.Thread] = {}
         self.prefills: deque[tuple[Request, Outcome]] = deque()
         self._backend, self._limits, self._more_coming = backend, limits, more_coming
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self.post = self._inbox.put  # safe even in a finalizer
+        # Not a SimpleQueue: before Python 3.13, its get can miss its timeout and wait for ever.
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._silence = threading.Lock()  # released when there is news
         self._cores = Cores(limits.cores)
         self._model = CostModel(CPU_GUESS if backend.on_cpu else GPU_GUESS, backend.scales)
         speculator = Speculator(backend, self._model, self.totals, self._has_one_call)
@@ -56,6 +57,11 @@ class Scheduler:
         self._gather_until = self._gather_limit = self._idle_since = 0.0
         self._thread = threading.Thread(target=self._loop, name="ct2stream-scheduler", daemon=True)
         self._thread.start()
+
+    def post(self, function: Callable[[], object]) -> None:
+        self._inbox.append(function)
+        with suppress(RuntimeError):  # released already
+            self._silence.release()
 
     def add(self, requests: list[Request]) -> None:
         self.post(lambda: self._add(requests))
@@ -88,12 +94,10 @@ class Scheduler:
                     _fail(request, error)
 
     def _read_inbox(self, timeout: float | None) -> None:
-        try:
-            self._inbox.get(timeout=timeout)()
-        except queue.Empty:
-            return
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get_nowait()()
+        if not self._inbox:
+            self._silence.acquire(timeout=-1 if timeout is None else timeout)
+        for _ in range(len(self._inbox)):
+            self._inbox.popleft()()
 
     def _add(self, requests: list[Request]) -> None:
         now = time.monotonic()

@@ -137,7 +137,9 @@ class Workers:
         """Make calls of one token. A held worker takes none, so each catches a free one."""
         rows = [[self._bait]]
         if self.translates:
-            call = partial(self.engine.translate_batch, rows, max_decoding_length=1, beam_size=1)
+            call = partial(
+                self.engine.translate_batch, rows, rows, max_decoding_length=1, beam_size=1
+            )
         else:
             call = partial(self.engine.generate_batch, rows, max_length=1)
         for _ in range(count if self._openmp else 0):

@@ -1,0 +1,62 @@
+"""Perplexity in float32, plain int8 and smoothed int8, on text that was not used to calibrate."""
+
+import math
+import statistics
+import time
+from pathlib import Path
+
+import ctranslate2
+import tokenizers
+
+import ct2stream
+from benchmarks.common import MEDIUM, SMALL, code, open_generator, print_table, prose
+
+WINDOWS, LENGTH = 8, 512
+
+
+def windows(folder: Path, text: str) -> list[list[str]]:
+    """Stretches that are spread evenly over the text."""
+    tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).tokens
+    stride = len(tokens) // WINDOWS
+    return [tokens[i * stride : i * stride + LENGTH] for i in range(WINDOWS)]
+
+
+def perplexity(engine: ctranslate2.Generator, rows: list[list[str]]) -> float:
+    results = engine.score_batch(rows, max_batch_size=1)
+    return math.exp(-statistics.mean(p for result in results for p in result.log_probs))
+
+
+def speed(engine: ctranslate2.Generator) -> float:
+    start = time.perf_counter()
+    engine.generate_batch([["The"]], max_length=32, min_length=32)
+    return 32 / (time.perf_counter() - start)
+
+
+def main() -> None:
+    rows, speeds = [], []
+    for name in (SMALL, MEDIUM):
+        exact = ct2stream.convert_model(name, quantization="float32")
+        # The engine quantizes float32 weights as the official converter does. One thread each,
+        # so that the idle threads of one cannot slow another.
+        reference, plain, smoothed = (
+            open_generator(folder, 1, compute_type=kind)
+            for folder, kind in [
+                (exact, "float32"),
+                (exact, "int8"),
+                (ct2stream.convert_model(name), "default"),
+            ]
+        )
+        label = name.split("/")[1]
+        for kind, text in {"prose": prose(), "code": code()}.items():
+            base, *others = (
+                perplexity(e, windows(exact, text)) for e in (reference, plain, smoothed)
+            )
+            rows.append([label, kind, base, *(f"{v:.2f} ({v / base - 1:+.1%})" for v in others)])
+        pairs = [(speed(plain), speed(smoothed)) for _ in range(7)]
+        speeds.append([label, *map(statistics.median, zip(*pairs, strict=True))])
+    print_table(["model", "text", "float32", "plain int8", "smoothed int8"], rows)
+    print_table(["model", "plain int8, tokens/s", "smoothed int8, tokens/s"], speeds)
+
+
+if __name__ == "__main__":
+    main()
