@@ -14,6 +14,10 @@ class Tally:
     hits: float = 0
     misses: float = 0
 
+    @property
+    def rate(self) -> float:
+        return self.hits / (self.hits + self.misses)
+
     def count(self, hits: int, missed: bool, memory: float = 1) -> None:
         self.hits += hits
         if missed:
@@ -64,6 +68,9 @@ class Drafter:
         if corpus is not None:
             self._sources.append(_Source(corpus.matcher(), record.corpus, True))
         self._resting = 0
+        # Below float32, a check and the decoder disagree where the model is unsure. How often
+        # that is depends on the text: seldom when it copies, often when it composes.
+        self.agreement = Tally(32, 0.25)
 
     def push(self, token_id: int) -> None:
         self._resting = max(0, self._resting - 1)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ct2stream.draft.drafter import Draft, Tally
+from ct2stream.draft.drafter import Draft
 from ct2stream.engine.costs import CostModel, Work
 from ct2stream.text.prompts import common_length
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ct2stream.engine.request import Request
 
 _LONGEST_DRAFT = 512
-_MARGIN = 1.2  # the saving expected must be this many times the cost of the check
+_MARGIN = 1.2  # the saving expected must be this many times what it costs
 
 
 class Speculator:
@@ -33,8 +33,6 @@ class Speculator:
     ) -> None:
         self._backend, self._model, self._totals, self._is_quiet = backend, model, totals, is_quiet
         self._check_ratio = 1.3  # to a prefill of the same tokens, which computes no logits
-        # Below float32, a check and the decoder disagree now and then.
-        self._agreement = Tally(256, 0 if backend.exact else 1)
 
     def skip_ahead(self, request: Request, threads: int) -> bool:
         """Deliver tokens from a draft if that pays. If so, the row must end."""
@@ -47,7 +45,8 @@ class Speculator:
         fits = self._backend.facts.longest_check - context
         limit = min(_LONGEST_DRAFT, fits, channel.tokens_left - 1)
         drafts = drafter.drafts(limit) if limit > 0 else []
-        options = [self._best_part(draft, context, channel.tokens_left) for draft in drafts]
+        agreement = 1 if self._backend.exact else drafter.agreement.rate
+        options = [self._best_part(d, agreement, context, channel.tokens_left) for d in drafts]
         gain, tokens = max(options, default=(0, []))
         if gain <= 0:
             return False
@@ -59,13 +58,12 @@ class Speculator:
             request.drafter = None
             return False
         right = common_length(tokens, predicted)
-        if not self._backend.exact:
-            self._agreement.count(right, right < len(tokens), memory=0.5)
+        drafter.agreement.count(right, right < len(tokens))
         gained = predicted[: right + 1]  # the check also knows the token after the last right one
         ends = len(gained) == channel.tokens_left or not channel.end_ids.isdisjoint(gained)
         step, restart, _ = self._prices(context, len(gained))
         channel.drafts_rejected += len(tokens)
-        if channel.wants_steps or not (ends or len(gained) * step > restart):
+        if channel.wants_steps or not (ends or len(gained) * step > _MARGIN * restart):
             drafter.rest(len(gained))
             return False
         for index, token_id in enumerate(gained):
@@ -94,13 +92,14 @@ class Speculator:
         step = costs.time(Work(1, 1, context + count / 2), cores)
         return step, costs.time(Work(1, prefill=context + count), cores), costs.at(cores).prefill
 
-    def _best_part(self, draft: Draft, context: int, left: int) -> tuple[float, list[int]]:
+    def _best_part(
+        self, draft: Draft, agreement: float, context: int, left: int
+    ) -> tuple[float, list[int]]:
         """The start of the draft that is expected to save most seconds, and those seconds."""
         size = len(draft.tokens)
         step, _, per_token = self._prices(context, size)
         counts = np.arange(size + 1)
         hits, misses = draft.trust.hits + counts[:-1], draft.trust.misses
-        agreement = self._agreement.hits / (self._agreement.hits + self._agreement.misses)
         # reach[n]: the chance that the first n tokens are all right.
         reach = np.concatenate([[1], np.cumprod(agreement * hits / (hits + misses))])
         prefill = self._prices(context, 0)[1] + per_token * counts
