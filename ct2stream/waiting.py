@@ -9,6 +9,7 @@ import enum
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Final, TypeVar
 
 import anyio
@@ -42,7 +43,7 @@ class Signal:
         await anyio.lowlevel.checkpoint()
         while (value := poll()) is PENDING:
             event = anyio.Event()
-            wake = _from_any_thread(event.set)
+            wake = partial(_Mailbox.here().post, event.set)
             self._wakers.append(wake)
             try:
                 if (value := poll()) is not PENDING:
@@ -66,18 +67,42 @@ class Signal:
             self._wakers.remove(wake)
 
 
-def _from_any_thread(function: Callable[[], None]) -> Callable[[], None]:
-    # anyio.from_thread waits for the loop to answer, which would let a busy loop stall the engine.
-    loop: Any = anyio.lowlevel.current_token().native_token
-    native = isinstance(loop, asyncio.AbstractEventLoop)
-    schedule = loop.call_soon_threadsafe if native else loop.run_sync_soon
-    once = [function]
+class _Mailbox:
+    """Runs functions on an event loop, from any thread, with one wake-up for many.
 
-    def wake() -> None:
-        with suppress(IndexError, RuntimeError):  # woken already, or the loop has closed
-            schedule(once.pop())
+    anyio.from_thread waits for the loop to answer, which would let a busy loop stall the engine.
+    """
 
-    return wake
+    _local = threading.local()
+
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        native = isinstance(loop, asyncio.AbstractEventLoop)
+        self._schedule = loop.call_soon_threadsafe if native else loop.run_sync_soon
+        # One entry a function, so that a loop which is stopped or closed collects no more.
+        self._letters: dict[Callable[[], None], None] = {}
+        self._rung = False
+
+    @classmethod
+    def here(cls) -> "_Mailbox":
+        loop = anyio.lowlevel.current_token().native_token
+        mailbox: _Mailbox | None = getattr(cls._local, "mailbox", None)
+        if mailbox is None or mailbox._loop is not loop:
+            mailbox = cls._local.mailbox = cls(loop)
+        return mailbox
+
+    def post(self, function: Callable[[], None]) -> None:
+        self._letters[function] = None
+        if not self._rung:
+            self._rung = True
+            with suppress(RuntimeError):  # the loop has closed
+                self._schedule(self._open)
+
+    def _open(self) -> None:
+        self._rung = False
+        for function in self._letters.copy():
+            del self._letters[function]
+            function()
 
 
 class Outcome:

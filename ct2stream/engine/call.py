@@ -57,6 +57,11 @@ class Call:
         self.claim = Claim(self._costs.time(self._work), first.background, first.bulk)
         self._hidden = [list(request.hidden) for request in self.requests]
         self._live = len(self.requests)
+        # A reader that is woken between two rows takes the GIL from the engine, so all are woken
+        # after a step's last row.
+        self._streaming: set[int] = set()  # the rows past their prompts, and not yet done
+        self._awaited: set[int] = set()  # those of them still to come in this step
+        self._unannounced: list[Request] = []
         self._step = -1
         self._threads = 1
         self._on_prefilled: Callable[[], None] = lambda: None
@@ -84,12 +89,16 @@ class Call:
         except Exception as error:
             self.error = error
         finally:
+            self._announce()
             shared.cores.leave(self.claim)
 
     def _on_step(self, step: Any) -> bool:
-        request = self.requests[step.batch_id]
+        row = step.batch_id
+        request = self.requests[row]
         try:
             if step.step != self._step:
+                self._announce()  # in case the engine has passed over a row
+                self._awaited = self._streaming.copy()
                 self._between_steps(step.step)
             done = self._deliver(request, step)
         except BaseException as error:  # one that escaped would fail every row
@@ -98,7 +107,17 @@ class Call:
             request.channel.fail(failure)
             done = True
         self._live -= done
+        (self._streaming.discard if done else self._streaming.add)(row)
+        self._awaited.discard(row)
+        self._unannounced.append(request)
+        if not self._awaited:
+            self._announce()
         return done
+
+    def _announce(self) -> None:
+        requests, self._unannounced = self._unannounced, []
+        for request in requests:
+            request.channel.announce()
 
     def _deliver(self, request: Request, step: Any) -> bool:
         channel, token_id = request.channel, step.token_id
@@ -126,6 +145,7 @@ class Call:
         if request.drafter is not None:
             request.drafter.push(token_id)
             if self._live == 1:
+                channel.announce()  # a check takes a while
                 before = time.perf_counter()
                 request.interrupted = self._shared.speculator.skip_ahead(request, self._threads)
                 self._since += time.perf_counter() - before

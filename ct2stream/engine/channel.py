@@ -49,6 +49,7 @@ class Channel:
         self._owner = owner
         self._lock = threading.RLock()
         self._decoder: TextDecoder | None = None
+        self._has_news = False
         self._prompt_tokens = 0
         self._created = time.perf_counter()
         self._started: float | None = None
@@ -80,7 +81,7 @@ class Channel:
             self._owner.dequeued(self)
 
     def push(self, token_id: int, logprob: float | None, step: Any = None) -> bool:
-        """Take a token, and say whether the request is over."""
+        """Take a token, and say whether the request is over. If not, `announce` must follow."""
         with self._lock:
             decoder = self._decoder
             if self.done or decoder is None:
@@ -98,11 +99,16 @@ class Channel:
                 self.finish("stop" if stopped else "length", piece)
                 return True
             self.pieces.append(piece)
-        if piece or self.wants_steps:
-            self.signal.notify()
-        if piece and self._owner:
-            self._owner.produced(self)
+            self._has_news |= bool(piece)
         return False
+
+    def announce(self) -> None:
+        """Wake the reader for what has been pushed."""
+        news, self._has_news, owner = self._has_news, False, self._owner
+        if news or self.wants_steps:
+            self.signal.notify()
+        if news and owner:
+            owner.produced(self)
 
     def finish(self, reason: FinishReason, piece: str = "") -> None:
         with self._lock:
