@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import ctranslate2
+import numpy as np
 import tokenizers
 
 import ct2stream
@@ -21,9 +22,13 @@ def windows(folder: Path, text: str) -> list[list[str]]:
     return [tokens[i * stride : i * stride + LENGTH] for i in range(WINDOWS)]
 
 
-def perplexity(engine: ctranslate2.Generator, rows: list[list[str]]) -> float:
-    results = engine.score_batch(rows, max_batch_size=1)
-    return math.exp(-statistics.mean(p for result in results for p in result.log_probs))
+def log_probs(engine: ctranslate2.Generator, rows: list[list[str]]) -> np.ndarray:
+    return np.array([result.log_probs for result in engine.score_batch(rows, max_batch_size=1)])
+
+
+def perplexities(scores: list[np.ndarray], start: int) -> list[object]:
+    base, *others = (math.exp(-each[:, start:].mean()) for each in scores)
+    return [base, *(f"{value:.2f} ({value / base - 1:+.1%})" for value in others)]
 
 
 def speed(engine: ctranslate2.Generator) -> float:
@@ -33,7 +38,7 @@ def speed(engine: ctranslate2.Generator) -> float:
 
 
 def main() -> None:
-    rows, speeds = [], []
+    rows, later, speeds = [], [], []
     for name in (SMALL, MEDIUM):
         exact = ct2stream.convert_model(name, quantization="float32")
         # The engine quantizes float32 weights as the official converter does. One thread each,
@@ -48,13 +53,13 @@ def main() -> None:
         )
         label = name.split("/")[1]
         for kind, text in {"prose": prose(), "code": code()}.items():
-            base, *others = (
-                perplexity(e, windows(exact, text)) for e in (reference, plain, smoothed)
-            )
-            rows.append([label, kind, base, *(f"{v:.2f} ({v / base - 1:+.1%})" for v in others)])
+            scores = [log_probs(e, windows(exact, text)) for e in (reference, plain, smoothed)]
+            rows.append([label, kind, *perplexities(scores, 0)])
+            later.append([label, kind, *perplexities(scores, 1)])
         pairs = [(speed(plain), speed(smoothed)) for _ in range(7)]
         speeds.append([label, *map(statistics.median, zip(*pairs, strict=True))])
     print_table(["model", "text", "float32", "plain int8", "smoothed int8"], rows)
+    print_table(["without the first prediction", "text", "float32", "plain", "smoothed"], later)
     print_table(["model", "plain int8, tokens/s", "smoothed int8, tokens/s"], speeds)
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import ctranslate2
 import numpy as np
@@ -20,6 +21,7 @@ import transformers
 import ct2stream
 from ct2stream import ModelLoadError, convert_model
 from ct2stream.convert import cache as cache_module
+from ct2stream.convert.direct import _Writer
 from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
 from tests.helpers import COMMAND, SMOL, ids, run, started, wait_for
 from tests.tiny import write_tiny
@@ -83,6 +85,14 @@ def test_other_types_stay_close(source, tiny, tmp_path, kind):
     folder = convert_model(source, tmp_path / "out", quantization=kind)
     assert (folder / "model.bin").stat().st_size < 0.55 * (tiny / "model.bin").stat().st_size
     assert 0 < np.abs(scores(folder) - scores(tiny)).mean() < 0.2
+
+
+def test_int8_neighbours_cannot_overflow_a_16_bit_sum():
+    spec, weights = SimpleNamespace(), np.random.default_rng(0).uniform(-1, 1, (50, 33))
+    _Writer("int8").matrix(spec, 50, [weights.astype(np.float32)])
+    pairs = spec.weight[:, :32].astype(int).reshape(50, 16, 2)
+    assert 255 * max(pairs.clip(min=0).sum(-1).max(), -pairs.clip(max=0).sum(-1).min()) < 2**15
+    assert np.abs(spec.weight / spec.weight_scale[:, None] - weights).max() < 1 / 127
 
 
 def test_smoothing_halves_the_error_of_int8(smol):

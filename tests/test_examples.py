@@ -110,9 +110,9 @@ def snippets():
 
 
 @pytest.mark.parametrize("code", list(snippets()))
-def test_documented_snippets(code, tiny, shared_model, capsys):
+def test_documented_snippets(code, source, shared_model, capsys):
     """Each runs on the tiny model, and may take `ct2stream` and an open `model` as given."""
-    code = re.sub(r'"HuggingFaceTB/[\w.-]+"', repr(str(tiny)), code)
+    code = re.sub(r'"HuggingFaceTB/[\w.-]+"', repr(str(source)), code)
     program = compile(code, "snippet", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if (waiting := eval(program, {"ct2stream": ct2stream, "model": shared_model})) is not None:
         asyncio.run(waiting)

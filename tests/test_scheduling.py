@@ -4,6 +4,7 @@ import random
 import threading
 import time
 
+import anyio
 import ctranslate2
 import pytest
 
@@ -29,6 +30,28 @@ async def test_a_late_request_does_not_wait_for_the_running_call(spied, alone):
     release.set()
     assert late.token_ids == alone(ids(5), 9)
     assert (await early.result()).token_ids == alone(ids(9), 9)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("callbacks", [1, 2, 4, 6])
+async def test_a_step_reaches_its_readers_before_the_next_begins(spied, callbacks):
+    """The longer row joins at the third step, so each of these counts ends a step."""
+    model, spy = spied()
+    spy.allow(0)
+    batch, seen = model.generate_batch([ids(9), ids(11)], max_tokens=9), []
+
+    async def read(stream):
+        async for step in stream.steps():
+            seen.append(step)
+
+    async with anyio.create_task_group() as tasks:
+        for row in range(2):
+            tasks.start_soon(read, batch[row])
+        await anyio.wait_all_tasks_blocked()
+        spy.allow(callbacks)
+        await until(lambda: len(seen) == callbacks)
+        assert len(spy.calls[0][0]) == 2
+        spy.allow()
 
 
 @pytest.mark.anyio

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from ct2stream.convert.llama_config import EMBEDDINGS, OUTPUT, LlamaConfig
-from ct2stream.convert.smoothing import CALIBRATION_TEXT, Layer, Smoother, peaks
+from ct2stream.convert.smoothing import CALIBRATION_TEXT, Layer, Smoother, sizes
 from ct2stream.convert.tensors import Array, Tensors
 from ct2stream.engine.host import usable_cores
 from ct2stream.errors import ModelLoadError
@@ -24,6 +24,11 @@ from ct2stream.text.vocabulary import Vocabulary
 
 _ROWS_AT_ONCE = 2048
 _CALIBRATION_TOKENS = 256
+
+
+def _row_peaks(matrix: Array) -> Array:
+    largest: Array = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
+    return largest
 
 
 class _Writer:
@@ -44,14 +49,18 @@ class _Writer:
             )
         return cast
 
-    def matrix(self, spec: Any, rows: int, blocks: Iterable[Array]) -> None:
-        """Store blocks of rows, which it may overwrite, as one weight."""
+    def matrix(self, spec: Any, rows: int, blocks: Iterable[Array], table: bool = False) -> None:
+        """Store blocks of rows, which it may overwrite. A table is looked up, not multiplied."""
         start, scales = 0, []
         for block in blocks:
             if not start:
                 spec.weight = np.empty((rows, block.shape[1]), "int8" if self.int8 else self._float)
             if self.int8:
-                largest = np.maximum(block.max(axis=1), -block.min(axis=1))
+                largest = _row_peaks(block)
+                if not table:
+                    # An x86 without VNNI multiplies two neighbours by up to 255 and adds them in
+                    # 16 bits, which clips unless their sum, too, is within 8 bits.
+                    largest = np.maximum(largest, _row_peaks(block[:, :-1:2] + block[:, 1::2]))
                 self.vector(largest)
                 scales.append(127 / np.where(largest > 1e-30, largest, 127))
                 block *= scales[-1][:, None]
@@ -146,7 +155,7 @@ def convert_directly(
 
     spec, writer = _empty_spec(config), _Writer(quantization)
     decoder = spec.decoder
-    writer.matrix(decoder.embeddings, config.vocabulary, blocks(EMBEDDINGS))
+    writer.matrix(decoder.embeddings, config.vocabulary, blocks(EMBEDDINGS), table=True)
     smoother = None
     if writer.int8:
         ids = [i for i in _calibration_ids(tensors.folder, tokenizer) if i < config.vocabulary]
@@ -176,7 +185,7 @@ def convert_directly(
     head = OUTPUT if OUTPUT in tensors.shapes else EMBEDDINGS
     shares_embeddings = head == EMBEDDINGS and smoother is None
     if smoother:
-        scales = smoother.output_scales(norm, peaks(np.stack([peaks(b) for b in blocks(head)])))
+        scales = smoother.output_scales(norm, sizes(np.stack([sizes(b) for b in blocks(head)])))
         norm /= scales
         writer.matrix(decoder.projection, config.vocabulary, (b * scales for b in blocks(head)))
     elif shares_embeddings:

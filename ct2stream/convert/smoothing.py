@@ -33,7 +33,7 @@ _LIMIT = 64  # keeps scaled weights within reach of float16
 
 
 def _scales(activations: Array, weights: Array) -> Array:
-    """From the largest activation and the largest weight of each channel."""
+    """From the size of each channel's activations, and of the weights that read it."""
     # A channel that the short text left quiet may be loud in another.
     activations = np.maximum(activations, np.median(activations) / 2 + 1e-12)
     weights = np.maximum(weights, np.median(weights) / 8 + 1e-12)
@@ -42,10 +42,11 @@ def _scales(activations: Array, weights: Array) -> Array:
     return clipped
 
 
-def peaks(*matrices: Array) -> Array:
-    """The largest magnitude in each column."""
-    largest: Array = np.max([np.maximum(m.max(axis=0), -m.min(axis=0)) for m in matrices], axis=0)
-    return largest
+def sizes(*matrices: Array) -> Array:
+    """The 4-norm of each column: led by its large values, yet steadier than the single largest."""
+    squares = (m * m for m in matrices)
+    norms: Array = np.sum([np.einsum("ij,ij->j", s, s) for s in squares], axis=0) ** 0.25
+    return norms
 
 
 class Smoother:
@@ -97,27 +98,27 @@ class Smoother:
         inner = gate * (0.5 + 0.5 * np.tanh(gate / 2)) * _linear(layer, "up", before_mlp)
         self._hidden = self._hidden + _linear(layer, "down", inner)
 
-        # Heads that share their values must share their scales.
-        shape = (config.kv_heads, -1, config.head_size)
-        shared = _scales(*(peaks(m).reshape(shape).max(1) for m in (attended[1:], layer["o"])))
-        layer["o"] *= np.repeat(shared, config.heads // config.kv_heads, axis=0).ravel()
-        _divide_rows(layer, "v", shared.ravel())
-        # The first token's activations are huge and unlike any other's, so they are left out.
-        scales = _scales(peaks(inner[1:]), peaks(layer["down"]))
-        layer["down"] *= scales
-        _divide_rows(layer, "up", scales)
         for norm, x, names in (
             ("attention_norm", before_attention, ("q", "k", "v")),
             ("mlp_norm", before_mlp, ("gate", "up")),
         ):
-            scales = _scales(peaks(x[1:]), peaks(*(layer[name] for name in names)))
+            scales = _scales(sizes(x), sizes(*(layer[name] for name in names)))
             layer[norm] /= scales
             for name in names:
                 layer[name] *= scales
+        # Heads that share their values must share their scales.
+        shape = (config.kv_heads, -1, config.head_size)
+        by_head = (sizes(m).reshape(shape) for m in (attended, layer["o"]))
+        shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
+        layer["o"] *= np.repeat(shared, config.heads // config.kv_heads, axis=0).ravel()
+        _divide_rows(layer, "v", shared.ravel())
+        scales = _scales(sizes(inner), sizes(layer["down"]))
+        layer["down"] *= scales
+        _divide_rows(layer, "up", scales)
 
-    def output_scales(self, norm: Array, weight_peaks: Array) -> Array:
+    def output_scales(self, norm: Array, weight_sizes: Array) -> Array:
         """The scales for the output projection, once every layer has been run."""
-        return _scales(peaks(self._norm(self._hidden, norm)[1:]), weight_peaks)
+        return _scales(sizes(self._norm(self._hidden, norm)), weight_sizes)
 
 
 def _linear(layer: Layer, name: str, x: Array) -> Array:
