@@ -27,16 +27,17 @@ def check(source: Path, conversion: "Future[Path]") -> tuple[str, str, str]:
         return "official", f"**fails**: {why}, so it is refused", str(error)
     converter = json.loads((folder / "ct2stream.json").read_text())["converter"]
     draw = random.Random(0)
-    prompts = [[draw.randrange(4, VOCABULARY - 1) for _ in range(n)] + [2] for n in (9, 14, 60)]
+    prompts = [[draw.randrange(4, VOCABULARY - 1) for _ in range(n)] for n in (10, 15, 61)]
     try:
         with ct2stream.load_sync(folder) as model:
             results = model.generate_batch(prompts, max_tokens=12, logprobs=True).results()
     except ct2stream.Error as error:
         return converter, "**fails**: converts, but does not run", str(error)
     pairs = zip(prompts, results, strict=True)
-    error = max(max(logprob_errors(source, prompt, result)) for prompt, result in pairs)
+    errors = [error for prompt, result in pairs for error in logprob_errors(source, prompt, result)]
+    error = max(errors)
     verdict = "passes" if error <= TOLERANCE else "**fails**: converts, but log-probs differ"
-    return converter, verdict, f"largest error {error:.1e}"
+    return converter, verdict, f"largest error {error:.1e} in {len(errors)} tokens"
 
 
 def main() -> None:

@@ -130,6 +130,8 @@ def build(name: str, folder: Path) -> None:
             weight.data += 0.1 * torch.randn(weight.shape, generator=random)
         if model_type == "marian" and key == "model.shared.weight":
             weight.data[-1] = 0  # as in real checkpoints, where it starts the reply
+    if model_type in ("bart", "mbart"):
+        model.final_logits_bias[0, 2] = -100  # or it would repeat its start, which is its end
     if model_type == "marian":
         model.final_logits_bias[0, -1] = -100  # and is never generated
     model.save_pretrained(folder)

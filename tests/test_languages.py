@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import ct2stream
+from converters.tiny_families import build
 
 LANGUAGES = ["eng_Latn", "deu_Latn", "fra_Latn"]
 TEXT = "the type of an object"
@@ -58,6 +59,16 @@ def test_pairs_of_languages_in_one_batch(load, nllb):
         model.generate(TEXT, target_lang="German")
     with pytest.raises(ct2stream.ContextLengthError):
         model.generate(TEXT * 9).result()
+
+
+def test_a_reply_that_ends_at_once_keeps_its_end_token(load, tmp_path):
+    """mBART has no start token of its own, and is started with the end token."""
+    build("mBART", tmp_path)
+    reference = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    reference.final_logits_bias[0, 2] = 20
+    reference.save_pretrained(tmp_path)
+    result = load(tmp_path, quantization="float32").generate([9, 8, 2]).result()
+    assert (result.token_ids, result.finish_reason) == ([2], "stop")
 
 
 @pytest.mark.anyio

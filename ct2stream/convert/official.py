@@ -106,7 +106,7 @@ def _disagreement(converter: _Converter, folder: ModelFolder) -> float:
     if folder.encoder_decoder:
         engine = ctranslate2.Translator(str(folder.path))
         # mBART starts its reply with the language token, which its labels have last.
-        target = tokens if folder.has_start_token else [tokens[-1], *tokens[:-1]]
+        target = tokens if folder.has_start_token else [tokens[-1], *tokens]
         scores = engine.score_batch([tokens], [target])[0].log_probs
     else:
         scores = ctranslate2.Generator(str(folder.path)).score_batch([tokens])[0].log_probs

@@ -125,7 +125,7 @@ class Call:
             return True
         if hidden := self._hidden[step.batch_id]:
             # A model with no start token takes the first of these as its start, unseen.
-            if token_id in hidden:
+            if token_id in hidden and not step.is_last:
                 del hidden[: hidden.index(token_id) + 1]
                 return False
             hidden.clear()
