@@ -3,6 +3,7 @@
 import asyncio
 import json
 import multiprocessing
+import shlex
 import socket
 import subprocess
 import sys
@@ -216,14 +217,15 @@ class Server(Concurrent):
 
 
 class LlamaServer(Server):
-    name = "llama-server"
-
-    def __init__(self, program: str, flags: str) -> None:
+    def __init__(self, name: str, command: str) -> None:
+        self.name = name
         weights = Path(tempfile.gettempdir()) / "SmolLM2-135M-Instruct-Q8_0.gguf"
         if not weights.exists():
             script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
             subprocess.run([sys.executable, "-c", script, SMALL, weights], check=True)
-        self.start([program, "-m", str(weights), "-t", str(usable_cores()), *flags.split()])
+        program, *flags = shlex.split(command)
+        shared = ["-m", str(weights), "-t", str(usable_cores()), "-np", "16", "-c", "8192"]
+        self.start([program, *shared, *flags])
 
     async def serve(self, job: Job) -> None:
         body = {

@@ -43,7 +43,7 @@ EDITS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--types", default="float32,int8")
     args = parser.parse_args()
     for kind in args.types.split(","):
@@ -77,10 +77,10 @@ def compare(plain: ct2stream.SyncModel, speculating: ct2stream.SyncModel, repeat
         pairs = []
         for repeat in range(repeats):
             question = prompt or CHATS[repeat % len(CHATS)]
-            without = plain.chat(question, max_tokens=limit).result()
-            pairs.append(
-                (without, model.chat(question, max_tokens=limit, prediction=prediction).result())
-            )
+            turn = -1 if repeat % 2 else 1  # each goes first in turn
+            runs = [(plain, None), (model, prediction)][::turn]
+            results = [m.chat(question, max_tokens=limit, prediction=p).result() for m, p in runs]
+            pairs.append(results[::turn])
         # For each token, since below float32 the two replies can differ in length.
         paces = [[r.timings.finished / len(r.token_ids) for r in pair] for pair in pairs]
         counts = ("completion_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
