@@ -82,7 +82,7 @@ def test_text_cannot_steer_a_terminal():
 
 def test_a_file_with_bad_lines(tiny, load, tmp_path):
     lines = [
-        '{"id": "a", "prompt": "The type", "max_tokens": 3}',
+        '{"id": "a", "prompt": "The type", "max_tokens": 3.0}',
         "{broken",
         "",
         '{"messages": [{"role": "user", "content": "Hi"}]}',

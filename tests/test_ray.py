@@ -30,7 +30,9 @@ def test_arguments():
 
 
 @pytest.fixture
-def http(tiny):
+def http(tiny, monkeypatch):
+    # On a busy machine Ray's proxy needs more than the 15 seconds that it is given to start.
+    monkeypatch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", str(PATIENCE))
     config = ServeDeploySchema(**yaml.safe_load((ROOT / "examples/ray_serve.yaml").read_text()))
     args = {**config.applications[0].args, "model": str(tiny), "context_length": 600_000}
     port = free_port()

@@ -123,6 +123,8 @@ def _fill(entry: Entry, value: Any) -> None:
     fields = {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else {}
     if "id" in fields:
         entry.label = {"id": fields.pop("id")}
+    # A data frame writes 20 as 20.0 when its column has gaps.
+    fields |= {k: int(v) for k, v in fields.items() if isinstance(v, float) and v.is_integer()}
     entry.is_chat = "messages" in fields
     if entry.is_chat == ("prompt" in fields):
         entry.problem = 'It must be a string, or an object with either "prompt" or "messages".'
