@@ -70,6 +70,14 @@ async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, h
     assert [len(rows[0]) for rows, _ in spy.calls[1:]] == order
 
 
+def test_freed_memory_is_returned_once_idle(load, monkeypatch):
+    model, seen, trim = load(), [], scheduler.return_freed_memory
+    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0.05)
+    monkeypatch.setattr(scheduler, "return_freed_memory", lambda: seen.append(trim()))
+    model.generate(ids(9), max_tokens=9).result()
+    assert wait_for(lambda: seen)
+
+
 def test_a_shared_prefix_is_found_and_changes_nothing(load, alone):
     model, cached = load(), []
     for question in range(4):

@@ -1,7 +1,9 @@
 """The cores and memory that this process may use."""
 
+import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -50,3 +52,9 @@ def free_memory(root: Path = Path("/")) -> int:
     ]
     used = psutil.Process().memory_info().rss
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, so a process would stay as large as its peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

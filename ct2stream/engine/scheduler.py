@@ -16,6 +16,7 @@ from ct2stream.engine.backend import Backend
 from ct2stream.engine.call import Call, Shared, Totals
 from ct2stream.engine.cores import Cores
 from ct2stream.engine.costs import CPU_GUESS, GPU_GUESS, CostModel, Work
+from ct2stream.engine.host import return_freed_memory
 from ct2stream.engine.planner import Group, Limits, Prefix, Waiting, plan
 from ct2stream.engine.prefixes import PrefixCache, State
 from ct2stream.engine.request import SECONDS_PER_PRIORITY, Request
@@ -53,7 +54,7 @@ class Scheduler:
         self._waiting: list[Request] = []
         self._prefilling: Outcome | None = None
         self._typical_reply = 128.0
-        self._stale = self._stopping = False
+        self._stale = self._stopping = self._worked = False
         self._gather_until = self._gather_limit = self._idle_since = 0.0
         self._thread = threading.Thread(target=self._loop, name="ct2stream-scheduler", daemon=True)
         self._thread.start()
@@ -133,10 +134,14 @@ class Scheduler:
         if self.calls or self._waiting:
             return 1.0 if self.prefills else None
         self.prefixes.withdraw()
-        if self.prefixes.refused and self._backend.can_flush:
+        flush = self.prefixes.refused and self._backend.can_flush
+        if flush or self._worked:
             if (left := self._idle_since + _IDLE_BEFORE_FLUSH - now) > 0:
                 return left
-            self._flush()
+            if flush:
+                self._flush()
+            self._worked = False
+            return_freed_memory()
         return None
 
     def _candidates(self) -> Iterator[Waiting]:
@@ -219,7 +224,7 @@ class Scheduler:
     def _finished(self, call: Call) -> None:
         del self.calls[call]
         self._built(call)
-        self._idle_since = time.monotonic()
+        self._idle_since, self._worked = time.monotonic(), True
         for request in call.requests:
             channel = request.channel
             if channel.cancelled:
