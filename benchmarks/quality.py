@@ -53,7 +53,8 @@ def main() -> None:
         )
         label = name.split("/")[1]
         for kind, text in {"prose": prose(), "code": code()}.items():
-            scores = [log_probs(e, windows(exact, text)) for e in (reference, plain, smoothed)]
+            stretches = windows(exact, text)
+            scores = [log_probs(engine, stretches) for engine in (reference, plain, smoothed)]
             rows.append([label, kind, *perplexities(scores, 0)])
             later.append([label, kind, *perplexities(scores, 1)])
         pairs = [(speed(plain), speed(smoothed)) for _ in range(7)]
