@@ -18,7 +18,7 @@ import httpx
 import ct2stream
 from benchmarks.common import SMALL, open_generator
 from benchmarks.workloads import Job
-from ct2stream.engine.host import usable_cores
+from ct2stream.host import usable_cores
 
 TOP_K = 50
 

@@ -12,23 +12,22 @@ from typing import Any, TypedDict, Unpack
 from ct2stream.convert.cache import check_quantization, locate
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
-from ct2stream.convert.tokenizer import declared_context, load_tokenizer
+from ct2stream.convert.tokenizer import load_tokenizer
+from ct2stream.convert.wrapped import wrapped_facts
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.engine.backend import Backend, Facts
-from ct2stream.engine.host import usable_cores
+from ct2stream.engine.backend import Backend
 from ct2stream.engine.service import Bounds, Service
 from ct2stream.engine.workers import OpenMP, Workers
 from ct2stream.errors import ModelLoadError
+from ct2stream.host import usable_cores
 from ct2stream.model import Model
 from ct2stream.options import check_integer
 from ct2stream.sync import SyncModel
-from ct2stream.text.vocabulary import Vocabulary
 from ct2stream.waiting import Outcome
 
 # A call cannot take in a new row, so a newcomer needs a replica to be spare. They share weights.
 _SPARE_REPLICAS = 4
 _MOST_BUSY_REPLICAS = 12
-_WRAPPED_CONTEXT = 1024
 
 
 class LoadOptions(TypedDict, total=False):
@@ -215,25 +214,9 @@ def wrap(
     batch_memory_mb: float | None = None,
 ) -> Model:
     """Stream from your own `ctranslate2.Generator` or `Translator`, which is never unloaded."""
-    encoder_decoder = hasattr(engine, "translate_batch")
-    if not encoder_decoder and not hasattr(engine, "generate_batch"):
+    if not hasattr(engine, "translate_batch") and not hasattr(engine, "generate_batch"):
         raise TypeError(f"engine must be a Generator or a Translator, not {type(engine).__name__}")
     bounds = Bounds(max_batch_size, max_queue, prefix_cache_mb, batch_memory_mb)
     tokenizer = copy.deepcopy(tokenizer)  # one that two threads share can fail
-    vocabulary = Vocabulary(tokenizer)
-    tokens = [vocabulary.token(i) for i in range(vocabulary.size)]
-    if context_length is None:
-        context_length = declared_context(tokenizer) or _WRAPPED_CONTEXT
-    if end_tokens is None:
-        if vocabulary.end_id is None:
-            raise ValueError("This tokenizer names no end token. Pass end_tokens, or [] for none.")
-        end_tokens = vocabulary.end_id
-    end_ids = set()
-    for token in [end_tokens] if isinstance(end_tokens, str | int) else end_tokens:
-        if isinstance(token, str) and token not in tokens:
-            raise ValueError(f"The end token {token!r} is not in the tokenizer's vocabulary")
-        index = tokens.index(token) if isinstance(token, str) else token
-        end_ids.add(check_integer("end_tokens", index, 0, len(tokens) - 1))
-    context_length = check_integer("context_length", context_length, 1)
-    facts = Facts(tokens, context_length, frozenset(end_ids), encoder_decoder)
+    facts = wrapped_facts(engine, tokenizer, context_length, end_tokens)
     return Model(Service(Backend(Workers(engine), facts), tokenizer, bounds, None))

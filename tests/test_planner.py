@@ -7,8 +7,8 @@ import pytest
 
 from ct2stream.engine.cores import Claim, Cores, Width
 from ct2stream.engine.costs import CPU_GUESS, CostModel, Costs, Work
-from ct2stream.engine.host import free_memory, usable_cores
 from ct2stream.engine.planner import Group, Limits, Prefix, Running, Waiting, group_work, plan
+from ct2stream.host import free_memory, usable_cores
 
 CPU = Costs(Work(0.022, 0.01, 1e-5, 0.007), Work(0.5, 0.05, 0.05, 0.2))
 SERVER = Costs(Work(0.4, 0.03, 2e-5, 0.02), Work(0.1, 0.02, 0.02, 0.01))

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from ct2stream.convert.llama_config import EMBEDDINGS, OUTPUT, LlamaConfig
 from ct2stream.convert.smoothing import CALIBRATION_TEXT, Layer, Smoother, sizes
 from ct2stream.convert.tensors import Array, Tensors
-from ct2stream.engine.host import usable_cores
 from ct2stream.errors import ModelLoadError
+from ct2stream.host import usable_cores
 from ct2stream.text.vocabulary import Vocabulary
 
 _ROWS_AT_ONCE = 2048

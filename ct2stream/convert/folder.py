@@ -14,8 +14,8 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.tokenizer import declared_context
 from ct2stream.convert.weights import read_contents
-from ct2stream.engine.backend import Facts
 from ct2stream.errors import ModelLoadError
+from ct2stream.facts import Facts
 from ct2stream.options import sampling_defaults
 from ct2stream.text.vocabulary import Vocabulary
 

@@ -1,9 +1,8 @@
 """A Generator or a Translator, and the arguments that it needs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,35 +10,7 @@ import numpy as np
 from ct2stream.engine.request import Request
 from ct2stream.engine.seeding import randomness
 from ct2stream.engine.workers import Workers
-from ct2stream.options import sampling_defaults
-
-_CHECK_BYTES = 512 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class Facts:
-    """What is known of a model. The engine itself tells none of it."""
-
-    tokens: Sequence[str]
-    context_length: int
-    end_ids: frozenset[int]
-    encoder_decoder: bool
-    # The defaults, for a wrapped engine, are those of a model of 7 billion weights.
-    bytes_per_token: int = 2**20
-    heads: int = 32
-    forced_start: Sequence[int] = ()
-    sampling: Mapping[str, Any] = field(default_factory=lambda: sampling_defaults({}))
-
-    def memory(self, prompt: int, reply: int) -> int:
-        """What a row needs at most: its cache, and one layer's attention scores in prefill."""
-        return (prompt + reply) * self.bytes_per_token + 8 * self.heads * prompt**2
-
-    @property
-    def longest_check(self) -> int:
-        """The most tokens whose logits and attention scores, twice over, fit in a check."""
-        vocabulary, cells = len(self.tokens), _CHECK_BYTES // 8
-        root = math.sqrt(vocabulary**2 + 4 * self.heads * cells)
-        return int((root - vocabulary) / (2 * self.heads))
+from ct2stream.facts import Facts
 
 
 class Backend:

@@ -8,10 +8,10 @@ from typing import Any
 
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, Record
-from ct2stream.engine.backend import Facts
 from ct2stream.engine.channel import Channel
 from ct2stream.engine.request import Request
 from ct2stream.errors import PromptError
+from ct2stream.facts import Facts
 from ct2stream.options import Settings
 from ct2stream.text.decoder import TextDecoder
 from ct2stream.text.prompts import Chat, Prompts

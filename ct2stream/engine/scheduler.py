@@ -16,11 +16,11 @@ from ct2stream.engine.backend import Backend
 from ct2stream.engine.call import Call, Shared, Totals
 from ct2stream.engine.cores import Cores
 from ct2stream.engine.costs import CPU_GUESS, GPU_GUESS, CostModel, Work
-from ct2stream.engine.host import return_freed_memory
 from ct2stream.engine.planner import Group, Limits, Prefix, Waiting, plan
 from ct2stream.engine.prefixes import PrefixCache, State
 from ct2stream.engine.request import SECONDS_PER_PRIORITY, Request
 from ct2stream.errors import GenerationError
+from ct2stream.host import return_freed_memory
 from ct2stream.results import Result
 from ct2stream.waiting import Outcome
 

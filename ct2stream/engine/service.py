@@ -13,13 +13,13 @@ from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.engine.backend import Backend
 from ct2stream.engine.channel import Channel
 from ct2stream.engine.feed import Feed
-from ct2stream.engine.host import free_memory
 from ct2stream.engine.intake import Intake, Lane
 from ct2stream.engine.planner import Limits
 from ct2stream.engine.prefixes import PrefixCache
 from ct2stream.engine.request import Request
 from ct2stream.engine.scheduler import Scheduler
 from ct2stream.errors import ClosedError, OverloadedError
+from ct2stream.host import free_memory
 from ct2stream.options import Sampling, Settings, check_integer, check_number
 from ct2stream.results import Result, Stats
 from ct2stream.text.decoder import TextDecoder
