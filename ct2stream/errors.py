@@ -34,6 +34,10 @@ class ContextLengthError(PromptError):
         return type(self), (self.prompt_tokens, self.context_length, self._estimated)
 
 
+class ConstraintError(PromptError):
+    """A schema, regex or grammar is invalid, unsupported or too large."""
+
+
 class OverloadedError(Error):
     """The queue is full."""
 
