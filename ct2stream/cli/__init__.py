@@ -12,16 +12,20 @@ from ct2stream.cli.arguments import Parser
 from ct2stream.cli.terminal import complain
 
 
-def main() -> NoReturn:
+def build_parser() -> Parser:
     parser = Parser(prog="ct2stream", description=ct2stream.__doc__)
     parser.add_argument("--version", action="version", version=ct2stream.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, chat, serve, models):
         module.add_commands(commands)
+    return parser
+
+
+def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe gets the exact text whatever the locale. A terminal gets what it can show.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
-    args = parser.parse_args(sys.argv[1:] or ["--help"])
+    args = build_parser().parse_args(sys.argv[1:] or ["--help"])
     try:
         status = args.run(args)
         sys.stdout.flush()

@@ -20,7 +20,7 @@ def add_commands(commands: Any) -> None:
         metavar="MODEL",
         nargs="?",
         default=arguments.DEFAULT_MODEL,
-        help=f"{arguments.MODEL_HELP} (default: %(default)s)",
+        help=f"{arguments.MODEL_HELP} (default: {arguments.DEFAULT_MODEL})",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     arguments.add_flags(parser, "sampling", arguments.SAMPLING)
