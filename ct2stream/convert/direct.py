@@ -108,7 +108,7 @@ def _empty_spec(config: LlamaConfig) -> Any:
         head_dim=config.head_size,
         qk_norm=config.qk_norm,
     )
-    spec.decoder.scale_embeddings = False
+    spec.decoder.scale_embeddings = config.embedding_scale != 1 and float(config.embedding_scale)
     spec.config.layer_norm_epsilon = config.epsilon
     for attention in (layer.self_attention for layer in spec.decoder.layer):
         if rope.kind == "llama3":
@@ -117,7 +117,7 @@ def _empty_spec(config: LlamaConfig) -> Any:
         elif rope.divisors:
             attention.rotary_scaling_short_factor = np.array(rope.divisors, np.float32)
             attention.rotary_scaling_long_factor = attention.rotary_scaling_short_factor
-            attention.queries_scale = rope.gain * config.head_size**-0.5
+        attention.queries_scale = float(rope.gain * config.attention_scale)
     return spec
 
 
@@ -160,12 +160,16 @@ def convert_directly(
     if writer.int8:
         ids = [i for i in _calibration_ids(tensors.folder, tokenizer) if i < config.vocabulary]
         embedded = decoder.embeddings.weight[ids] / decoder.embeddings.weight_scale[ids, None]
-        smoother = Smoother(config, embedded) if len(ids) > 1 else None
+        smoother = Smoother(config, embedded * config.embedding_scale) if len(ids) > 1 else None
 
     def read(index: int) -> Layer:
-        return {
-            short: tensors.read(name) for short, (name, _) in config.layer_tensors(index).items()
-        }
+        names = config.layer_tensors(index)
+        layer = {short: tensors.read(name) for short, (name, _) in names.items()}
+        if config.fused_mlp:
+            layer["gate"], layer["up"] = np.split(layer["gate"], 2)
+        for name in layer.keys() & {"o", "o_bias", "down", "down_bias"}:
+            layer[name] *= config.residual_scale
+        return layer
 
     # While a layer is smoothed, another thread stores the one before and reads the one after.
     with ThreadPoolExecutor(1) as pool, threadpool_limits(max(1, usable_cores() - 1), "blas"):
@@ -180,7 +184,7 @@ def convert_directly(
         for storing in stored:
             storing.result()
 
-    norm = tensors.read("model.norm.weight")
+    norm = tensors.read("model.norm.weight") * config.logits_scale
     # A checkpoint that holds an output matrix is read as transformers reads it, tied or not.
     head = OUTPUT if OUTPUT in tensors.shapes else EMBEDDINGS
     shares_embeddings = head == EMBEDDINGS and smoother is None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ct2stream.convert.rope import Rope
+from ct2stream.errors import ModelLoadError
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -15,7 +16,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
+    "granite": {"max_position_embeddings": 2048},
+    "granitemoehybrid": {"max_position_embeddings": 2048, "num_local_experts": 8},
 }
+_GRANITE = (
+    "embedding_multiplier logits_scaling residual_multiplier attention_multiplier init_method "
+    "shared_intermediate_size num_local_experts num_experts_per_tok output_router_logits "
+    "router_aux_loss_coef time_step_limit"
+).split()
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _READ = {
     *_SIZES,
@@ -35,6 +43,8 @@ _FIXED = {
     "rope_interleaved": False,
     "use_sliding_window": False,
     "use_mrope": False,
+    "normalization_function": "rmsnorm",
+    "position_embedding_type": "rope",
     "partial_rotary_factor": 1,
 }
 
@@ -44,6 +54,19 @@ OUTPUT = "lm_head.weight"
 
 class NotUnderstood(Exception):
     """Says what sends a model to the official converter."""
+
+
+def _dense_granite(config: dict[str, Any]) -> dict[str, Any]:
+    kinds = set(config.get("layer_types") or ["mamba"]) - {"attention", "full_attention"}
+    if kinds or config["num_local_experts"]:
+        raise ModelLoadError(
+            f"This Granite has {'Mamba layers' if kinds else 'experts'}, which CTranslate2 cannot "
+            "run. Use a dense, attention-only one, such as ibm-granite/granite-4.0-350m."
+        )
+    if config.get("position_embedding_type") != "rope":
+        raise NotUnderstood("it has no rotary positions")
+    inner = config.get("shared_intermediate_size", 1024)
+    return config | {"layer_types": None, "intermediate_size": inner}
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +84,11 @@ class LlamaConfig:
     tied: bool
     biased: tuple[str, ...]
     qk_norm: bool
+    fused_mlp: bool
+    embedding_scale: float
+    logits_scale: float
+    residual_scale: float
+    attention_scale: float
 
     @classmethod
     def read(cls, given: Mapping[str, Any], trust_remote_code: bool) -> "LlamaConfig":
@@ -69,7 +97,12 @@ class LlamaConfig:
             raise NotUnderstood(f"it is a {family} model")
         if trust_remote_code and "auto_map" in given:
             raise NotUnderstood("it brings its own code")
+        granite, hybrid = family.startswith("granite"), family == "granitemoehybrid"
+        if hybrid:
+            given = _dense_granite(_DEFAULTS[family] | dict(given))
         for key, value in given.items():
+            if granite and (key in _GRANITE or key.startswith("mamba_")):
+                continue
             known = key in _READ or key in _IRRELEVANT or key.endswith("_token_id") or key[0] == "_"
             if not known and value is not None and _FIXED.get(key, ...) != value:
                 raise NotUnderstood(f"its configuration sets {key}")
@@ -90,9 +123,9 @@ class LlamaConfig:
         except ValueError as error:
             raise NotUnderstood(str(error)) from None
         biased = ["q", "k", "v"] if family == "qwen2" else []
-        if config.get("attention_bias") and family in ("llama", "qwen3"):
+        if config.get("attention_bias") and family not in ("mistral", "qwen2"):
             biased = ["q", "k", "v", "o"]
-        if config.get("mlp_bias") and family == "llama":
+        if config.get("mlp_bias") and family in ("llama", "granite"):
             biased += ["gate", "up", "down"]
         # Within its window, a sliding window changes nothing.
         window = config.get("sliding_window") if family == "mistral" else None
@@ -110,6 +143,11 @@ class LlamaConfig:
             tied=bool(config.get("tie_word_embeddings")),
             biased=tuple(biased),
             qk_norm=family == "qwen3",
+            fused_mlp=hybrid,
+            embedding_scale=config.get("embedding_multiplier", 1),
+            logits_scale=1 / config.get("logits_scaling", 1),
+            residual_scale=config.get("residual_multiplier", 1),
+            attention_scale=config.get("attention_multiplier", 1) if granite else head_size**-0.5,
         )
 
     def layer_tensors(self, layer: int) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -133,6 +171,10 @@ class LlamaConfig:
             found[short] = (f"{path}_proj.weight", shape)
             if short in self.biased:
                 found[f"{short}_bias"] = (f"{path}_proj.bias", shape[:1])
+        if self.fused_mlp:
+            del found["up"]
+            found["gate"] = ("shared_mlp.input_linear.weight", (2 * self.inner, self.width))
+            found["down"] = ("shared_mlp.output_linear.weight", (self.width, self.inner))
         for short in ("q_norm", "k_norm") if self.qk_norm else ():
             found[short] = (f"self_attn.{short}.weight", (self.head_size,))
         return {k: (f"model.layers.{layer}.{name}", shape) for k, (name, shape) in found.items()}

@@ -80,7 +80,7 @@ class Smoother:
     def _attend(self, layer: Layer, x: Array) -> Array:
         config = self._config
         q, k, v = (self._heads(layer, name, x) for name in "qkv")
-        q = q.reshape(config.kv_heads, -1, len(x), config.head_size) * config.head_size**-0.5
+        q = q.reshape(config.kv_heads, -1, len(x), config.head_size) * config.attention_scale
         scores = q @ k[:, None].swapaxes(-1, -2) * config.rope.gain + self._mask
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed = weights @ v[:, None] / weights.sum(-1, keepdims=True)
