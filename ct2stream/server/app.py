@@ -1,22 +1,19 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
 import time
 from collections.abc import Sequence
-from importlib import resources
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 import ct2stream
-from ct2stream.server import guards, protocol
+from ct2stream.server import guards, page, protocol
 from ct2stream.server.errors import ApiError, json_response
 from ct2stream.server.exchange import Exchange
 from ct2stream.server.metrics import Metrics
@@ -42,11 +39,10 @@ def create_app(
         "owned_by": "ct2stream",
         "max_model_len": model.context_length,
     }
-    html = resources.files("ct2stream.server").joinpath("page.html").read_text("utf-8")
-    page_headers = {"Content-Security-Policy": _policy(html)}
 
-    async def page(request: Request) -> Response:
-        return HTMLResponse(html, headers=page_headers)
+    async def read(request: Request) -> dict[str, Any]:
+        guards.check_key(request, api_key)
+        return await guards.read_object(request)
 
     async def health(request: Request) -> Response:
         if model.closed:
@@ -65,14 +61,13 @@ def create_app(
 
     def completions(path: str, chat: bool) -> Route:
         async def complete(request: Request) -> Response:
-            guards.check_key(request, api_key)
-            ask = protocol.parse(await guards.read_object(request), chat)
+            ask = protocol.parse(await read(request), chat)
             return Exchange(model, name, ask, metrics)
 
         return Route(path, complete, methods=["POST"])
 
     routes = [
-        Route("/", page),
+        *page.routes(read),
         Route("/health", health),
         Route("/metrics", report),
         Route("/v1/models", models),
@@ -109,12 +104,3 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return Response(status_code=400)
     return ApiError("The server failed. Its log has the cause.", status=500).response()
-
-
-def _policy(html: str) -> str:
-    """Let the page run its own script and style, reach its own server, and do nothing else."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "base-uri 'none'"]
-    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return "; ".join(rules)
