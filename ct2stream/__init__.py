@@ -2,6 +2,7 @@
 
 from ct2stream.batch import Batch
 from ct2stream.convert.cache import CachedModel, cached_models, convert_model, remove_cached_model
+from ct2stream.convert.manifest import verify_model
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import (
     ClosedError,
@@ -51,5 +52,6 @@ __all__ = [
     "load",
     "load_sync",
     "remove_cached_model",
+    "verify_model",
     "wrap",
 ]

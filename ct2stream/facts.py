@@ -23,6 +23,9 @@ class Facts:
     heads: int = 32
     forced_start: Sequence[int] = ()
     sampling: Mapping[str, Any] = field(default_factory=lambda: sampling_defaults({}))
+    # False where a cached prefix may be longer than a window that the engine would trim it to.
+    # It then writes past its buffers, and the process aborts.
+    caches_prefixes: bool = True
 
     def memory(self, prompt: int, reply: int) -> int:
         """What a row needs at most: its cache, and one layer's attention scores in prefill."""

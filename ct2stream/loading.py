@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import Any, TypedDict, Unpack
 
-from ct2stream.convert.cache import check_quantization, locate
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
+from ct2stream.convert.opening import open_folder
 from ct2stream.convert.tokenizer import load_tokenizer
 from ct2stream.convert.wrapped import wrapped_facts
 from ct2stream.draft.corpus import NgramCorpus
@@ -73,7 +73,7 @@ class _Loader:
         self._source = Source(
             os.fspath(source),
             given.get("revision"),
-            check_quantization(given.get("quantization")),
+            given.get("quantization"),
             given.get("trust_remote_code", False),
             given.get("progress", True),
         )
@@ -99,7 +99,9 @@ class _Loader:
 
     def _load(self) -> Service:
         given, source = self._given, self._source
-        folder = ModelFolder(locate(source, self._abandoned))
+        folder = open_folder(
+            source, self._abandoned, given.get("tokenizer"), given.get("context_length")
+        )
         if self._corpus is not None and folder.encoder_decoder:
             raise ValueError("speculate is for decoder-only models, and this is not one.")
         with ThreadPoolExecutor(1) as pool:

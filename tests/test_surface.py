@@ -20,6 +20,7 @@ RELEASED_NAMES = """
 """
 # To export a name is to promise to keep it.
 ADDED_NAMES = """
+verify_model
 """
 
 _MODEL = """

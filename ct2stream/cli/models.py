@@ -1,6 +1,7 @@
 """`ct2stream convert` and `ct2stream models`: making converted models, and keeping house."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import ct2stream
@@ -16,9 +17,16 @@ def add_commands(commands: Any) -> None:
     arguments.add_flags(parser, "model", arguments.CONVERTING)
     parser.set_defaults(run=_convert)
 
-    parser = commands.add_parser("models", help="list or remove cached conversions")
+    parser = commands.add_parser("models", help="list, verify or remove cached conversions")
     parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list")
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="or a source")
+    parser.add_argument(
+        "--verify",
+        metavar="NAME",
+        nargs="*",
+        help="check the files of these entries, sources or folders against their checksums "
+        "(default: the whole cache)",
+    )
     parser.set_defaults(run=_models)
 
 
@@ -29,14 +37,40 @@ def _convert(args: Namespace) -> int:
 
 
 def _models(args: Namespace) -> int:
-    if bool(args.names) != (args.action == "remove"):
-        raise ValueError("Use `ct2stream models` or `ct2stream models remove NAME...`.")
+    removing = args.action == "remove"
+    if bool(args.names) != removing or (removing and args.verify is not None):
+        raise ValueError(
+            "Use `ct2stream models`, `ct2stream models --verify [NAME...]` or "
+            "`ct2stream models remove NAME...`."
+        )
+    if args.verify is not None:
+        return _verify(args.verify)
     if args.action == "list":
         _list()
     for name in args.names:
         for model in ct2stream.remove_cached_model(name):
             write(f"Removed {model.name} ({model.size / 1e6:.0f} MB)\n")
     return 0
+
+
+def _verify(names: list[str]) -> int:
+    cached = ct2stream.cached_models()
+    folders = [] if names else [model.path for model in cached]
+    for name in names:
+        path = Path(name).expanduser().resolve()
+        entries = [m.path for m in cached if m.name == name or m.source in (name, str(path))]
+        # A converted folder is the source of its mended copy, and both are meant.
+        folders += [path, *entries] if (path / "model.bin").exists() else entries or [Path(name)]
+    if not folders:
+        write("The cache is empty.\n")
+    status = 0
+    for folder in folders:
+        try:
+            verdict = "ok" if ct2stream.verify_model(folder) else "complete, but has no checksum"
+        except ct2stream.ModelLoadError as error:
+            verdict, status = f"FAILED: {error}", 1
+        write(harmless(f"{folder.name}: {verdict}") + "\n")
+    return status
 
 
 def _list() -> None:

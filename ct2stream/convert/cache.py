@@ -4,23 +4,16 @@ import hashlib
 import os
 import re
 import threading
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ct2stream.convert.files import FORMAT, is_converted, read_manifest
-from ct2stream.convert.job import Source, run_job
-from ct2stream.convert.staging import discard, exclusive, staged
+from ct2stream.convert.files import FORMAT, TEMPLATES, is_converted, read_manifest
+from ct2stream.convert.job import Source, check_flag, run_job
+from ct2stream.convert.job import check_quantization as check_quantization
+from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.errors import ModelLoadError
 
-QUANTIZATIONS = (
-    "int8",
-    "int8_float32",
-    "int8_float16",
-    "int8_bfloat16",
-    "float16",
-    "bfloat16",
-    "float32",
-)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -36,12 +29,6 @@ class CachedModel:
     size: int
 
 
-def check_quantization(quantization: str | None) -> str | None:
-    if quantization is not None and quantization not in QUANTIZATIONS:
-        raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {quantization!r}")
-    return quantization
-
-
 def cache_root() -> Path:
     if chosen := os.environ.get("CT2STREAM_CACHE"):
         return Path(chosen).expanduser().absolute()
@@ -52,13 +39,17 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
-def _lock_for(folder: Path) -> Path:
-    return cache_root() / "locks" / f"{_digest(str(folder.resolve()))}.lock"
+def holding(folder: Path, abandoned: threading.Event) -> AbstractContextManager[None]:
+    lock_file = cache_root() / "locks" / f"{_digest(str(folder.resolve()))}.lock"
+    return exclusive(folder, lock_file, abandoned)
 
 
-def _local_folder(source: Source) -> Path | None:
+def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
     """The folder that the source names, or None if it is a Hub id."""
     path = Path(source.name).expanduser()
+    if is_displaced(path.resolve()):
+        with holding(path.resolve(), abandoned):
+            pass  # that has waited for its replacement, or put it back
     if source.name and os.path.isdir(path):
         if source.revision is not None:
             raise ValueError(f"revision is for Hub models, and {path} is a folder.")
@@ -74,7 +65,8 @@ def _local_folder(source: Source) -> Path | None:
 def _fingerprint(folder: Path | None) -> str | None:
     if folder is None:
         return None
-    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    paths = [*sorted(folder.iterdir()), *sorted(folder.glob(f"{TEMPLATES}/*"))]
+    files = [(path.name, path.stat()) for path in paths if path.is_file()]
     return _digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
 
 
@@ -85,13 +77,13 @@ def _is_current(entry: Path, fingerprint: str | None) -> bool:
             return True  # not ours to replace; opening it explains
         whole = all((entry / n).stat().st_size == size for n, size in manifest["files"].items())
         return whole and manifest["fingerprint"] == fingerprint
-    except (ModelLoadError, OSError, KeyError, AttributeError):
+    except (ModelLoadError, OSError, KeyError):
         return False
 
 
 def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
     """The converted folder for a source. One that is cached is found without the network."""
-    local = _local_folder(source)
+    local = _local_folder(source, abandoned)
     if local is not None and is_converted(local):
         return local
     origin, kind = str(local or source.name), source.quantization or "int8"
@@ -99,7 +91,7 @@ def locate(source: Source, abandoned: threading.Event, force: bool = False) -> P
     entry = cache_root() / "models" / f"{label}-{kind}-{_digest([origin, source.revision])}"
     fingerprint = _fingerprint(local)
     if force or not _is_current(entry, fingerprint):
-        with exclusive(_lock_for(entry), abandoned):
+        with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
                 with staged(entry) as staging:
                     run_job(source, local, fingerprint, staging, abandoned)
@@ -120,16 +112,16 @@ def convert_model(
 
     With no `output_dir` it goes to the cache. `force` replaces a model that is there already.
     """
-    job = Source(
-        os.fspath(source), revision, check_quantization(quantization), trust_remote_code, progress
-    )
-    local, never = _local_folder(job), threading.Event()
+    check_flag("force", force)
+    job = Source(os.fspath(source), revision, quantization, trust_remote_code, progress)
+    output = None if output_dir is None else Path(output_dir).expanduser().resolve()
+    never = threading.Event()
+    local = _local_folder(job, never)
     if local is not None and is_converted(local):
         raise ModelLoadError(f"{local} is converted already. Load it as it is.")
-    if output_dir is None:
+    if output is None:
         return locate(job, never, force)
-    output = Path(output_dir).expanduser().resolve()
-    with exclusive(_lock_for(output), never):
+    with holding(output, never):
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             if not is_converted(output):
                 raise ModelLoadError(
@@ -167,6 +159,6 @@ def remove_cached_model(name: str) -> list[CachedModel]:
     if not models:
         raise ModelLoadError(f"Nothing in the cache is named {name!r}. See `ct2stream models`.")
     for model in models:
-        with exclusive(_lock_for(model.path), threading.Event()):
+        with holding(model.path, threading.Event()):
             discard(model.path)
     return models

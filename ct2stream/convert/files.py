@@ -9,6 +9,7 @@ from ct2stream.errors import ModelLoadError
 MANIFEST = "ct2stream.json"
 FORMAT = 1  # of the manifest and the folder around it
 WEIGHTS = "model.bin"
+TEMPLATES = "additional_chat_templates"
 # Everything but weights and code.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken")
 
@@ -43,6 +44,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = read_json(folder / MANIFEST)
     if manifest and not isinstance(manifest.get("format"), int):
         raise damaged(folder / MANIFEST, "it has no format number")
+    if manifest.get("format", FORMAT) == FORMAT:
+        for name in ("files", "sha256"):
+            if not isinstance(manifest.get(name, {}), dict):
+                raise damaged(folder / MANIFEST, f"its {name} are not listed by name")
     return manifest
 
 

@@ -1,32 +1,65 @@
 """Downloading from the Hugging Face Hub: the small files first, and only the weights needed."""
 
+import glob
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from ct2stream.convert.files import SMALL_FILES
+from ct2stream.convert.files import SMALL_FILES, TEMPLATES, read_json
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError
 
-CHECKPOINTS = (
-    ["model.safetensors", "model-*-of-*.safetensors"],
-    ["pytorch_model.bin", "pytorch_model-*-of-*.bin"],
+CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
+# transformers fetches each of these that a repository has, and passes over most other files.
+_ESSENTIAL = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    f"{TEMPLATES}/*.jinja",
 )
 
 
+class _Unreachable(ModelLoadError):
+    pass
+
+
 def fetch_small_files(source: Source) -> Path:
-    patterns = [*SMALL_FILES, *(["*.py"] if source.trust_remote_code else [])]
-    return _download(source, source.revision, patterns, progress=False)
+    wanted = [*SMALL_FILES, *(["*.py"] if source.trust_remote_code else [])]
+    # A star matches slashes too. Of the files in subfolders, only chat templates are wanted.
+    nested = [f"*/{pattern}" for pattern in wanted if pattern != "*.jinja"]
+    try:
+        return _download(source, source.revision, wanted, nested)
+    except _Unreachable:
+        with suppress(_Unreachable):
+            return _download(source, source.revision, _ESSENTIAL)
+        raise
 
 
-def fetch_weights(source: Source, folder: Path, choices: Sequence[list[str]]) -> None:
-    """Fetch the first form of the weights that the repository has, at the folder's commit."""
-    for patterns in choices:
-        _download(source, folder.name, patterns, source.progress)
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            return
+def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
+    """Fetch the first form of the weights to be had, whole or in shards, at the folder's commit."""
+    failure = None
+    for form in forms:
+        shards = set(read_json(folder / f"{form}.index.json").get("weight_map", {}).values())
+        for names in filter(None, [{form}, shards]):
+            try:
+                _download(source, folder.name, [*map(glob.escape, names)], progress=source.progress)
+            except _Unreachable as error:
+                failure = error  # another form may be cached
+            if all((folder / name).is_file() for name in names):
+                return
+    if failure is not None:
+        raise failure
 
 
-def _download(source: Source, revision: str | None, patterns: list[str], progress: bool) -> Path:
+def _download(
+    source: Source,
+    revision: str | None,
+    patterns: Sequence[str],
+    ignored: list[str] | None = None,
+    progress: bool = False,
+) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
@@ -36,7 +69,7 @@ def _download(source: Source, revision: str | None, patterns: list[str], progres
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored
             )
         )
     except errors.GatedRepoError as error:
@@ -62,7 +95,7 @@ def _download(source: Source, revision: str | None, patterns: list[str], progres
                 f"The Hub refused access to {name}. Check the spelling, and that your token "
                 "(`hf auth login` or HF_TOKEN) may read it."
             ) from error
-        raise ModelLoadError(
+        raise _Unreachable(
             f"{name} is not cached, and the Hub cannot be reached ({type(cause).__name__}). Check "
             "the connection and that HF_HUB_OFFLINE is unset, or give a local folder."
         ) from error

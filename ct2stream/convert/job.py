@@ -15,10 +15,31 @@ from pathlib import Path
 
 from ct2stream.errors import ModelLoadError
 
+QUANTIZATIONS = (
+    "int8",
+    "int8_float32",
+    "int8_float16",
+    "int8_bfloat16",
+    "float16",
+    "bfloat16",
+    "float32",
+)
 _BOOT = (
-    "import json, sys; job = json.loads(sys.stdin.readline()); sys.path[:] = job.pop('path'); "
+    "import json, sys; job = json.load(sys.stdin); sys.path[:] = job.pop('path'); "
     "from ct2stream.convert.worker import main; main(**job)"
 )
+
+
+def check_flag(name: str, value: object) -> None:
+    """Text such as "false" would count as true."""
+    if not isinstance(value, bool | None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_quantization(quantization: str | None) -> str | None:
+    if quantization is not None and quantization not in QUANTIZATIONS:
+        raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {quantization!r}")
+    return quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +52,15 @@ class Source:
     trust_remote_code: bool
     progress: bool
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"source must be a string or a path, not {type(self.name).__name__}")
+        if not isinstance(self.revision, str | None):
+            raise TypeError(f"revision must be a string, not {type(self.revision).__name__}")
+        check_quantization(self.quantization)
+        check_flag("trust_remote_code", self.trust_remote_code)
+        check_flag("progress", self.progress)
+
 
 def run_job(
     source: Source,
@@ -41,6 +71,7 @@ def run_job(
 ) -> None:
     job = {
         "path": [os.fspath(entry) for entry in sys.path],
+        "parent": os.getpid(),
         "source": asdict(source),
         "local": local and str(local),
         "fingerprint": fingerprint,
@@ -49,7 +80,7 @@ def run_job(
     environment = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", **os.environ}
     with subprocess.Popen(
         [sys.executable, "-P", "-W", "ignore", "-c", _BOOT],
-        stdin=subprocess.PIPE,  # stays open: the worker ends when we do
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=environment,
         text=True,
@@ -57,7 +88,8 @@ def run_job(
     ) as process:
         assert process.stdin is not None and process.stdout is not None
         try:
-            print(json.dumps(job), file=process.stdin, flush=True)
+            with process.stdin:
+                json.dump(job, process.stdin)
             while process.poll() is None and not abandoned.is_set():
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.05)

@@ -1,7 +1,12 @@
-"""Writing a folder so that a kill at any point leaves it whole or absent."""
+"""Writing a folder so that an interrupt or a kill at any point loses nothing.
+
+A replacement takes two renames: the old folder becomes `.NAME.previous-X`, then `.NAME.partial-X`
+takes its place. So what lies on disk always tells how far it got, and `_settle` does the rest.
+"""
 
 import errno
 import glob
+import itertools
 import os
 import re
 import secrets
@@ -11,11 +16,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ct2stream.convert.files import MANIFEST, TEMPLATES, read_manifest
 from ct2stream.errors import ModelLoadError
 
+# What a model consists of, for one that has no manifest to say so.
 _MODEL_FILE = re.compile(
-    r"(\w+_)?vocabulary\.(json|txt)|tokenizer.*|vocab\.(json|txt)|merges\.txt|.*\.(model|spm)"
-    r"|(added_tokens|special_tokens_map)\.json|chat_template\..*"
+    r"model\.bin|((shared|source|target)_)?vocabulary\.(json|txt)|(generation_)?config\.json"
+    r"|tokenizer\.(json|model)|(tokenizer_config|added_tokens|special_tokens_map|vocab)\.json"
+    r"|(vocab|merges)\.txt|(spiece|sentencepiece\.bpe)\.model|(source|target)\.spm"
+    rf"|chat_template\.(jinja|json)|{TEMPLATES}/.*\.jinja|{re.escape(MANIFEST)}"
 )
 
 
@@ -29,63 +38,111 @@ def write_error(folder: Path, error: OSError) -> ModelLoadError:
 
 
 @contextmanager
-def exclusive(path: Path, abandoned: threading.Event) -> Iterator[None]:
-    """Hold a lock across processes. The system frees it if its holder dies."""
+def exclusive(target: Path, lock_file: Path, abandoned: threading.Event) -> Iterator[None]:
+    """Have a folder to ourselves, across processes. The system frees the lock if we die."""
     import filelock
 
-    lock = filelock.FileLock(path)
+    lock = filelock.FileLock(lock_file)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        while not lock.is_locked:
-            if abandoned.is_set():
-                raise ModelLoadError("Loading was cancelled.")
-            with suppress(filelock.Timeout):
-                lock.acquire(timeout=0.1)
-    except OSError as error:
-        raise write_error(path.parent, error) from error
-    try:
+        try:
+            lock_file.parent.mkdir(parents=True, exist_ok=True)
+            while not lock.is_locked:
+                if abandoned.is_set():
+                    raise ModelLoadError("Loading was cancelled.")
+                with suppress(filelock.Timeout):
+                    lock.acquire(timeout=0.1)
+            _settle(target)
+        except OSError as error:
+            raise write_error(Path(error.filename or lock_file).parent, error) from error
         yield
     finally:
         lock.release()
 
 
-def _scratch(target: Path) -> Path:
-    return target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
+def _beside(target: Path, kind: str, mark: str) -> Path:
+    return target.with_name(f".{target.name}.{kind}-{mark}")
+
+
+def _marks(target: Path, kind: str) -> list[str]:
+    found = target.parent.glob(f".{glob.escape(target.name)}.{kind}-{'[0-9a-f]' * 8}")
+    return [path.name[-8:] for path in found]
+
+
+def is_displaced(target: Path) -> bool:
+    """Whether the folder is between the two renames, or was left there by a kill."""
+    return bool(target.name) and not os.path.exists(target) and bool(_marks(target, "previous"))
+
+
+def _settle(target: Path) -> None:
+    """Undo a replacement that stopped half-way, and clear what any other has left."""
+    for mark in _marks(target, "previous"):
+        if _beside(target, "partial", mark).exists():
+            _beside(target, "previous", mark).rename(target)
+        else:
+            shutil.rmtree(_beside(target, "previous", mark), ignore_errors=True)
+    for mark in _marks(target, "partial"):
+        shutil.rmtree(_beside(target, "partial", mark), ignore_errors=True)
 
 
 def discard(folder: Path) -> None:
     """Move the folder out of sight first, so that half of it is never seen."""
     with suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(_scratch(folder)))
+        shutil.rmtree(folder.rename(_beside(folder, "partial", secrets.token_hex(4))))
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Give a folder that becomes `target` if the block succeeds. Hold the target's lock."""
-    staging = _scratch(target)
+    """Give a folder that becomes `target` if the block succeeds. Hold `exclusive` around it."""
+    mark = secrets.token_hex(4)
+    staging = _beside(target, "partial", mark)
     try:
-        for leftover in target.parent.glob(f".{glob.escape(target.name)}.partial-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        staging.mkdir(parents=True)
-        yield staging
-        for path in staging.iterdir():
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-        _keep_other_files(target, staging)
-        discard(target)
-        staging.rename(target)
+        try:
+            staging.mkdir(parents=True)
+            yield staging
+            for path in staging.rglob("*"):
+                if path.is_file():
+                    with path.open("rb+") as file:
+                        os.fsync(file.fileno())
+            if target.exists():
+                _keep_other_files(target, staging)
+                shutil.copymode(target, staging)
+                target.rename(_beside(target, "previous", mark))
+            staging.rename(target)
+        finally:
+            _settle(target)
     except OSError as error:
         raise write_error(target.parent, error) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+
+
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
     """What a user has put beside a model outlives its replacement."""
-    for path in old.iterdir() if old.is_dir() else ():
-        if not (new / path.name).exists() and not _MODEL_FILE.fullmatch(path.name):
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, new / path.name, symlinks=True)
-            else:
-                shutil.copy2(path, new / path.name, follow_symlinks=False)
+    listed = None
+    with suppress(ModelLoadError):
+        listed = read_manifest(old).get("files")
+    others = list(old.iterdir())
+    while others:
+        path = others.pop()
+        name = path.relative_to(old).as_posix()
+        if name in (*listed, MANIFEST) if listed else _MODEL_FILE.fullmatch(name):
+            continue
+        if name == TEMPLATES and path.is_dir() and not path.is_symlink():
+            others += path.iterdir()
+            continue
+        # If the new model has a file of the same name, the user's gets a number.
+        names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(1)))
+        free = (n for n in names if n == name or not os.path.lexists(old / n))
+        place = next(new / n for n in free if not os.path.lexists(new / n))
+        place.parent.mkdir(exist_ok=True)
+        if path.is_symlink():
+            place.symlink_to(path.readlink())
+        elif path.is_dir():
+            shutil.copytree(path, place, symlinks=True, copy_function=link_or_copy)
+        else:
+            link_or_copy(path, place)

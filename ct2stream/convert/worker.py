@@ -6,17 +6,20 @@ import os
 import shutil
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import ct2stream
 from ct2stream.convert import families, hub
 from ct2stream.convert.files import (
-    FORMAT,
     MANIFEST,
     SMALL_FILES,
+    TEMPLATES,
     WEIGHTS,
     read_json,
     read_manifest,
@@ -26,7 +29,8 @@ from ct2stream.convert.files import (
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
-from ct2stream.convert.staging import write_error
+from ct2stream.convert.manifest import write_manifest
+from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tensors import Tensors
 from ct2stream.convert.tokenizer import has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelLoadError
@@ -43,11 +47,13 @@ _GENERATION = (
 )
 
 
-def main(source: dict[str, Any], local: str | None, fingerprint: str | None, output: str) -> None:
+def main(
+    parent: int, source: dict[str, Any], local: str | None, fingerprint: str | None, output: str
+) -> None:
     """Standard output carries the reason for a failure, and nothing else."""
     report = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     message = ""
     try:
         _convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
@@ -63,8 +69,12 @@ def main(source: dict[str, Any], local: str | None, fingerprint: str | None, out
     os._exit(bool(message))
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
+def _exit_with(parent: int) -> None:
+    """It polls, because on Windows a thread that waits on a pipe can hang the loading of a DLL."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
     os._exit(1)
 
 
@@ -72,7 +82,7 @@ def _convert(source: Source, local: Path | None, fingerprint: str | None, output
     folder = local or hub.fetch_small_files(source)
     details: dict[str, Any]
     if vocabulary_file(folder) and not local:  # the Hub has it converted already
-        hub.fetch_weights(source, folder, [[WEIGHTS]])
+        hub.fetch_weights(source, folder, [WEIGHTS])
         details = _copy(folder, output)
     else:
         details = _from_transformers(source, folder, local is None, output)
@@ -80,27 +90,24 @@ def _convert(source: Source, local: Path | None, fingerprint: str | None, output
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
     manifest = {
-        "format": FORMAT,
         "source": str(local or source.name),
         "revision": None if local else folder.name,
         "fingerprint": fingerprint,
         **details,
         "versions": versions,
-        "files": {p.name: p.stat().st_size for p in sorted(output.iterdir()) if p.is_file()},
     }
-    write_json(output / MANIFEST, manifest)
+    write_manifest(output, manifest)
 
 
 def _copy(folder: Path, output: Path) -> dict[str, Any]:
     ModelFolder(folder)  # refuses one that is damaged, or from a later release
-    for pattern in (*SMALL_FILES, "*.py"):
+    for pattern in (*SMALL_FILES, "*.py", f"{TEMPLATES}/*.jinja"):
         for path in folder.glob(pattern):
             if path.name != MANIFEST:
-                shutil.copyfile(path, output / path.name)
-    try:
-        os.link((folder / WEIGHTS).resolve(), output / WEIGHTS)
-    except OSError:
-        shutil.copyfile(folder / WEIGHTS, output / WEIGHTS)
+                place = output / path.relative_to(folder)
+                place.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, place)
+    link_or_copy((folder / WEIGHTS).resolve(), output / WEIGHTS)
     earlier = read_manifest(folder)
     kept = {name: earlier.get(name) for name in ("quantization", "context_length", "family")}
     return {**kept, "converter": earlier.get("converter", "none")}

@@ -62,7 +62,7 @@ class Service:
         limits = Limits(
             backend.replicas, backend.cores, bounds.max_batch_size, memory, facts.encoder_decoder
         )
-        capacity = int(bounds.prefix_cache_mb * _MB / facts.bytes_per_token)
+        capacity = int(bounds.prefix_cache_mb * _MB / facts.bytes_per_token) * facts.caches_prefixes
         prefixes = PrefixCache(
             0 if facts.encoder_decoder else capacity, self.intake.vocabulary.special
         )

@@ -1,0 +1,56 @@
+"""Writing a model's manifest, and checking its files against it."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from ct2stream.convert.files import (
+    FORMAT,
+    MANIFEST,
+    WEIGHTS,
+    damaged,
+    is_converted,
+    read_manifest,
+    write_json,
+)
+from ct2stream.convert.weights import read_contents
+from ct2stream.errors import ModelLoadError
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(folder: Path, details: dict[str, Any]) -> None:
+    """List every file that is in the folder now as the model's own."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    sizes = {name: path.stat().st_size for name, path in files.items()}
+    checksums = {name: _checksum(path) for name, path in files.items()}
+    write_json(
+        folder / MANIFEST, {"format": FORMAT, **details, "files": sizes, "sha256": checksums}
+    )
+
+
+def verify_model(folder: str | os.PathLike[str]) -> bool:
+    """Read a converted model in full, and raise ModelLoadError if a file is not as it was written.
+
+    Returns False for a model that has no checksums, where only a missing or cut file can show.
+    """
+    path = Path(folder).expanduser()
+    if not is_converted(path):
+        raise ModelLoadError(f"{path} is not a converted model. See `ct2stream models`.")
+    manifest = read_manifest(path)
+    checksums = manifest.get("sha256", {})
+    read_contents(path / WEIGHTS)
+    for name, size in manifest.get("files", {}).items():
+        try:
+            if (path / name).stat().st_size != size:
+                raise damaged(path / name, "its size has changed")
+            if name in checksums and _checksum(path / name) != checksums[name]:
+                raise damaged(path / name, "its checksum has changed")
+        except OSError as error:
+            raise damaged(path / name, error.strerror) from error
+    return bool(checksums)
