@@ -1,23 +1,29 @@
 """Conversations to token ids, through the model's own template."""
 
+import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ct2stream.errors import PromptError
 from ct2stream.text.encoder import Encoder
+from ct2stream.text.masking import Masker
+from ct2stream.text.messages import Message as Message
+from ct2stream.text.messages import Messages as Messages
+from ct2stream.text.messages import as_data, function_of, with_function
 from ct2stream.text.vocabulary import Vocabulary
 
-Message = Mapping[str, Any]
-Messages = str | Sequence[Message]
+Variables = Mapping[str, Any]
+# Rewrites a conversation for a template that would lose part of it as it is.
+Adapter = Callable[[list[Message]], list[Message]]
 
-# Tags such as <think> are part of what an assistant writes, and templates look for them there.
-_TAG = re.compile(r"</?\w+>")
 _RESERVED_ARGS = frozenset(
-    "conversation messages tokenize padding truncation max_length return_tensors return_dict "
-    "return_assistant_tokens_mask tokenizer_kwargs".split()
+    "conversation conversations messages tokenize padding truncation max_length return_tensors "
+    "return_dict return_assistant_tokens_mask sanitize_control_tokens tokenizer_kwargs".split()
 )
+_TRACER = str(10**15 + secrets.randbelow(9 * 10**15))
+_TRACERS = re.compile(rf"{_TRACER}\d{{8}}")
 
 
 def check_template_args(template_args: Any) -> dict[str, Any]:
@@ -27,126 +33,211 @@ def check_template_args(template_args: Any) -> dict[str, Any]:
         raise TypeError("template_args must be a dict of the template's variables")
     if reserved := _RESERVED_ARGS & template_args.keys():
         raise ValueError(f"template_args cannot set {min(reserved)!r}: it is not a variable")
-    return dict(template_args)
+    try:
+        return dict(as_data(template_args))
+    except RecursionError:
+        raise ValueError("template_args is nested too deeply, or holds itself") from None
 
 
-def check_messages(messages: Any) -> list[dict[str, Any]]:
-    """Return the conversation as dicts whose content is one string."""
-    if isinstance(messages, str):
-        if not messages:
-            raise PromptError("The message is empty. Give at least one character.")
-        return [{"role": "user", "content": messages}]
-    if not isinstance(messages, Sequence) or not messages:
-        raise PromptError("messages must be a string or a non-empty list of messages.")
-    checked = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise PromptError(f'Message {index} must be like {{"role": "user", "content": "Hi"}}.')
-        content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        elif isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise PromptError(f"The content of message {index} must be a string or text parts.")
-        checked.append({**message, "content": content})
-    return checked
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    """For templates that print a call's arguments as they are, as DeepSeek's do."""
+
+    def as_text(call: Message) -> Message:
+        return with_function(call, arguments=_json(function_of(call)["arguments"]))
+
+    return [
+        {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
 
 
-def _any_of(texts: Sequence[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+def _calls_as_content(messages: list[Message]) -> list[Message]:
+    """For templates that ask for <tool_call> blocks but never write one, as SmolLM3's."""
+    adapted = []
+    for message in map(dict, messages):
+        blocks = [message["content"]]
+        for function in map(function_of, message.pop("tool_calls", ())):
+            call = _json({"name": function["name"], "arguments": function["arguments"]})
+            blocks.append(f"<tool_call>\n{call}\n</tool_call>")
+        adapted.append({**message, "content": "\n".join(filter(None, blocks))})
+    return adapted
+
+
+def _last_question(messages: list[Message]) -> int:
+    return max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+
+
+def _system_in_question(messages: list[Message]) -> list[Message]:
+    """For templates that join the system message to a question only if it is the last message."""
+    place = _last_question(messages)
+    content = f"{messages[0]['content']}\n\n{messages[place]['content']}"
+    return [*messages[1:place], {**messages[place], "content": content}, *messages[place + 1 :]]
+
+
+class _Trace:
+    """A conversation with a tracer in each part that the model has to see."""
+
+    def __init__(self, messages: Mapping[int, Message], variables: Variables) -> None:
+        self._losses: dict[str, str] = {}
+        self.messages = [self._message(index, message) for index, message in messages.items()]
+        self.variables = dict(variables)
+        if tools := variables.get("tools"):
+            tracer = self._tracer(
+                "This model's chat template ignores tools, so the model would never see them. "
+                "Leave them out, or use a model or a chat_template that is made for tools."
+            )
+            self.variables["tools"] = [
+                with_function(tool, name=tracer, description=tracer) for tool in tools
+            ]
+
+    def _tracer(self, loss: str) -> str:
+        tracer = f"{_TRACER}{len(self._losses):08}"
+        self._losses[tracer] = loss
+        return tracer
+
+    def _message(self, index: int, message: Message) -> Message:
+        if "tool_calls" in message:
+            # Many templates leave out the words beside a call, and models are trained so.
+            return {**message, "tool_calls": [self._call(index, c) for c in message["tool_calls"]]}
+        if not message["content"].strip():
+            return message
+        tracer = self._tracer(
+            f"This model's chat template would drop message {index}, whose role is "
+            f"{message['role'][:40]!r}. Check the role's spelling, and that the model takes such "
+            "a message at that place."
+        )
+        return {**message, "content": message["content"] + tracer}
+
+    def _call(self, index: int, call: Message) -> Message:
+        tracer = self._tracer(
+            f"This model's chat template would drop a tool call of message {index}. Give the call "
+            "as text, or use a model or a chat_template that is made for tools."
+        )
+        return with_function(call, name=tracer, arguments={tracer: tracer})
+
+    def loss(self, rendering: str) -> str | None:
+        """The first thing that is missing from a rendering."""
+        seen = set(_TRACERS.findall(rendering))
+        return next((loss for tracer, loss in self._losses.items() if tracer not in seen), None)
 
 
 class ChatTemplate:
-    """Only the template can write a control token: in a message, its spelling is plain text.
+    """Only the template can write a control token, and it may not drop a message or the tools.
 
-    Spellings are masked before rendering, so each one left afterwards is the template's own.
+    Messages come keyed by their place in the caller's list, which errors name.
     """
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, encoder: Encoder) -> None:
         self._tokenizer = tokenizer
         self._encoder = encoder
-        self._template = getattr(tokenizer, "chat_template", None)
-        source = str(self._template)
+        self._template = getattr(tokenizer, "chat_template", None) or ""
+        self._named = self._template if isinstance(self._template, Mapping) else {}
+        self._source = "\n".join(self._named.values()) or str(self._template)
+        self._has_developer = re.search(r"""['"]developer['"]""", self._source) is not None
+        self._masker = Masker(vocabulary, self._source)
         unknown = getattr(tokenizer, "unk_token_id", None)
-        self._control = {
-            text: i
-            for i, text in vocabulary.added.items()
-            if text.strip() and (i in vocabulary.special or text in source)
-        }
-        self._control_ids = set(self._control.values()) - {unknown}
-        self._split = re.compile(f"({_any_of(list(self._control))})")
-        self._starts = re.compile(f"(?={self._split.pattern}).", re.DOTALL)
-        turns = [
-            text
-            for text, i in self._control.items()
-            if i in vocabulary.special or not _TAG.fullmatch(text)
-        ]
-        self._assistant_starts = re.compile(f"(?={_any_of(turns)}).", re.DOTALL)
-        self._mark = secrets.token_hex(12)
-        self._masked = re.compile(rf"{self._mark}(\d+){self._mark}")
+        self._control_ids = set(self._masker.control.values()) - {unknown}
 
-    def encode(self, messages: Sequence[Message], template_args: Mapping[str, Any]) -> list[int]:
-        text = self._render(
-            [
-                self._mask(m, self._assistant_starts if m["role"] == "assistant" else self._starts)
-                for m in messages
-            ],
-            template_args,
-        )
-        parts = self._split.split(text)
-        if self._mark not in text:
-            ids = self._encoder.encode(text)
+    def render(self, messages: Mapping[int, Message], variables: Variables) -> str:
+        return "".join(self._parts(messages, variables))
+
+    def encode(self, messages: Mapping[int, Message], variables: Variables) -> list[int]:
+        parts, control = self._parts(messages, variables), self._masker.control
+        if not any(map(self._masker.spells_control, parts[::2])):
+            ids = self._encoder.encode("".join(parts))
             # A normalizer can turn look-alike characters into a control token.
-            written = sum(self._control[token] in self._control_ids for token in parts[1::2])
+            written = sum(control[token] in self._control_ids for token in parts[1::2])
             if sum(i in self._control_ids for i in ids) <= written:
                 return ids
-        ids = []
-        for index, part in enumerate(parts):
-            if index % 2:
-                ids.append(self._control[part])
-            elif part:
-                ids += self._literal(self._masked.sub(lambda m: chr(int(m[1])), part))
-        return ids
+        return self._encoder.encode_parts(parts, control)
 
-    def _literal(self, text: str) -> list[int]:
-        ids = self._encoder.encode_literal(text)
-        if self._control_ids.isdisjoint(ids):
-            return ids
-        # Some models also hold control tokens as ordinary pieces. Break the spelling apart.
-        if len(text) == 1:
-            return []
-        middle = len(text) // 2
-        return self._literal(text[:middle]) + self._literal(text[middle:])
+    def _parts(self, numbered: Mapping[int, Message], variables: Variables) -> list[str]:
+        """The rendering, as text and the template's own control tokens by turns."""
+        variables = self._checked(variables)
+        if not self._has_developer:
+            numbered = {
+                i: {**m, "role": "system"} if m["role"] == "developer" else m
+                for i, m in numbered.items()
+            }
+        adapt, masker = self._adapter(numbered, variables), self._masker
+        messages = list(numbered.values())
+        parts = masker.split(self._apply(adapt(messages), variables))
+        masked = list(map(masker.mask_message, messages))
+        masked_variables = {name: masker.mask(value) for name, value in variables.items()}
+        if masked == messages and masked_variables == variables:
+            return parts
+        safe = masker.split(self._apply(adapt(masked), masked_variables))
+        # Masks can hide from a template what it would act on, so they serve only where needed.
+        return parts if parts[1::2] == safe[1::2] else safe
 
-    def _mask(self, value: Any, starts: re.Pattern[str]) -> Any:
-        if isinstance(value, str):
-            return starts.sub(lambda m: f"{self._mark}{ord(m[0])}{self._mark}", value)
-        if isinstance(value, Mapping):
-            return {self._mask(k, starts): self._mask(v, starts) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._mask(item, starts) for item in value]
-        return value
-
-    def _render(self, messages: list[Any], template_args: Mapping[str, Any]) -> str:
+    def _checked(self, variables: Variables) -> Variables:
         if not self._template:
             raise PromptError(
-                "This model has no chat template. Give it a plain prompt with generate, or use "
-                "an instruction-tuned model."
+                "This model has no chat template. Give it a plain prompt with generate, use an "
+                "instruction-tuned model, or load it with chat_template."
             )
-        args = {"add_generation_prompt": not template_args.get("continue_final_message")}
+        if variables.get("chat_template") not in (None, *self._named):
+            raise PromptError(
+                "A request cannot bring its own chat_template. Load the model with it instead."
+            )
+        tools = variables.get("tools")
+        if not tools:
+            return {name: value for name, value in variables.items() if name != "tools"}
+        if not isinstance(tools, list) or not all(
+            isinstance(t, dict) or callable(t) for t in tools
+        ):
+            raise PromptError("tools must be a list of dicts or functions.")
+        if any(map(callable, tools)):
+            from transformers.utils import get_json_schema
+
+            try:
+                tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+            except Exception as error:
+                raise PromptError(f"A function cannot be described as a tool: {error}") from error
+        return {**variables, "tools": tools}
+
+    def _adapter(self, messages: Mapping[int, Message], variables: Variables) -> Adapter:
+        """The first way to give this conversation by which the template loses none of it."""
+        trace, losses = _Trace(messages, variables), []
+        for adapt in self._adapters(trace):
+            try:
+                rendering = self._apply(adapt(trace.messages), trace.variables)
+            except PromptError:
+                continue
+            if loss := trace.loss(rendering):
+                losses.append(loss)
+            elif f"{{'{_TRACER}" not in rendering:  # arguments, printed as Python and not as JSON
+                return adapt
+        if losses:
+            raise PromptError(losses[-1])
+        return list  # the template will say what it has against these messages
+
+    def _adapters(self, trace: _Trace) -> Iterator[Adapter]:
+        yield list
+        messages = trace.messages
+        if any("tool_calls" in message for message in messages):
+            yield _arguments_as_text
+            if "<tool_call>" in self._source:
+                yield _calls_as_content
+        place = _last_question(messages)
+        if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
+            try:
+                earlier = self._apply(messages[: place + 1], trace.variables)
+            except PromptError:
+                return
+            if messages[0]["content"].strip() in earlier:
+                yield _system_in_question
+
+    def _apply(self, messages: list[Message], variables: Variables) -> str:
+        defaults = {"add_generation_prompt": not variables.get("continue_final_message")}
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, **{**args, **template_args}
+                    messages, tokenize=False, **{**defaults, **variables}
                 )
             )
         except Exception as error:

@@ -1,8 +1,8 @@
 """Text to token ids, behind one face for every kind of tokenizer."""
 
-import copy
+import secrets
 import threading
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ct2stream.errors import PromptError
@@ -19,6 +19,45 @@ def check_text(text: str) -> None:
         ) from None
 
 
+class _Aliased:
+    """A tokenizer that knows its control tokens by secret names only, so no text can spell one.
+
+    All else is the original's, shared and not copied, so the text around them splits as it would.
+    """
+
+    def __init__(self, backend: Any, control: Mapping[str, int]) -> None:
+        from tokenizers import AddedToken, Tokenizer
+
+        secret = secrets.token_hex(12)
+        self._aliases = {text: f"<{secret}{i}>" for text, i in control.items()}
+        self._backend = Tokenizer(backend.model)
+        self._backend.normalizer = backend.normalizer
+        self._backend.pre_tokenizer = backend.pre_tokenizer
+        added = {
+            i: AddedToken(
+                self._aliases.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized and token.content not in control,
+            )
+            for i, token in backend.get_added_tokens_decoder().items()
+        }
+        self._backend.add_tokens(list(added.values()))
+        self._real = {self._backend.token_to_id(t.content): [i] for i, t in added.items()}
+        # Some models also hold control tokens as ordinary pieces. Spell those out.
+        model = backend.model
+        for text, i in control.items():
+            if model.token_to_id(text) == i and text != getattr(model, "unk_token", "<unk>"):
+                letters = text if len(text) > 1 else ""
+                self._real[i] = [piece.id for letter in letters for piece in model.tokenize(letter)]
+
+    def encode(self, parts: Sequence[str]) -> list[int]:
+        text = "".join(self._aliases[part] if n % 2 else part for n, part in enumerate(parts))
+        ids = self._backend.encode_batch([text], add_special_tokens=False)[0].ids
+        return [real for i in ids for real in self._real.get(i, (i,))]
+
+
 class Encoder:
     """Safe to share between threads. It owns `tokenizer`, and turns off its cutting and padding."""
 
@@ -26,6 +65,7 @@ class Encoder:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._backend = backend_of(tokenizer)
+        self._aliased: _Aliased | None = None
         if self._backend is not None:
             self._backend.no_truncation()
             self._backend.no_padding()
@@ -38,24 +78,38 @@ class Encoder:
         """The ids of `text` alone. Special tokens spelled in it are read as such."""
         return self._encode(text)
 
-    def encode_literal(self, text: str) -> list[int]:
-        """The ids of `text`, reading no added token in it."""
-        return self._encode(text, literal=True)
+    def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
+        """The ids of texts and control tokens by turns, reading no control token in the texts.
 
-    @cached_property
-    def _literal_backend(self) -> Any:
-        backend = copy.deepcopy(self._backend)
-        added = backend.get_added_tokens_decoder().values()
-        backend.add_special_tokens([token.content for token in added if token.content.strip()])
-        backend.encode_special_tokens = True
-        return backend
+        `control` gives the id of each such token, and is the same at every call.
+        """
+        check_text("".join(parts))
+        if self._backend is not None:
+            self._aliased = self._aliased or _Aliased(self._backend, control)
+            return self._aliased.encode(parts)
+        ids, banned = [], set(control.values()) - {getattr(self._tokenizer, "unk_token_id", None)}
+        for token, text in zip(["", *parts[1::2]], parts[::2], strict=True):
+            # With the token before it, a text gets a dummy space only where it would in the whole.
+            opening = [control[token]] if token else []
+            whole = self._encode(token + text)
+            clean = whole[: len(opening)] == opening and banned.isdisjoint(whole[len(opening) :])
+            ids += whole if clean else opening + self._literal(text, banned)
+        return ids
+
+    def _literal(self, text: str, banned: set[int]) -> list[int]:
+        ids = self._encode(text, literal=True)
+        if banned.isdisjoint(ids):
+            return ids
+        if len(text) == 1:
+            return []
+        middle = len(text) // 2
+        return self._literal(text[:middle], banned) + self._literal(text[middle:], banned)
 
     def _encode(self, text: str, *, add_special: bool = False, literal: bool = False) -> list[int]:
         check_text(text)
         if self._backend is not None:
-            backend = self._literal_backend if literal else self._backend
             # Unlike encode, encode_batch lets go of the GIL.
-            return list(backend.encode_batch([text], add_special_tokens=add_special)[0].ids)
+            return list(self._backend.encode_batch([text], add_special_tokens=add_special)[0].ids)
         if is_sentencepiece(self._tokenizer):
             return list(self._tokenizer.encode(text, out_type=int))
         with self._lock:

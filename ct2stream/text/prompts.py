@@ -1,15 +1,21 @@
 """Checking and tokenizing whatever a caller gives as a prompt."""
 
 import bisect
+import contextlib
+import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from ct2stream.errors import ContextLengthError, PromptError
-from ct2stream.text.chat import ChatTemplate, check_messages
+from ct2stream.text.chat import ChatTemplate
 from ct2stream.text.encoder import Encoder
+from ct2stream.text.messages import Message, as_data, check_messages
+from ct2stream.text.messages import is_conversation as is_conversation
+from ct2stream.text.truncation import cut_ids, keep_newest
 from ct2stream.text.vocabulary import Vocabulary
 
 # As NLLB, mBART, M2M100 and Marian spell them.
@@ -24,28 +30,65 @@ class Chat:
     messages: Any
     template_args: Mapping[str, Any] = field(default_factory=dict)
     truncate: bool = False
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """All that the template is given beside the messages."""
+        if not self.tools:
+            return self.template_args
+        if self.template_args.get("tools"):
+            raise PromptError("Tools were given both as tools and in template_args. Keep one.")
+        return {**self.template_args, "tools": as_data(self.tools)}
+
+
+@dataclass(frozen=True, slots=True)
+class Plain:
+    """A text or token ids, and the end at which to cut them if they are too long."""
+
+    prompt: Any
+    truncate: Literal["oldest", "end"] | None = None
+
+
+class Prepared(NamedTuple):
+    ids: list[int]
+    dropped_messages: int = 0
 
 
 def snapshot(prompt: Any) -> Any:
     """Copy a prompt: the caller may change its list before another thread has read it."""
     if hasattr(prompt, "tolist"):
         return prompt.tolist()
-    if isinstance(prompt, list | tuple):
-        if prompt and isinstance(prompt[0], Mapping):
-            return [dict(item) if isinstance(item, Mapping) else item for item in prompt]
-        return list(prompt)
-    return prompt
+    if is_conversation(prompt):
+        with contextlib.suppress(RecursionError):  # check_messages will refuse it
+            return as_data(prompt)
+    return list(prompt) if isinstance(prompt, list | tuple) else prompt
+
+
+def continues(prompt: Any) -> bool:
+    """Whether a decoder-only model's reply goes on from the prompt's last words."""
+    return not isinstance(prompt, Chat) or bool(prompt.template_args.get("continue_final_message"))
 
 
 def size_of(prompt: Any) -> int:
     """Roughly how many characters there are to tokenize."""
-    if isinstance(prompt, Chat):
-        return size_of(prompt.messages)
-    if isinstance(prompt, Mapping):
-        return sum(map(size_of, prompt.values()))
-    if isinstance(prompt, list):
-        return len(prompt) if prompt and type(prompt[0]) is int else sum(map(size_of, prompt))
-    return len(prompt) if isinstance(prompt, str) else 1
+    size, seen, pending = 0, set(), [prompt]
+    while pending:
+        match item := pending.pop():
+            case str():
+                size += len(item)
+            case Chat():
+                pending += [item.messages, item.template_args, item.tools]
+            case Plain():
+                pending.append(item.prompt)
+            case [int(), *_]:
+                size += len(item)
+            case Mapping() | list() | tuple() if id(item) not in seen:
+                seen.add(id(item))
+                pending += item.values() if isinstance(item, Mapping) else item
+            case _:
+                size += 1
+    return size
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -67,6 +110,7 @@ class Prompts:
     ) -> None:
         self.encoder = Encoder(tokenizer)
         self._template = ChatTemplate(tokenizer, vocabulary, self.encoder)
+        self._vocabulary = vocabulary
         self._size = len(tokens)
         self._context_length = context_length
         # A decoder-only model needs one place for the reply.
@@ -94,14 +138,27 @@ class Prompts:
         return [] if name is None or self._target_in_source else [self._languages[name]]
 
     def count(self, prompt: Any) -> int:
+        return len(self.ids(prompt))
+
+    def encode(self, *request: Any) -> list[int]:
+        return self.prepare(*request).ids
+
+    def render(self, chat: Chat) -> str:
+        """The text that the template makes of a whole conversation."""
+        return self._template.render(dict(enumerate(check_messages(chat.messages))), chat.variables)
+
+    def ids(self, prompt: Any) -> list[int]:
+        """The ids of a whole prompt, of any length."""
         if isinstance(prompt, Chat):
-            messages = check_messages(prompt.messages)
-            return len(self._template.encode(messages, prompt.template_args))
+            messages = dict(enumerate(check_messages(prompt.messages)))
+            return self._template.encode(messages, prompt.variables)
+        if isinstance(prompt, Plain):
+            return self.ids(prompt.prompt)
         if isinstance(prompt, list):
-            return len(self._checked(prompt))
+            return self._checked(prompt)
         if not isinstance(prompt, str):
             raise PromptError(f"Only text or messages can be counted, not {type(prompt).__name__}.")
-        return len(self._framed(self.encoder.encode(prompt)))
+        return self._framed(self.encoder.encode(prompt))
 
     def document(self, text: str) -> list[int]:
         """The ids of a text of any length, in parts that bound the tokenizer's memory."""
@@ -118,54 +175,60 @@ class Prompts:
         self._check_size(len(text))
         return self._checked(self.encoder.encode(text))
 
-    def encode(
+    def prepare(
         self,
         prompt: Any,
         max_tokens: int = 1,
         source_lang: str | None = None,
         target_lang: str | None = None,
-    ) -> list[int]:
+    ) -> Prepared:
+        """The ids that the engine is to be given, truncated if the prompt allows it."""
+        target = [self._languages[target_lang]] if target_lang and self._target_in_source else []
+        room = self._room_beside(max_tokens) - len(target)
         if isinstance(prompt, Chat):
-            ids = self._chat(prompt, max_tokens)
-        elif isinstance(prompt, str):
-            self._check_size(len(prompt))
-            ids = self.encoder.encode(prompt)
-            ids = ids and self._framed(ids)
-        elif isinstance(prompt, list):
-            ids = prompt
+            ids, dropped = self._chat(prompt, check_messages(prompt.messages), room)
         else:
-            raise PromptError(
-                f"A prompt must be a string or a list of token ids, not {type(prompt).__name__}."
-            )
+            plain = prompt if isinstance(prompt, Plain) else Plain(prompt)
+            ids, dropped = self._plain(plain, room, source_lang is not None), 0
         if not ids:
             raise PromptError("The prompt is empty. Give at least one token.")
-        if target_lang is not None and self._target_in_source:
-            ids = [self._languages[target_lang], *ids]
+        ids = self._checked(self._fitting([*target, *ids]))
+        if source_lang is not None:
+            ids = self._fitting(self._in_language(ids, self._languages[source_lang]))
+        return Prepared(ids, dropped)
+
+    def prefix(self, prompt: Any, max_tokens: int = 1) -> list[int]:
+        """The ids that the next prompt, which goes on from `prompt`, will start with."""
+        if isinstance(prompt, Chat):
+            messages = check_messages(prompt.messages)
+            if messages[-1]["role"] in ("user", "tool") or continues(prompt):
+                # The reply follows; two tokens must be left for the engine to start from.
+                return self.prepare(prompt, max_tokens).ids[:-2]
+            # Templates rewrite a turn once another follows it, so render what may come next.
+            room = self._room_beside(max_tokens)
+            ids, other = (
+                self._chat(prompt, [*messages, *following], room).ids
+                for following in _likely_next(messages, prompt.truncate)
+            )
+            return self._checked(self._fitting(ids[: common_length(ids, other)]))
+        plain = prompt if isinstance(prompt, Plain) else Plain(prompt)
+        ids = self.prepare(plain, max_tokens).ids
+        if not isinstance(plain.prompt, str):
+            return ids
+        room = self._room_beside(max_tokens)
+        longer = (Plain(plain.prompt + end, plain.truncate) for end in ("a", " a"))
+        return ids[: min(common_length(ids, self._plain(other, room)) for other in longer)]
+
+    def _room_beside(self, max_tokens: int) -> int:
+        """What a truncated prompt may take. A long reply must not push out all of it."""
+        if self._encoder_decoder:
+            return self._room
+        return self._context_length - min(max_tokens, self._context_length // 2)
+
+    def _fitting(self, ids: list[int]) -> list[int]:
         if len(ids) > self._room:
             raise ContextLengthError(len(ids), self._context_length)
-        ids = self._checked(ids)
-        if source_lang is not None:
-            ids = self._in_language(ids, self._languages[source_lang])
         return ids
-
-    def prefix(self, prompt: Any) -> list[int]:
-        """The ids that any later prompt which starts with `prompt` will start with."""
-        if not isinstance(prompt, Chat):
-            ids = self.encode(prompt)
-            if not isinstance(prompt, str):
-                return ids
-            others = [self._framed(self.encoder.encode(prompt + end)) for end in ("a", " a")]
-        else:
-            messages = check_messages(prompt.messages)
-            if messages[-1]["role"] == "user":
-                # The reply follows; two tokens must be left for the engine to start from.
-                return self.encode(prompt)[:-2]
-            # Templates render the last turn differently, so render it with a turn after it.
-            ids, *others = (
-                self.encode(Chat([*messages, {"role": "user", "content": c}], prompt.template_args))
-                for c in "a?"
-            )
-        return ids[: min(common_length(ids, other) for other in others)]
 
     def _framed(self, ids: list[int]) -> list[int]:
         before, after = self.encoder.before, self.encoder.after
@@ -177,8 +240,6 @@ class Prompts:
             if ids[place] in self.language_ids:
                 ids[place] = language
                 return ids
-        if len(ids) == self._room:
-            raise ContextLengthError(len(ids) + 1, self._context_length)
         return [language, *ids]
 
     def _check_size(self, characters: int) -> None:
@@ -198,24 +259,67 @@ class Prompts:
                 )
         return [int(i) for i in ids]
 
-    def _chat(self, chat: Chat, max_tokens: int) -> list[int]:
-        messages = check_messages(chat.messages)
+    def _plain(self, plain: Plain, room: int, needs_language: bool = False) -> list[int]:
+        prompt, keep_end = plain.prompt, plain.truncate == "oldest"
+        if isinstance(prompt, str):
+            if plain.truncate:
+                most = self._max_characters
+                prompt = prompt[-most:] if keep_end else prompt[:most]
+            self._check_size(len(prompt))
+            ids = self.encoder.encode(prompt)
+            ids = ids and self._framed(ids)
+        elif isinstance(prompt, list):
+            ids = prompt
+        else:
+            raise PromptError(
+                f"A prompt must be a string or a list of token ids, not {type(prompt).__name__}."
+            )
+        if not plain.truncate or not ids:
+            return ids
+        ids = self._checked(ids)
+        room -= needs_language and self.language_ids.isdisjoint((ids[0], ids[-1]))
+        # The tokens that frame a text stay: models rely on them.
+        before, after = self.encoder.before, self.encoder.after
+        start = len(before) if ids[: len(before)] == before else int(ids[0] in self.language_ids)
+        end = len(ids) - len(after) if ids[len(ids) - len(after) :] == after else len(ids)
+        if len(ids) <= room or end <= start:
+            return ids
+        count = max(1, room - start - len(ids[end:]))
+        kept = cut_ids(ids[start:end], count, keep_end, self._vocabulary.bytes)
+        return ids[:start] + kept + ids[end:]
 
-        def encode(kept: list[dict[str, Any]]) -> list[int]:
-            self._check_size(size_of(kept))
-            return self._template.encode(kept, chat.template_args)
+    def _chat(self, chat: Chat, messages: list[Message], room: int) -> Prepared:
+        variables, sizes = chat.variables, list(map(size_of, messages))
+        fixed = size_of(variables)
 
-        if not chat.truncate:
-            return encode(messages)
+        @functools.cache
+        def encode(*places: int) -> list[int]:
+            self._check_size(fixed + sum(sizes[place] for place in places))
+            return self._template.encode({place: messages[place] for place in places}, variables)
 
-        head = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
-        # Whole turns go, so that what is left starts with the user as templates require.
-        starts = [head] + [i for i, m in enumerate(messages) if i > head and m["role"] == "user"]
-        room = self._room if self._encoder_decoder else self._context_length - max_tokens
+        def length(places: list[int]) -> float:
+            try:
+                return len(encode(*places))
+            except ContextLengthError:
+                return math.inf
 
-        def fits(start: int) -> bool:
-            kept = messages[:head] + messages[start:]
-            return size_of(kept) <= self._max_characters and len(encode(kept)) <= room
+        kept: Sequence[int] = range(len(messages))
+        if chat.truncate:
+            kept = keep_newest(messages, length, room, self._room)
+        return Prepared(encode(*kept), len(messages) - len(kept))
 
-        first = 0 if fits(head) else bisect.bisect_left(starts[:-1], True, key=fits)
-        return encode(messages[:head] + messages[starts[first] :])
+
+def _likely_next(messages: list[Message], sized: bool) -> list[list[Message]]:
+    """Two ways for a conversation to go on, which differ from their first character.
+
+    If `sized`, one is somewhat shorter than the last such message, and one somewhat longer.
+    """
+    shapes: list[Message] = [
+        {"role": "tool", "tool_call_id": call.get("id")}
+        for call in messages[-1].get("tool_calls", ())
+    ] or [{"role": "user"}]
+    like = next((m["content"] for m in reversed(messages) if m["role"] == shapes[0]["role"]), "")
+    like = like if sized else ""
+    part = like[: len(like) // 4]
+    contents = ("a" + like[len(part) :], "?" + like + part)
+    return [[{**shape, "content": content} for shape in shapes] for content in contents]

@@ -1,0 +1,51 @@
+"""What to leave out of a prompt that is too long."""
+
+import bisect
+from collections.abc import Callable, Sequence
+
+from ct2stream.text.messages import Message
+
+
+def keep_newest(
+    messages: Sequence[Message], length: Callable[[list[int]], float], room: int, most: int
+) -> list[int]:
+    """The places of the messages to keep, so that their `length` is within `room` if it can be.
+
+    The last turn may take up to `most` before it loses its own oldest tool calls.
+    """
+    roles, end = [message["role"] for message in messages], len(messages)
+    head = next((i for i in range(end) if roles[i] not in ("system", "developer")), end)
+
+    def first_fitting(kept: list[int], starts: list[int], limit: int) -> list[int]:
+        def fits(start: int) -> bool:
+            return length([*kept, *range(start, end)]) <= limit
+
+        first = 0 if fits(starts[0]) else bisect.bisect_left(starts[:-1], True, key=fits)
+        return [*kept, *range(starts[first], end)]
+
+    # Whole turns go, so that what is left starts with the user as templates require.
+    turns, awaited = [], False
+    for place in range(end - 1, head, -1):
+        if roles[place] == "user" and not awaited:
+            turns.append(place)
+        elif roles[place] in ("assistant", "tool", "function"):
+            awaited = roles[place] != "assistant"  # a result, whose call lies further back
+    turns = [head, *reversed(turns)]
+    kept = first_fitting(list(range(head)), turns, room)
+    last = turns[-1]
+    rounds = [i for i in range(last + 1, end) if "tool_calls" in messages[i]]
+    if rounds and roles[last] == "user" and length(kept) > most:
+        return first_fitting([*range(head), last], rounds, room)
+    return kept
+
+
+def cut_ids(ids: list[int], count: int, keep_end: bool, spell: Callable[[int], bytes]) -> list[int]:
+    """At most `count` ids from one end, cut on the edge of a character where there is one near."""
+    if len(ids) <= count:
+        return ids
+    cut, step = (len(ids) - count, 1) if keep_end else (count, -1)
+    for place in range(cut, cut + 4 * step, step):
+        if 0 < place < len(ids) and not b"\x80" <= spell(ids[place]) < b"\xc0":
+            cut = place
+            break
+    return ids[cut:] if keep_end else ids[:cut]
