@@ -9,6 +9,58 @@ from ct2stream.text.stops import StopFilter, check_stops
 from ct2stream.text.vocabulary import Vocabulary
 
 
+class Cutter:
+    """Passes text through, and holds back what follows its last boundary."""
+
+    __slots__ = ("_cut", "_held")
+
+    def __init__(self, boundary: Boundary) -> None:
+        self._cut = RULES[check_boundary(boundary)]
+        self._held = ""
+
+    def push(self, text: str, last: bool = False) -> str:
+        text = self._held + text
+        cut = len(text) if last or not text else self._cut(text)
+        self._held = text[cut:]
+        return text[:cut]
+
+
+class UncutDecoder:
+    """Token ids to characters, as far as the first stop string."""
+
+    __slots__ = ("_reader", "_vocabulary", "hidden", "stops")
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt_ids: Sequence[int],
+        stop: str | Sequence[str],
+        skip_special_tokens: bool,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._reader = open_reader(vocabulary, prompt_ids)
+        self.hidden = vocabulary.special if skip_special_tokens else frozenset()
+        self.stops = StopFilter(check_stops(stop))
+
+    def push(self, token_id: int) -> str:
+        if self.stops.found is not None:
+            return ""
+        if token_id not in self.hidden:
+            return self.stops.push(self._reader.push(token_id))
+        spelling = self._vocabulary.bytes(token_id).decode(errors="replace")
+        stop = self.stops.ending_with(spelling) if spelling else None
+        if stop is None:
+            return ""
+        text = self.flush()
+        self.stops.found = stop
+        return text.removesuffix(stop.removesuffix(spelling))
+
+    def flush(self) -> str:
+        if self.stops.found is not None:
+            return ""
+        return self.stops.push(self._reader.flush()) + self.stops.flush()
+
+
 class TextDecoder:
     """Turns token ids into exact text as they come, in constant time a token.
 
@@ -16,7 +68,7 @@ class TextDecoder:
     `SentencePieceProcessor`. `prompt_ids` are the tokens that the text continues.
     """
 
-    __slots__ = ("_cut", "_held", "_hidden", "_reader", "_stops", "_vocabulary")
+    __slots__ = ("_cutter", "_stops", "_uncut")
 
     def __init__(
         self,
@@ -28,12 +80,9 @@ class TextDecoder:
         skip_special_tokens: bool = True,
     ) -> None:
         vocabulary = tokenizer if isinstance(tokenizer, Vocabulary) else Vocabulary(tokenizer)
-        self._vocabulary = vocabulary
-        self._hidden = vocabulary.special if skip_special_tokens else frozenset()
-        self._reader = open_reader(vocabulary, prompt_ids)
-        self._stops = StopFilter(check_stops(stop))
-        self._cut = RULES[check_boundary(boundary)]
-        self._held = ""
+        self._uncut = UncutDecoder(vocabulary, prompt_ids, stop, skip_special_tokens)
+        self._stops = self._uncut.stops
+        self._cutter = Cutter(boundary)
 
     @property
     def stopped(self) -> bool:
@@ -47,28 +96,8 @@ class TextDecoder:
 
     def push(self, token_id: int) -> str:
         """Take one token, and return the text that is now ready, which may be none."""
-        if self._stops.found is not None:
-            return ""
-        if token_id in self._hidden:
-            return self._push_hidden(self._vocabulary.bytes(token_id).decode(errors="replace"))
-        text = self._held + self._stops.push(self._reader.push(token_id))
-        if not text:
-            return ""
-        cut = len(text) if self._stops.found is not None else self._cut(text)
-        self._held = text[cut:]
-        return text[:cut]
-
-    def _push_hidden(self, spelling: str) -> str:
-        stop = self._stops.ending_with(spelling) if spelling else None
-        if stop is None:
-            return ""
-        text = self.flush()
-        self._stops.found = stop
-        return text.removesuffix(stop.removesuffix(spelling))
+        return self._cutter.push(self._uncut.push(token_id), self._stops.found is not None)
 
     def flush(self) -> str:
         """Return all that is held. Call it when no more tokens will come."""
-        if self._stops.found is not None:
-            return ""
-        held, self._held = self._held, ""
-        return held + self._stops.push(self._reader.flush()) + self._stops.flush()
+        return self._cutter.push(self._uncut.flush(), last=True)

@@ -23,36 +23,36 @@ def check_stops(stop: Any) -> tuple[str, ...]:
 class StopFilter:
     """Passes text through, and holds back only an ending that could grow into a stop."""
 
-    __slots__ = ("_by_initial", "_held", "_stops", "found")
+    __slots__ = ("_by_initial", "_stops", "found", "held")
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = sorted(stops, key=len, reverse=True)  # the longest wins a tie
         self._by_initial: dict[str, list[str]] = {}
         for stop in stops:
             self._by_initial.setdefault(stop[0], []).append(stop)
-        self._held = ""
+        self.held = ""
         self.found: str | None = None
 
     def push(self, text: str) -> str:
-        text = self._held + text
+        text = self.held + text
         if self._by_initial.keys().isdisjoint(text):
             return text
-        self._held = ""
+        self.held = ""
         if matches := [stop for stop in self._stops if stop in text]:
             self.found = min(matches, key=lambda stop: text.find(stop) + len(stop))
             return text[: text.find(self.found)]
         for start, character in enumerate(text):
             for stop in self._by_initial.get(character, ()):
                 if stop.startswith(text[start:]):
-                    self._held = text[start:]
+                    self.held = text[start:]
                     return text[:start]
         return text
 
     def ending_with(self, hidden: str) -> str | None:
         """The stop that a token which is never shown completes. It must spell that token whole."""
-        text = self._held + hidden
+        text = self.held + hidden
         return next((s for s in self._stops if len(s) >= len(hidden) and text.endswith(s)), None)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

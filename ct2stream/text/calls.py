@@ -1,0 +1,127 @@
+"""The shapes that tool calls come in, for formats to put their markers around."""
+
+import json
+import secrets
+import string
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ct2stream.events import Event, ToolCall, ToolCallDelta
+from ct2stream.text.scanner import Mismatch, Read, Scanner
+
+
+def new_call_id() -> str:
+    """Nine letters and digits: Mistral's templates take no other, and the rest take any."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def arguments_text(arguments: Any) -> str:
+    """Raises ValueError for what could not be sent on: NaN, infinity or half a surrogate pair."""
+    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
+
+
+def _load(text: str) -> Any:
+    try:
+        value = json.loads(text)
+        arguments_text(value)
+    except (ValueError, RecursionError):
+        raise Mismatch from None
+    return value
+
+
+class Calls:
+    """Reads calls, and emits their events. Each method raises Mismatch if it finds no call."""
+
+    def __init__(
+        self, scanner: Scanner, names: Collection[str], emit: Callable[[Event], None]
+    ) -> None:
+        self._scanner = scanner
+        self._names = names
+        self._emit = emit
+        self._begun = 0
+
+    def _begin(self, name: str) -> tuple[str, Callable[[str], None]]:
+        index, call_id = self._begun, new_call_id()
+        self._begun += 1
+        return call_id, lambda piece: self._emit(ToolCallDelta(index, call_id, name, piece))
+
+    def _finish(self, call: ToolCall) -> None:
+        self._scanner.commit()
+        self._emit(call)
+
+    def _whole(self, name: str, arguments: Any) -> ToolCall:
+        """For arguments that could not stream: quoted, absent, or written before the name."""
+        if isinstance(arguments, str):
+            arguments = _load(arguments or "{}")
+        if not isinstance(arguments, dict | None):
+            raise Mismatch
+        call_id, send = self._begin(name)
+        send(arguments_text(arguments or {}))
+        return ToolCall(call_id, name, arguments or {})
+
+    def _arguments(self, name: str) -> Read[ToolCall]:
+        if (yield from self._scanner.peek()) != "{":
+            return self._whole(name, _load((yield from self._scanner.json())))
+        call_id, send = self._begin(name)
+        return ToolCall(call_id, name, _load((yield from self._scanner.json(send))))
+
+    def arguments(self, name: str) -> Read[None]:
+        """The arguments of a call whose name has been read."""
+        yield from self._scanner.spaces()
+        self._finish((yield from self._arguments(name)))
+
+    def object(self, *, marked: bool = True) -> Read[None]:
+        """`{"name": ..., "arguments": {...}}`.
+
+        With no marker before it, it may be an answer in JSON. It is then a call only if it names
+        an offered tool, and goes on to give arguments.
+        """
+        scanner = self._scanner
+        name: str | None = None
+        call: ToolCall | None = None
+        early: list[Any] = []
+        yield from scanner.expect("{")
+        while True:
+            yield from scanner.spaces()
+            key = _load((yield from scanner.json()))
+            yield from scanner.expect(":")
+            yield from scanner.spaces()
+            if key == "name" and name is None:
+                text = yield from scanner.json()
+                name = _load(text)
+                if not (isinstance(name, str) and name and (marked or text[1:-1] in self._names)):
+                    raise Mismatch
+            elif key in ("arguments", "parameters") and not call and not early:
+                if name:
+                    call = yield from self._arguments(name)
+                elif marked:
+                    early.append(_load((yield from scanner.json())))
+                else:
+                    raise Mismatch
+            elif key == "type":
+                yield from scanner.expect('"function"')
+            elif key == "id" and marked:
+                yield from scanner.json()
+            else:
+                raise Mismatch  # a call has no place for it, and it must not vanish
+            yield from scanner.spaces()
+            if not (yield from scanner.take(",")):
+                break
+        # Small models often leave out the last brace. Whole arguments make the call all the same.
+        closed = yield from scanner.take("}")
+        if not call:
+            if not (name and marked and closed):
+                raise Mismatch
+            call = self._whole(name, early[0] if early else None)
+        self._finish(call)
+
+    def array(self) -> Read[None]:
+        """A JSON array of objects."""
+        yield from self._scanner.expect("[")
+        while True:
+            yield from self.object()
+            yield from self._scanner.spaces()
+            if not (yield from self._scanner.take(",")):
+                break
+            self._scanner.commit()
+        yield from self._scanner.expect("]")

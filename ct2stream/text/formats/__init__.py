@@ -1,0 +1,24 @@
+"""How each family of models writes tool calls. To add one, write its file and list it here."""
+
+from ct2stream.text.formats.base import Format
+from ct2stream.text.formats.granite3 import Granite3
+from ct2stream.text.formats.hermes import Hermes
+from ct2stream.text.formats.llama3 import Llama3
+from ct2stream.text.formats.mistral import Mistral
+
+FORMATS: dict[str, Format] = {
+    "hermes": Hermes(),
+    "llama3": Llama3(),
+    "mistral": Mistral(),
+    "granite3": Granite3(),
+}
+
+
+def format_named(name: object) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"The reply format must be one of {', '.join(FORMATS)}, not {name!r}")
+    return FORMATS[name]
+
+
+def format_of(template: str) -> Format | None:
+    return next((format for format in FORMATS.values() if format.fits(template)), None)

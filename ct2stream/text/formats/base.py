@@ -1,0 +1,45 @@
+"""What a format has to say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ct2stream.text.calls import Calls
+from ct2stream.text.scanner import Read, Scanner
+
+NAME, ARGUMENTS = "NAME", "ARGUMENTS"
+OBJECT = (r' \{ "name" : "NAME" , "arguments" : ', ARGUMENTS, r" \}")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What follows the opener where a grammar enforces it: `before call (between call)* after`.
+
+    Each piece is one of the format's markers, or ARGUMENTS, or a regex in which NAME stands for
+    the tool's name and a space for a little whitespace, or none.
+    """
+
+    call: Sequence[str]
+    before: Sequence[str] = ()
+    between: Sequence[str] = ()  # none if each call has an opener of its own
+    after: Sequence[str] = ()
+
+
+class Format(ABC):
+    opener: str
+    # The other markers, which are never shown either.
+    markers: tuple[str, ...] = ()
+    # Whether a reply may start with a call's JSON and no opener.
+    bare = False
+
+    @abstractmethod
+    def fits(self, template: str) -> bool:
+        """Whether a model with this chat template writes this format."""
+
+    @abstractmethod
+    def read(self, scanner: Scanner, calls: Calls) -> Read[None]:
+        """Read what follows the opener. After a Mismatch, all but the whole calls is text."""
+
+    @abstractmethod
+    def layout(self, template: str) -> Layout:
+        """How a model with this chat template writes a call when left to itself."""

@@ -1,0 +1,30 @@
+"""Hermes, Qwen, Granite 4 and SmolLM3: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
+
+from ct2stream.text.calls import Calls
+from ct2stream.text.formats.base import OBJECT, Format, Layout
+from ct2stream.text.scanner import Read, Scanner
+
+_CLOSER = "</tool_call>"
+
+
+class Hermes(Format):
+    opener = "<tool_call>"
+    markers = (_CLOSER,)
+
+    def fits(self, template: str) -> bool:
+        # Qwen3-Coder and GLM put XML between the same tags.
+        return self.opener in template and not ("<function=" in template or "<arg_key>" in template)
+
+    def read(self, scanner: Scanner, calls: Calls) -> Read[None]:
+        yield from scanner.spaces()
+        if (yield from scanner.peek()) == "[":
+            yield from calls.array()
+        else:
+            yield from calls.object()
+        scanner.commit()
+        yield from scanner.spaces()
+        if not (yield from scanner.take(_CLOSER, or_its_start=True)):
+            scanner.rewind()
+
+    def layout(self, template: str) -> Layout:
+        return Layout(OBJECT, after=(" ", _CLOSER))

@@ -1,0 +1,191 @@
+"""Taking a reply's text apart into reasoning, tool calls and the answer."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from itertools import groupby
+
+from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
+from ct2stream.text.calls import Calls
+from ct2stream.text.formats import format_named
+from ct2stream.text.formats.base import Format
+from ct2stream.text.scanner import Mismatch, Read, Scanner
+from ct2stream.text.tools import Tool, check_tools
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+def _joined(events: list[Event]) -> list[Event]:
+    """The same events, with one delta for each run of them."""
+    if len(events) < 2:
+        return events
+    joined: list[Event] = []
+    for _, group in groupby(events, lambda event: (type(event), getattr(event, "id", None))):
+        first, *rest = run = list(group)
+        if rest and isinstance(first, ToolCallDelta):
+            pieces = [event.arguments for event in run if isinstance(event, ToolCallDelta)]
+            first = replace(first, arguments="".join(pieces))
+        elif rest and isinstance(first, TextDelta | ReasoningDelta):
+            first = type(first)("".join(getattr(event, "text", "") for event in run))
+        joined.append(first)
+    return joined
+
+
+class Trimmer:
+    """Holds back whitespace until it is known whether text follows it, or a marker."""
+
+    def __init__(self, trim_start: bool) -> None:
+        self._trim_start = trim_start
+        self._begun = False
+        self._held: list[str] = []
+
+    def push(self, text: str) -> str:
+        if self._trim_start:
+            text = text.lstrip()
+        body = text.rstrip()
+        if not body:
+            self._held.append(text)
+            return ""
+        held, self._held = "".join(self._held), [text[len(body) :]]
+        self._begun, self._trim_start = True, False
+        return held + body
+
+    def interrupt(self) -> None:
+        """Something else comes between. Text on both sides of it keeps one gap, not two."""
+        held = "".join(self._held) if self._begun else ""
+        self._held = [held]
+        self._trim_start = bool(held) or not self._begun
+
+    def flush(self) -> str:
+        return "" if self._trim_start else "".join(self._held)
+
+
+class Parser:
+    """`format` is None if no call is to be looked for.
+
+    `verbatim` is for an answer that matches a grammar. Calls then come only in its place, and
+    none of its characters is dropped.
+    """
+
+    def __init__(
+        self,
+        format: Format | None,
+        names: Collection[str] = (),
+        *,
+        in_reasoning: bool = False,
+        may_reason: bool = True,
+        verbatim: bool = False,
+    ) -> None:
+        self.reasoned = in_reasoning
+        self.answering = False  # whether it is too late for reasoning
+        self._verbatim = verbatim
+        self._events: list[Event] = []
+        self._called = False
+        self._scanner = Scanner()
+        self._calls = Calls(self._scanner, names, self._on_call)
+        self._steps = self._reply(format, may_reason or in_reasoning)
+
+    def push(self, text: str) -> list[Event]:
+        self._scanner.feed(text)
+        next(self._steps, None)
+        events, self._events = self._events, []
+        return _joined(events)
+
+    def flush(self) -> list[Event]:
+        self._scanner.ended = True
+        return self.push("")
+
+    def _reply(self, format: Format | None, may_reason: bool) -> Read[None]:
+        scanner = self._scanner
+        if may_reason:
+            yield from self._reasoning()
+        self.answering = True
+        self._answer = Trimmer(trim_start=False)
+        if format and (format.bare or self._verbatim):
+            yield from scanner.spaces()
+            if (yield from scanner.take(format.opener)):
+                scanner.commit()
+                yield from self._read_calls(format)
+            elif format.bare:
+                yield from self._read_calls(format)
+            scanner.rewind()
+        if not format or (self._verbatim and not self._called):
+            yield from scanner.until((), lambda text: self._events.append(TextDelta(text)))
+            return
+        while marker := (yield from scanner.until((format.opener, *format.markers), self._on_text)):
+            if marker == format.opener:
+                yield from self._read_calls(format)
+        if rest := self._answer.flush():
+            self._events.append(TextDelta(rest))
+
+    def _reasoning(self) -> Read[None]:
+        """Only a reply's start can be reasoning: further on, the tags are being talked about."""
+        scanner = self._scanner
+        yield from scanner.spaces()
+        opened = (yield from scanner.take(THINK)) or self.reasoned
+        if not opened and (self._verbatim or not (yield from scanner.take(END_THINK))):
+            scanner.rewind()
+            return
+        self.reasoned = True
+        if opened:
+            thought = Trimmer(trim_start=True)
+
+            def on_thought(text: str) -> None:
+                if text := thought.push(text):
+                    self._events.append(ReasoningDelta(text))
+
+            yield from scanner.until((END_THINK,), on_thought)
+        if self._verbatim:  # the gap that the grammar allows, and no more
+            yield from scanner.take("\n")
+            yield from scanner.take("\n")
+        else:
+            yield from scanner.spaces()
+        scanner.commit()
+
+    def _read_calls(self, format: Format) -> Read[None]:
+        try:
+            yield from format.read(self._scanner, self._calls)
+            self._scanner.commit()
+        except Mismatch:
+            self._scanner.rewind()
+
+    def _on_text(self, text: str) -> None:
+        if text := self._answer.push(text):
+            self._events.append(TextDelta(text))
+
+    def _on_call(self, event: Event) -> None:
+        self._events.append(event)
+        if isinstance(event, ToolCall):
+            self._called = True
+            self._answer.interrupt()
+
+
+class ReplyParser:
+    """Turns a reply's text into events as it comes, in constant time a character.
+
+    `format` is "hermes", "llama3", "mistral" or "granite3". Calls are looked for only if there are
+    `tools`. `in_reasoning` says that the prompt ended within a `<think>` block. The text must
+    include the markers, so decode it with `skip_special_tokens=False`.
+    """
+
+    __slots__ = ("_parser",)
+
+    def __init__(
+        self, format: str, *, tools: Iterable[Tool] = (), in_reasoning: bool = False
+    ) -> None:
+        calls, toolset = format_named(format), check_tools(tools)
+        self._parser: Parser | None = Parser(
+            calls if toolset else None, toolset.names if toolset else (), in_reasoning=in_reasoning
+        )
+
+    def push(self, text: str) -> list[Event]:
+        """Take the next piece of text, and return the events that are now certain."""
+        if not isinstance(text, str):
+            raise TypeError(f"push takes text, not {type(text).__name__}: see TextDecoder")
+        if self._parser is None:
+            raise ValueError("This parser has been flushed. Make a new one for each reply")
+        return self._parser.push(text)
+
+    def flush(self) -> list[Event]:
+        """Return the events for all that is held. Call it when no more text will come."""
+        parser, self._parser = self._parser, None
+        return parser.flush() if parser else []

@@ -1,0 +1,303 @@
+"""One request's tokens to its text and its events, in the way that its model writes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from ct2stream.errors import PromptError
+from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall
+from ct2stream.text.boundaries import Boundary
+from ct2stream.text.calls import arguments_text
+from ct2stream.text.decoder import Cutter, UncutDecoder
+from ct2stream.text.formats import FORMATS, format_named, format_of
+from ct2stream.text.parser import END_THINK, THINK, Parser
+from ct2stream.text.shipped import ResponseTemplate, ShippedParser
+from ct2stream.text.stops import StopFilter, check_stops
+from ct2stream.text.tools import Toolset
+from ct2stream.text.vocabulary import Vocabulary
+
+# The text that plain iteration gives, and the events. None stands for that text as a TextDelta.
+Output = tuple[str, Sequence[Event] | None]
+
+# How many of a prompt's last tokens may belong to the reply's own turn.
+_LOOK_BACK = 512
+_OPENS_REASONING = re.compile(rf"^\s*{THINK}", re.MULTILINE)
+
+
+def message(content: str, reasoning: str | None, tool_calls: Sequence[ToolCall]) -> dict[str, Any]:
+    """A reply as OpenAI shapes it, to be appended to the history."""
+    shaped: dict[str, Any] = {"role": "assistant", "content": content}
+    if reasoning:
+        shaped["reasoning_content"] = reasoning
+    if tool_calls:
+        shaped["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
+            }
+            for call in tool_calls
+        ]
+    return shaped
+
+
+class Reply:
+    """`markers` are the hidden tokens that the parser must see, with their spellings."""
+
+    def __init__(
+        self,
+        decoder: UncutDecoder,
+        parser: Parser | ShippedParser,
+        markers: Mapping[int, str],
+        boundary: Boundary,
+    ) -> None:
+        self.stopped = False
+        self.tool_calls: list[ToolCall] = []
+        self._decoder = decoder
+        self._stops = decoder.stops
+        self._parser = parser
+        self._markers = markers
+        self._cutter = Cutter(boundary)
+        self._kind: type[TextDelta | ReasoningDelta] = TextDelta
+        self._said: dict[type, list[str]] = {TextDelta: [], ReasoningDelta: []}
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(self._said[ReasoningDelta]) or None
+
+    @property
+    def answer(self) -> str | None:
+        """The joined TextDeltas, or None if that is the text."""
+        return None
+
+    def push(self, token_id: int) -> Output:
+        raise NotImplementedError
+
+    def flush(self) -> Output:
+        raise NotImplementedError
+
+    def _marker(self, token_id: int) -> str:
+        marker = self._markers.get(token_id, "")
+        return "" if marker in (THINK, END_THINK) and self._parser.answering else marker
+
+    def _cut(self, event: Event | None) -> list[Event]:
+        """Deltas wait for a boundary. Any other kind of event is one, and so is the end, None."""
+        events = [] if type(event) is self._kind else self._delta("", last=True)
+        if isinstance(event, TextDelta | ReasoningDelta):
+            self._kind = type(event)
+            return events + self._delta(event.text, last=False)
+        return [*events, event] if event else events
+
+    def _delta(self, text: str, last: bool) -> list[Event]:
+        if not (text := self._cutter.push(text, last)):
+            return []
+        self._said[self._kind].append(text)
+        return [self._kind(text)]
+
+
+class WholeReply(Reply):
+    """The text is all that TextDecoder would give. Only the events set reasoning apart."""
+
+    def __init__(
+        self,
+        decoder: UncutDecoder,
+        parser: Parser | ShippedParser,
+        markers: Mapping[int, str],
+        boundary: Boundary,
+    ) -> None:
+        super().__init__(decoder, parser, markers, boundary)
+        self._text = Cutter(boundary)
+        self._plain = False  # whether the reply is known to have no reasoning
+        self._undecided: list[str] = []
+        self._early = 0
+
+    @property
+    def answer(self) -> str | None:
+        return "".join(self._said[TextDelta]) if self._parser.reasoned else None
+
+    def push(self, token_id: int) -> Output:
+        characters = self._decoder.push(token_id)
+        self.stopped = self._stops.found is not None
+        text = self._text.push(characters, self.stopped)
+        if self._plain:
+            return text, None
+        return text, self._events(text, characters, self._marker(token_id), self.stopped)
+
+    def flush(self) -> Output:
+        characters = self._decoder.flush()
+        self.stopped = self._stops.found is not None
+        text = self._text.push(characters, last=True)
+        return text, None if self._plain else self._events(text, characters, "", last=True)
+
+    def _events(self, text: str, characters: str, marker: str, last: bool) -> list[Event] | None:
+        # What is held in case a stop follows came before the marker, so the parser has it early.
+        if marker:
+            characters += self._stops.held
+        characters, early = characters[self._early :], max(self._early - len(characters), 0)
+        self._early = len(self._stops.held) if marker else early
+        parsed = self._parser.push(characters + marker)
+        if last:
+            parsed += self._parser.flush()
+            self._plain = True
+        if self._parser.reasoned:
+            return [cut for event in [*parsed, *[None] * last] for cut in self._cut(event)]
+        self._undecided.append(text)
+        if not (last or self._parser.answering):
+            return []
+        self._plain = True
+        shown = "".join(self._undecided)
+        return None if shown == text else [TextDelta(shown)]
+
+
+class SplitReply(Reply):
+    """The text is the answer alone, and stop strings are looked for only there."""
+
+    def __init__(
+        self,
+        decoder: UncutDecoder,
+        parser: Parser | ShippedParser,
+        markers: Mapping[int, str],
+        boundary: Boundary,
+        stops: StopFilter,
+        vocabulary: Vocabulary,
+        one_call: bool,
+    ) -> None:
+        super().__init__(decoder, parser, markers, boundary)
+        self._stops = stops
+        self._vocabulary = vocabulary
+        self._one_call = one_call
+
+    def push(self, token_id: int) -> Output:
+        if self.stopped:
+            return "", None
+        marker = self._marker(token_id)
+        if marker:
+            return self._output(self._parser.push(self._decoder.flush() + marker))
+        if token_id not in self._decoder.hidden:
+            return self._output(self._parser.push(self._decoder.push(token_id)))
+        spelling = self._vocabulary.bytes(token_id).decode(errors="replace")
+        if not spelling or not (stop := self._stops.ending_with(spelling)):
+            return "", None
+        self._stops.held = self._stops.held.removesuffix(stop.removesuffix(spelling))
+        output = self.flush()
+        self._stops.found, self.stopped = stop, True
+        return output
+
+    def flush(self) -> Output:
+        if self.stopped:
+            return "", None
+        parsed = self._parser.push(self._decoder.flush()) + self._parser.flush()
+        return self._output([*parsed, None])
+
+    def _output(self, parsed: Sequence[Event | None]) -> Output:
+        events: list[Event] = []
+        for event in parsed:
+            if isinstance(event, TextDelta):
+                event = TextDelta(self._stops.push(event.text))
+            elif self._stops.held:
+                events += self._cut(TextDelta(self._stops.flush()))
+            events += self._cut(event)
+            if isinstance(event, ToolCall):
+                self.tool_calls.append(event)
+            if self._stops.found is not None or (self._one_call and self.tool_calls):
+                self.stopped = True
+                events += self._cut(None)
+                break
+        return "".join(event.text for event in events if isinstance(event, TextDelta)), events
+
+
+class Dialect:
+    """How one model marks its reasoning and its tool calls."""
+
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, reply_format: str | None = None
+    ) -> None:
+        template = getattr(tokenizer, "chat_template", None) or ""
+        self.template = "\n".join(template.values()) if isinstance(template, dict) else template
+        self.format = (
+            format_of(self.template) if reply_format is None else format_named(reply_format)
+        )
+        self.special = {
+            vocabulary.bytes(i).decode(errors="replace"): i for i in sorted(vocabulary.special)
+        }
+        self._vocabulary = vocabulary
+        self._spec = None if self.format else getattr(tokenizer, "response_template", None)
+
+    @cached_property
+    def _shipped(self) -> ResponseTemplate | None:
+        try:
+            return ResponseTemplate(self._spec, self.special) if self._spec else None
+        except (ValueError, ImportError):  # it is for another version of transformers
+            return None
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._vocabulary.bytes, ids)).decode(errors="replace")
+
+    def reasoning_after(self, prompt_ids: Sequence[int]) -> Literal["open", "likely", "unlikely"]:
+        """Whether the prompt has opened a reasoning block, or else whether the model might."""
+        tags = (self.special.get(THINK), self.special.get(END_THINK))
+        tail, special = prompt_ids[-_LOOK_BACK:], self._vocabulary.special
+        # An earlier turn, which a special token ends, may have any tags in it.
+        ends = [at for at, token in enumerate(tail) if token in special and token not in tags]
+        turn = self._text(tail[ends[-1] + 1 :] if ends else tail)
+        _, closed, rest = turn.rpartition(END_THINK)
+        if THINK in rest and (_OPENS_REASONING.search(rest) or rest.rstrip().endswith(THINK)):
+            return "open"
+        known = THINK in self.template or END_THINK in self.template
+        return "likely" if known and not closed else "unlikely"
+
+    def open(
+        self,
+        *,
+        prompt_ids: Sequence[int],
+        continues: bool,
+        stop: str | Sequence[str],
+        boundary: Boundary,
+        skip_special_tokens: bool,
+        toolset: Toolset | None,
+        constrained: bool,
+    ) -> Reply:
+        """`continues` says that the text continues the prompt's, as it does not in a chat."""
+        parser, spellings = self._parser(prompt_ids, toolset, constrained)
+        markers = {
+            self.special[s]: s for s in spellings if skip_special_tokens and s in self.special
+        }
+        vocabulary, before = self._vocabulary, prompt_ids if continues else ()
+        if not toolset and not constrained:
+            decoder = UncutDecoder(vocabulary, before, stop, skip_special_tokens)
+            return WholeReply(decoder, parser, markers, boundary)
+        decoder = UncutDecoder(vocabulary, before, (), skip_special_tokens)
+        stops, one_call = StopFilter(check_stops(stop)), bool(toolset and not toolset.parallel)
+        return SplitReply(decoder, parser, markers, boundary, stops, vocabulary, one_call)
+
+    def _parser(
+        self, prompt_ids: Sequence[int], toolset: Toolset | None, constrained: bool
+    ) -> tuple[Parser | ShippedParser, Sequence[str]]:
+        """The parser, and the markers that it looks for."""
+        shipped = self._shipped
+        if toolset and not self.format and not (shipped and shipped.has_calls):
+            raise PromptError(
+                "This model's chat template shows no known way to call tools. Use a model that was "
+                f"trained for tools, or load it with reply_format= one of {', '.join(FORMATS)}."
+            )
+        if shipped and not constrained:
+            prompt = self._text(prompt_ids[-_LOOK_BACK:])
+            prompt = prompt if shipped.begins_reply(prompt) else ""
+            if toolset or prompt:
+                tools = toolset.specs if toolset else ()
+                return ShippedParser(shipped, prompt, tools), list(shipped.markers)
+        reasoning = self.reasoning_after(prompt_ids)
+        format = self.format if toolset and toolset.allowed else None
+        parser = Parser(
+            format,
+            toolset.names if toolset else (),
+            in_reasoning=reasoning == "open",
+            may_reason=reasoning == "likely" or not constrained,
+            verbatim=constrained,
+        )
+        return parser, (THINK, END_THINK, *((format.opener, *format.markers) if format else ()))

@@ -1,0 +1,136 @@
+"""Reading text that arrives in pieces, as if it were all there.
+
+Each method is a generator that yields when it needs more text. A parser is then plain code, with
+`yield from` before each read, and gives the same result wherever the text was split.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+Read = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+_SPACES = re.compile(r"\s*")
+_SCALAR = re.compile(r"[-+.\w]*", re.ASCII)
+_IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
+_BETWEEN_STRINGS = re.compile(r"[-+.,:\w\s]*", re.ASCII)
+
+
+class Mismatch(Exception):
+    """The text is not what was expected, or ends too soon."""
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.ended = False
+        self._text = ""
+        self._at = 0
+        self._taken: list[str] = []
+
+    def feed(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def commit(self) -> None:
+        """What has been read so far is dealt with."""
+        self._taken.clear()
+
+    def rewind(self) -> None:
+        """Go back to the last commit."""
+        if self._taken:
+            self._text, self._at = "".join(self._taken) + self._text[self._at :], 0
+            self._taken.clear()
+
+    def _advance(self, end: int) -> str:
+        piece, self._at = self._text[self._at : end], end
+        self._taken.append(piece)
+        return piece
+
+    def peek(self) -> Read[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, literal: str, *, or_its_start: bool = False) -> Read[bool]:
+        """Read `literal` if it comes next, or with `or_its_start`, if the text ends within it."""
+        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+            if not literal.startswith(ahead) or (self.ended and not or_its_start):
+                return False
+            if self.ended:
+                break
+            yield
+        self._advance(self._at + len(ahead))
+        return True
+
+    def expect(self, literal: str) -> Read[None]:
+        """Read `literal`, and the whitespace before it."""
+        yield from self.spaces()
+        if not (yield from self.take(literal)):
+            raise Mismatch
+
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Read[str]:
+        """Read all that a pattern such as `[a-z]*` matches."""
+        pieces = []
+        while True:
+            found = characters.match(self._text, self._at)
+            if found and found[0]:
+                pieces.append(self._advance(found.end()))
+                if sink:
+                    sink(found[0])
+            if self._at < len(self._text) or self.ended:
+                return "".join(pieces)
+            yield
+
+    def spaces(self) -> Read[str]:
+        return self.run(_SPACES)
+
+    def until(self, markers: Sequence[str], sink: Sink) -> Read[str]:
+        """Pass text on for good, up to a marker. Returns that marker, or "" at the end."""
+        any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        starts = tuple(marker[:size] for marker in markers for size in range(1, len(marker)))
+        while True:
+            found = any_marker.search(self._text, self._at)
+            end = found.start() if found else len(self._text)
+            if not found and not self.ended and self._text.endswith(starts, self._at):
+                end -= max(len(start) for start in starts if self._text.endswith(start, self._at))
+            if end > self._at:
+                sink(self._text[self._at : end])
+            self._at = found.end() if found else end
+            self.commit()
+            if found or self.ended:
+                return found[0] if found else ""
+            yield
+
+    def json(self, sink: Sink | None = None) -> Read[str]:
+        """Read as far as one JSON value goes. Only its strings and brackets are checked."""
+        first = yield from self.peek()
+        if first not in ('"', "{", "["):
+            return (yield from self.run(_SCALAR, sink))
+        pieces: list[str] = []
+
+        def keep(piece: str) -> None:
+            pieces.append(piece)
+            if sink:
+                sink(piece)
+
+        depth, quoted, escaped = 0, False, False
+        while True:
+            character = yield from self.peek()
+            if not character or not (quoted or character in '"{}[]'):
+                raise Mismatch
+            self._advance(self._at + 1)
+            # Models put real line feeds in strings, where a client's JSON parser takes none.
+            keep(json.dumps(character)[1:-1] if character < " " and not escaped else character)
+            if escaped or character == "\\":
+                escaped = not escaped
+            elif character == '"':
+                quoted = not quoted
+            elif not quoted:
+                depth += 1 if character in "{[" else -1
+            if not depth and not quoted:
+                return "".join(pieces)
+            if not escaped:
+                yield from self.run(_IN_STRING if quoted else _BETWEEN_STRINGS, keep)

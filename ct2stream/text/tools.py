@@ -1,0 +1,94 @@
+"""Checking the tools that a caller offers."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Tool = Mapping[str, Any] | Callable[..., Any]
+ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
+
+# A name goes into prompts, JSON and grammars as it is.
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_SHAPE = '{"type": "function", "function": {"name": ...}}'
+
+
+@dataclass(frozen=True, slots=True)
+class Toolset:
+    """A request's tools. `specs` are for the template; `allowed` are the functions to be called."""
+
+    specs: tuple[dict[str, Any], ...]
+    allowed: tuple[dict[str, Any], ...]
+    required: bool
+    parallel: bool
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(spec["function"]["name"] for spec in self.specs)
+
+    @property
+    def enforced(self) -> bool:
+        """Whether it takes a grammar to keep the reply to what was asked."""
+        return self.required or not self.allowed or any(f.get("strict") for f in self.allowed)
+
+
+def check_tools(
+    tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None
+) -> Toolset | None:
+    """None if there are no tools. The result shares nothing with what the caller gave."""
+    if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable | None):
+        raise TypeError(f"tools must be a list of typed functions, or of dicts like {_SHAPE}")
+    if not isinstance(parallel_tool_calls, bool | None):
+        raise TypeError("parallel_tool_calls must be True or False")
+    specs = tuple(_check_tool(tool, index) for index, tool in enumerate(tools or ()))
+    functions = {spec["function"]["name"]: spec["function"] for spec in specs}
+    if len(functions) < len(specs):
+        [(name, _)] = Counter(spec["function"]["name"] for spec in specs).most_common(1)
+        raise ValueError(f"Two tools are named {name!r}. Give each a name of its own")
+    parallel = parallel_tool_calls is not False
+    match tool_choice:
+        case None | "auto" | "none" if not specs:
+            return None
+        case "none":
+            return Toolset(specs, (), False, parallel)
+        case None | "auto" | "required" if specs:
+            return Toolset(specs, tuple(functions.values()), tool_choice == "required", parallel)
+        case "required":
+            raise ValueError("tool_choice='required' needs at least one tool in tools")
+        case {"function": {"name": str(name)}} if tool_choice.get("type", "function") == "function":
+            if name not in functions:
+                raise ValueError(f"tool_choice names {name!r}, which is not among the tools")
+            return Toolset(specs, (functions[name],), True, False)
+    raise ValueError(f"tool_choice must be 'auto', 'none', 'required' or like {_SHAPE}")
+
+
+def _check_tool(tool: Any, index: int) -> dict[str, Any]:
+    if callable(tool):
+        from ct2stream.text.functions import describe  # pydantic takes a while to import
+
+        tool = {"type": "function", "function": describe(tool)}
+    match tool:
+        case {"function": {"name": str(), **rest}} if tool.get("type", "function") == "function":
+            pass
+        case _:
+            raise TypeError(f"Tool {index} must be a typed function, or a dict like {_SHAPE}")
+    name = tool["function"]["name"]
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"The name of tool {index} must be 1 to 128 letters, digits and any of _-.:/, "
+            f"not {name[:140]!r}"
+        )
+    for key, kind in (("description", str), ("parameters", dict), ("strict", bool)):
+        if not isinstance(rest.get(key), kind | None):
+            raise TypeError(f"The {key!r} of tool {name!r} must be a {kind.__name__}")
+    if (rest.get("parameters") or {}).get("type", "object") != "object":
+        raise ValueError(f"The 'parameters' of tool {name!r} must be a schema of type 'object'")
+    # SDKs write None for what was left out, and templates would print it.
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    try:
+        text = json.dumps(function, ensure_ascii=False, allow_nan=False).encode()
+        return {"type": "function", "function": json.loads(text)}
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"Tool {name!r} must hold only JSON values: {error}") from None
