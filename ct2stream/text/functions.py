@@ -1,7 +1,6 @@
 """A typed Python function, described as a tool."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import docstring_parser
@@ -17,10 +16,10 @@ class _Schema(GenerateJsonSchema):
         return value
 
 
-def describe(function: Callable[..., Any]) -> dict[str, Any]:
+def describe(function: Any) -> dict[str, Any]:
     """The name, description and parameters, from the signature and the docstring."""
     name = getattr(function, "__name__", "")
-    if not inspect.isroutine(function) or not name.isidentifier():
+    if inspect.isclass(function) or not name.isidentifier():
         raise TypeError(f"A tool must be a function made with def, or a dict, not {function!r}")
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):

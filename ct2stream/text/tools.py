@@ -69,24 +69,22 @@ def _check_tool(tool: Any, index: int) -> dict[str, Any]:
         from ct2stream.text.functions import describe  # pydantic takes a while to import
 
         tool = {"type": "function", "function": describe(tool)}
-    match tool:
-        case {"function": {"name": str(), **rest}} if tool.get("type", "function") == "function":
-            pass
-        case _:
-            raise TypeError(f"Tool {index} must be a typed function, or a dict like {_SHAPE}")
-    name = tool["function"]["name"]
+    typed = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+    given = tool.get("function") if typed else None
+    if not isinstance(given, Mapping) or not isinstance(name := given.get("name"), str):
+        raise TypeError(f"Tool {index} must be a typed function, or a dict like {_SHAPE}")
     if not _NAME.fullmatch(name):
         raise ValueError(
             f"The name of tool {index} must be 1 to 128 letters, digits and any of _-.:/, "
             f"not {name[:140]!r}"
         )
     for key, kind in (("description", str), ("parameters", dict), ("strict", bool)):
-        if not isinstance(rest.get(key), kind | None):
+        if not isinstance(given.get(key), kind | None):
             raise TypeError(f"The {key!r} of tool {name!r} must be a {kind.__name__}")
-    if (rest.get("parameters") or {}).get("type", "object") != "object":
+    if (given.get("parameters") or {}).get("type", "object") != "object":
         raise ValueError(f"The 'parameters' of tool {name!r} must be a schema of type 'object'")
     # SDKs write None for what was left out, and templates would print it.
-    function = {key: value for key, value in tool["function"].items() if value is not None}
+    function = {key: value for key, value in given.items() if value is not None}
     try:
         text = json.dumps(function, ensure_ascii=False, allow_nan=False).encode()
         return {"type": "function", "function": json.loads(text)}
