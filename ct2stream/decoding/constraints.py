@@ -1,0 +1,127 @@
+"""The options json_schema, regex, choices and grammar: their checks, and each as Lark."""
+
+import copy
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ct2stream.decoding.checking import check_lark
+from ct2stream.decoding.schemas import json_expression
+from ct2stream.errors import ConstraintError
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """One of the four options, with a value of the right type that nobody else can change."""
+
+    option: str
+    value: Any
+
+    @property
+    def lark(self) -> str:
+        """A checked grammar with its own `start`. This may be slow, or raise ConstraintError."""
+        from llguidance import regex_to_lark
+
+        match self.option:
+            case "json_schema":
+                return f"start: {json_expression(self._schema())}\n"
+            case "regex":
+                try:
+                    lark = f"start: /{regex_to_lark(self.value, 'd')}/\n"  # \d is 0-9 alone
+                except UnicodeEncodeError:
+                    lark = self.value  # the check says what is wrong with it
+            case "choices":
+                # As one terminal, the parser's limit on alternatives does not apply.
+                spelled = (json.dumps(choice, ensure_ascii=False) for choice in self.value)
+                lark = f"start: CHOICE\nCHOICE: {' | '.join(spelled)}\n"
+            case _:
+                lark = f"{self.value}\n"
+                if lark.lstrip().startswith("{"):
+                    raise ConstraintError("grammar must be Lark. Pass a schema as json_schema.")
+        option = self.option
+        check_lark(lark, option, has_regex=option != "choices", as_written=option == "grammar")
+        return lark
+
+    def _schema(self) -> Any:
+        if isinstance(self.value, dict):
+            return self.value
+        try:
+            return self.value.model_json_schema()
+        except Exception as error:
+            raise ConstraintError(f"{self.value.__name__} has no JSON Schema: {error}") from error
+
+    def parse(self, text: str) -> Any:
+        """The value of a whole reply. Raises ConstraintError if a pydantic model rejects it."""
+        if self.option != "json_schema":
+            return text if self.option == "choices" else None
+        load = json.loads if isinstance(self.value, dict) else self.value.model_validate_json
+        try:
+            return load(text)
+        except Exception as error:  # a model's own validators may raise anything
+            raise ConstraintError(
+                f"The reply fits the schema, but it could not be parsed: {error}\n"
+                f"The reply was: {text}"
+            ) from error
+
+
+def check_constraint(
+    json_schema: Any = None,
+    regex: Any = None,
+    choices: Any = None,
+    grammar: Any = None,
+    *,
+    stop: Sequence[str] = (),
+    target_prefix: str | None = None,
+) -> Constraint | None:
+    """Check what can be checked at once. Raises TypeError or ValueError."""
+    options = {"json_schema": json_schema, "regex": regex, "choices": choices, "grammar": grammar}
+    given = [option for option, value in options.items() if value is not None]
+    if not given:
+        return None
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} cannot be used together: pass one of them")
+    option, value = given[0], options[given[0]]
+    if stop:
+        raise ValueError(
+            f"stop cannot be used with {option}: it could cut the reply before it matches. "
+            "Leave it out: the reply ends when it is complete"
+        )
+    if target_prefix:
+        raise ValueError(
+            f"target_prefix cannot be used with {option}: make the prefix a part of {option}"
+        )
+    if option == "json_schema":
+        return Constraint(option, _check_schema(value))
+    if option == "choices":
+        return Constraint(option, _check_choices(value))
+    if not isinstance(value, str):
+        raise TypeError(f"{option} must be a string, not {type(value).__name__}")
+    return Constraint(option, value)
+
+
+def _check_schema(schema: Any) -> Any:
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        return schema
+    if not isinstance(schema, Mapping):
+        found = f"the class {schema.__name__}" if isinstance(schema, type) else None
+        raise TypeError(
+            "json_schema must be a dict or the class of a pydantic model, not "
+            f"{found or type(schema).__name__}"
+        )
+    try:
+        return copy.deepcopy(dict(schema))
+    except RecursionError:
+        raise ValueError("json_schema nests beyond the limit of depth: flatten it") from None
+
+
+def _check_choices(choices: Any) -> tuple[str, ...]:
+    if isinstance(choices, str | bytes) or not isinstance(choices, Iterable):
+        raise TypeError(f"choices must be a list of strings, not {type(choices).__name__}")
+    listed = tuple(choices)
+    for choice in listed:
+        if not isinstance(choice, str):
+            raise TypeError(f"Each of choices must be a string, not {type(choice).__name__}")
+    if not listed:
+        raise ValueError("choices must hold at least one string")
+    return listed

@@ -1,0 +1,42 @@
+"""The engine's sampler over again, and a way to turn its draws into those of another."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ct2stream.options import Sampling
+
+Scores = NDArray[np.float32]
+
+_NEGLIGIBLE = 1e-12  # beside the likeliest token
+
+
+def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Scores:
+    """Each token's probability after the temperature, min_p, top_k and top_p, in that order."""
+    best = float(scores.max())
+    floor = best + sampling.temperature * math.log(max(min_p, _NEGLIGIBLE))
+    ids = np.flatnonzero(scores >= floor)
+    if 0 < sampling.top_k < len(ids):
+        kept = scores[ids]
+        ids = ids[kept >= np.partition(kept, -sampling.top_k)[-sampling.top_k]]
+    weights = np.exp((scores[ids] - best) / sampling.temperature)
+    if sampling.top_p < 1:
+        ranked = np.sort(weights)[::-1]
+        totals = ranked.cumsum(dtype=np.float64)
+        weights[weights < ranked[np.searchsorted(totals, sampling.top_p * totals[-1])]] = 0
+    probabilities = np.zeros_like(scores)
+    probabilities[ids] = weights / weights.sum()
+    return probabilities
+
+
+def couple(token: int, drawn_from: Scores, wanted: Scores, random: np.random.Generator) -> int:
+    """A draw from `wanted` that equals `token` as often as any can: a maximal coupling."""
+    if random.random() * drawn_from[token] < wanted[token]:
+        return token
+    residual = np.maximum(wanted - drawn_from, 0)
+    if not residual.any():  # the two are equal, and the engine rounded the other way
+        residual = wanted
+    ids = np.flatnonzero(residual)
+    weights = residual[ids].astype(np.float64)
+    return int(random.choice(ids, p=weights / weights.sum()))
