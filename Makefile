@@ -1,8 +1,19 @@
 PYTHON ?= python3
+NEWEST ?= 3.15
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
+UV := $(BIN)/uv
+LOCK := requirements.lock
+# Several engines run at once, and OpenMP's idle threads would spin on the cores that they need.
+PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# These need only the `server` and `test` extras.
+QUICK := $(addprefix tests/test_,$(addsuffix .py,\
+	chat cli packaging planner streams surface sync text))
+# mistral-common is there for the tokenizer in it. Its dependencies would lift ours.
+quick_tests = $(UV) pip install -q --python $(1) --no-deps -c $(LOCK) mistral-common && \
+	. $(1)/bin/activate && $(PYTEST) $(QUICK) $(ARGS)
 
-.PHONY: demo test lint families bench
+.PHONY: demo test test-oldest test-newest lint families lock bench
 
 demo: .venv/base
 	@$(BIN)/ct2stream generate "$(MODEL)" --chat --max-tokens 120 \
@@ -12,15 +23,34 @@ demo: .venv/base
 		"What is a Python generator?"
 
 test: .venv/dev
-	$(BIN)/pytest
+	. $(BIN)/activate && $(PYTEST) $(ARGS)
+
+test-oldest: $(UV)
+	$(UV) venv -q --clear --python $(BIN)/python .venv-oldest
+	$(UV) pip install -q --python .venv-oldest --resolution lowest-direct -e '.[server,test]'
+	export AT_FLOORS=1; $(call quick_tests,.venv-oldest)
+
+# It takes that Python from PATH, else from conda-forge if micromamba is there, else uv downloads it.
+test-newest: export PATH := $(PATH):$(CURDIR)/.venv-python/bin
+test-newest: $(UV)
+	$(UV) python find $(NEWEST) >/dev/null 2>&1 || ! command -v micromamba >/dev/null || \
+		micromamba create -q -y -p ./.venv-python -c conda-forge python=$(NEWEST)
+	$(UV) venv -q --clear --python $(NEWEST) .venv-newest
+	$(UV) pip install -q --python .venv-newest -e '.[server,test]'
+	$(call quick_tests,.venv-newest)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy --strict ct2stream
 
 families: .venv/dev
 	$(BIN)/python converters/check_families.py
+
+lock: $(UV)
+	$(UV) pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' -o $(LOCK) $(ARGS)
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.serving
@@ -28,10 +58,15 @@ bench: .venv/dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+$(UV): | $(BIN)/python
+	$(BIN)/pip install -q -c $(LOCK) uv
+
 .venv/base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e .
 	@touch $@
 
-.venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -e '.[dev]'
+# uv is much the quicker, but only pip heeds the settings that point it at a CPU build of torch.
+.venv/dev: pyproject.toml $(LOCK) | $(UV)
+	$(BIN)/pip install -q --no-compile --no-deps -c $(LOCK) torch
+	$(UV) pip install -q --python .venv -c $(LOCK) -e '.[dev]'
 	@touch $@ .venv/base

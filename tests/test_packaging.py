@@ -1,0 +1,58 @@
+"""What pyproject.toml declares, against the source, the lock and what is installed."""
+
+import ast
+import os
+import sys
+import tomllib
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from tests.helpers import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def declared(*extras):
+    lines = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
+    found = map(Requirement, PROJECT["dependencies"] + lines)
+    return [r for r in found if r.name != "ct2stream" and (not r.marker or r.marker.evaluate())]
+
+
+def test_every_package_that_is_imported_is_declared():
+    imported = set()
+    for path in (ROOT / "ct2stream").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    names = {canonicalize_name(r.name) for r in declared("convert", "server", "ray")}
+    providers = metadata.packages_distributions()
+    assert [
+        module
+        for module in imported - sys.stdlib_module_names - {"ct2stream"}
+        if names.isdisjoint(map(canonicalize_name, providers.get(module, [module])))
+    ] == []
+
+
+def test_the_lock_is_up_to_date():
+    lines = (ROOT / "requirements.lock").read_text().splitlines()
+    pins = [Requirement(line) for line in lines if not line.startswith("#")]
+    versions = [(canonicalize_name(p.name), spec.version) for p in pins for spec in p.specifier]
+    stale = [
+        str(r)
+        for r in declared(*PROJECT["optional-dependencies"])
+        if not any(n == canonicalize_name(r.name) and v in r.specifier for n, v in versions)
+    ]
+    assert stale == [], "run `make lock`"
+
+
+@pytest.mark.skipif(not os.environ.get("AT_FLOORS"), reason="for `make test-oldest`")
+def test_no_package_has_lifted_another_off_its_floor():
+    for requirement in declared("server"):
+        (floor,) = [spec.version for spec in requirement.specifier if spec.operator == ">="]
+        assert Version(metadata.version(requirement.name)) == Version(floor), requirement
