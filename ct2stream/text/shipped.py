@@ -77,6 +77,10 @@ class ShippedParser:
     def _recover(self) -> list[Event]:
         text, self._unshown = self._unshown, ""
         self._start("")
+        if calls := self._template.with_calls.fields.get(_CALLS):
+            for pattern in filter(None, (calls.open_re, calls.close_re)):
+                # What a delimiter captures, such as the tool's name, is the model's own.
+                text = pattern.sub(lambda m: "".join(f"{g} " for g in m.groups() if g), text)
         return self._text(text)
 
     def _text(self, text: str) -> list[Event]:

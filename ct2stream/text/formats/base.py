@@ -29,8 +29,8 @@ class Format(ABC):
     opener: str
     # The other markers, which are never shown either.
     markers: tuple[str, ...] = ()
-    # Whether a reply may start with a call's JSON and no opener.
-    bare = False
+    # If a reply may start with a call's JSON and no opener, the key that holds the arguments.
+    bare: str | None = None
 
     @abstractmethod
     def fits(self, template: str) -> bool:

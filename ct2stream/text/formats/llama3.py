@@ -7,7 +7,7 @@ from ct2stream.text.scanner import Read, Scanner
 
 class Llama3(Format):
     opener = "<|python_tag|>"
-    bare = True
+    bare = "parameters"
 
     def fits(self, template: str) -> bool:
         return "<|start_header_id|>" in template and '"parameters": ' in template

@@ -1,0 +1,172 @@
+"""One Lark grammar for a whole reply: its reasoning, its tool calls and its answer.
+
+llguidance's lexer takes the longest match and never goes back. So free text and a marker that is
+spelled after it make one terminal, and so does each run of a call's fixed text.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from ct2stream.decoding.schemas import json_expression
+from ct2stream.errors import ConstraintError, PromptError
+from ct2stream.text.formats import FORMATS
+from ct2stream.text.formats.base import ARGUMENTS, NAME, Format
+from ct2stream.text.parser import END_THINK, THINK
+from ct2stream.text.reply import Dialect
+from ct2stream.text.tools import Toolset
+
+_ANY = "(?s:.*)"
+# Each correction costs a prefill, so a model's own spacing must pass. It cannot run on for ever.
+_SPACE = r"(?:\n{0,2}\x20{0,12})"
+
+
+def reply_grammar(
+    dialect: Dialect, toolset: Toolset | None, prompt_ids: Sequence[int], answer: str | None
+) -> str | None:
+    """`answer` is the grammar of the answer's text. None if nothing has to be enforced."""
+    reasoning = dialect.reasoning_after(prompt_ids)
+    free = answer is None and not (toolset and toolset.required)
+    if free and not (toolset and toolset.enforced):
+        return None
+    if answer is not None and toolset and not toolset.allowed:
+        toolset = None
+    if not toolset and reasoning == "unlikely":
+        return answer
+
+    grammar = _Grammar(dialect)
+    if toolset:
+        if dialect.format is None:
+            raise PromptError(
+                "ct2stream has no grammar for this model's tool calls, so it cannot enforce "
+                "tool_choice, strict, or a constraint beside tools. Leave those out, or load the "
+                f"model with reply_format= one of {', '.join(FORMATS)}."
+            )
+        body = grammar.with_tools(dialect.format, toolset, answer)
+    else:
+        body = grammar.nest(answer or "")
+    thought = grammar.up_to(grammar.text_without(END_THINK), END_THINK)
+    if not free:
+        thought += r" /\n{1,2}/"  # the parser drops two at most, so the answer loses none
+    if reasoning == "open":
+        body = f"{thought} {body}"
+    elif reasoning == "likely" or free:
+        body = f"({grammar.pieces([THINK])} {thought})? {body}"
+    return "\n".join([f"start: {body}", *grammar.lines, ""])
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[^\w]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
+
+
+def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", **function.get("parameters", {"properties": {}})}
+    if schema.get("properties") == {} and not schema.get("required"):
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _arguments(function: Mapping[str, Any], required: bool) -> str:
+    """A call that the model was made to write keeps to its schema too, where that is possible."""
+    if function.get("strict") or required:
+        try:
+            name = f"The parameters of tool {function['name']!r}"
+            return json_expression(_parameters(function), name)
+        except ConstraintError:
+            if function.get("strict"):
+                raise
+    return json_expression({"type": "object"})
+
+
+def _call_as_json(function: Mapping[str, Any], key: str) -> str:
+    """For when an answer may start with a brace too: llguidance follows both only as %json."""
+    schema = _parameters(function) if function.get("strict") else {"type": "object"}
+    # With an id of their own, the parameters stay the root of their references.
+    properties = {"name": {"const": function["name"]}, key: {"$id": "urn:tool:schema", **schema}}
+    return json_expression({"type": "object", "properties": properties, "required": ["name", key]})
+
+
+def _bare_start(toolset: Toolset) -> str:
+    """What the parser takes for the start of a call with no opener."""
+    names = "|".join(map(_escape, sorted(toolset.names)))
+    return rf'\{{ ("type" : "function" , )*"name" : "(?:{names})"'.replace(" ", r"\s*")
+
+
+class _Grammar:
+    """Collects definitions. Each method returns an expression for use in a rule."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._names: dict[str, str] = {}
+        self._markers = {THINK}
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"{name}: {body}" for body, name in self._names.items()]
+
+    def _define(self, body: str, stem: str = "rule") -> str:
+        return self._names.setdefault(body, f"{stem}_{len(self._names)}")
+
+    def nest(self, lark: str) -> str:
+        return self._define(f"%lark {{\n{lark}\n}}")
+
+    def text_without(self, *markers: str, start: str = "") -> str:
+        """Free text with none of `markers` in it, and which does not start with a given regex."""
+        unwanted = f"{_ANY}(?:{'|'.join(map(_escape, markers))})" + (start and rf"|\s*(?:{start})")
+        return self._define(f"/{_ANY}/ & ~/(?:{unwanted}){_ANY}/", "TEXT")
+
+    def up_to(self, text: str, marker: str) -> str:
+        if marker in self._dialect.special:
+            return f"{text} {self.pieces([marker])}"
+        return self._define(f"{text} /{_escape(marker)}/", "TEXT")
+
+    def pieces(self, pieces: Sequence[str], name: str = "", arguments: str = "") -> str:
+        """The pieces of a Layout."""
+        special, parts = self._dialect.special, []
+        for apart, run in groupby(pieces, lambda piece: piece == ARGUMENTS or piece in special):
+            if apart:
+                parts += [arguments if p == ARGUMENTS else f"<[{special[p]}]>" for p in run]
+            else:
+                regex = "".join(_escape(p) if p in self._markers else p for p in run)
+                parts.append(f"/{regex.replace(' ', _SPACE).replace(NAME, _escape(name))}/")
+        return " ".join(parts)
+
+    def with_tools(self, format: Format, toolset: Toolset, answer: str | None) -> str:
+        self._markers |= {format.opener, *format.markers}
+        # Text that starts as reasoning or a call does must go on as one.
+        start = f"{THINK}|{_bare_start(toolset)}" if format.bare else THINK
+        if not toolset.allowed:
+            return self.text_without(format.opener, *format.markers, start=start)
+        calls = self._calls(format, toolset)
+        opener, space = self.pieces([format.opener]), self.pieces([" "])
+        if toolset.required and format.bare:
+            return f"{opener}? {calls} {space}"
+        only_calls = f"({opener} {calls} {space})+"
+        if toolset.required:
+            return only_calls
+        if answer is not None:
+            bare = [_call_as_json(f, format.bare) for f in toolset.allowed] if format.bare else []
+            return self._define(
+                " | ".join([self.nest(answer), only_calls, *map(self._define, bare)])
+            )
+
+        first, later = (self.text_without(format.opener, start=s) for s in (start, ""))
+        begun = f"{self.up_to(first, format.opener)} {calls}"
+        if format.bare:  # text after a call could be read as another
+            return self._define(f"{first} | {begun} {space} | {calls} {space}")
+        more = f"({self.up_to(later, format.opener)} {calls})*"
+        return self._define(f"{first} | {begun} {more} {later}")
+
+    def _calls(self, format: Format, toolset: Toolset) -> str:
+        """All that follows one opener."""
+        layout = format.layout(self._dialect.template)
+        each = [
+            self.pieces(layout.call, f["name"], self._define(_arguments(f, toolset.required)))
+            for f in toolset.allowed
+        ]
+        call = self._define(" | ".join(each))
+        more = f"({self.pieces(layout.between)} {call})*" if layout.between else ""
+        return self._define(
+            f"{self.pieces(layout.before)} {call} {more} {self.pieces(layout.after)}"
+        )

@@ -1,0 +1,221 @@
+"""What a reply's grammar lets through, on llguidance and real tokenizers."""
+
+import functools
+import json
+import random
+
+import jsonschema
+import pytest
+
+from ct2stream.decoding.constraints import check_constraint
+from ct2stream.decoding.grammars import Grammars
+from ct2stream.decoding.tool_grammar import reply_grammar
+from ct2stream.errors import ConstraintError, PromptError
+from ct2stream.text.tools import check_tools
+from ct2stream.text.vocabulary import Vocabulary
+from tests.dialects import END, KINDS, TEMPLATES, backend, dialect, encode, read, tool
+
+PORT = {"enum": ["Oban", "Cork"]}
+TOOLS = [tool("tide", True, port=PORT), tool("tide.log", day={"type": "boolean"}), tool("lamps")]
+OBAN, LYON, LOG = (
+    ("tide", {"port": "Oban"}),
+    ("tide", {"port": "Lyon"}),
+    ("tide.log", {"day": True}),
+)
+ANSWER = {"properties": {"name": PORT}, "required": ["name"], "type": "object"}
+
+every_format = pytest.mark.parametrize("format", TEMPLATES)
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def written(format, *calls):
+    """As each family's own template writes calls."""
+    objects = [json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls]
+    named = [f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}" for name, arguments in calls]
+    with_ids = [f'{text[:-1]}, "id": "a1b2c3d4e"}}' for text in objects]
+    return {
+        "hermes": "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in objects),
+        "llama3": "; ".join(objects).replace('"arguments"', '"parameters"'),
+        "mistral": "".join(named),
+        "mistral-ids": "".join(named).replace("[ARGS]", "[CALL_ID]a1b2c3d4e[ARGS]"),
+        "mistral-array": f"[TOOL_CALLS] [{', '.join(with_ids)}]",
+        "granite3": f"<|tool_call|>[{', '.join(objects)}]",
+    }[format]
+
+
+@functools.cache
+def grammars(kind):
+    vocabulary = Vocabulary(backend(kind))
+    return Grammars(vocabulary, functools.partial(encode, kind), vocabulary.size)
+
+
+class Request:
+    def __init__(self, kind, format, choice=None, tools=TOOLS, prompt="", thinks=False, **answer):
+        self.kind, self.end = kind, encode(kind, END)[0]
+        self.dialect = dialect(kind, TEMPLATES.get(format, "") + "<think>" * thinks)
+        self.toolset, self.prompt_ids = check_tools(tools, choice), encode(kind, prompt)
+        self.answer = check_constraint(**answer).lark if answer else None
+        self.lark = reply_grammar(self.dialect, self.toolset, self.prompt_ids, self.answer)
+
+    def allows(self, text):
+        matcher = grammars(self.kind).matcher(self.lark, {self.end})
+        for token in encode(self.kind, text):
+            if not matcher.allows(token):
+                return False
+            matcher.commit(token)
+        return matcher.complete
+
+    def read(self, ids):
+        options = {"toolset": self.toolset, "constrained": self.answer is not None}
+        reply, texts, _ = read(self.dialect, ids, self.prompt_ids, **options)
+        return "".join(texts), [(call.name, call.arguments) for call in reply.tool_calls]
+
+    def wander(self, draw):
+        """Any tokens that the grammar allows."""
+        matcher, ids = grammars(self.kind).matcher(self.lark, {self.end}), []
+        while not (matcher.finished or (matcher.complete and draw.random() < 0.5)):
+            ids.append(int(draw.choice([i for i in matcher.mask().nonzero()[0] if i != self.end])))
+            matcher.commit(ids[-1])
+        return ids
+
+
+@every_kind
+@every_format
+def test_required(kind, format):
+    request = Request(kind, format, "required")
+    assert request.allows(written(format, OBAN))
+    assert request.allows(written(format, LOG, OBAN, ("lamps", {})) + "\n")
+    for call in (LYON, ("moon", {}), ("tide.log", {}), ("lamps", {"a": 1})):
+        assert not request.allows(written(format, call))
+    for text in (
+        "",
+        "No.",
+        f"Sure. {written(format, OBAN)}",
+        f"<think></think>\n{written(format, OBAN)}",
+    ):
+        assert not request.allows(text)
+
+
+@every_kind
+@every_format
+def test_a_named_tool(kind, format):
+    request = Request(kind, format, {"type": "function", "function": {"name": "tide.log"}})
+    assert request.allows(written(format, LOG))
+    assert not request.allows(written(format, OBAN))
+
+
+@every_kind
+@every_format
+def test_strict_binds_only_a_call_that_has_begun(kind, format):
+    request = Request(kind, format)
+    opener = "<|python_tag|>" * (format == "llama3")
+    for text in ("", "1 < 2 [so] é", '{"name": "Biscuit"}', "<think>Hm.</think>\n\nNo."):
+        assert request.allows(text)
+    for before in ("", opener, f"Wait.\n{opener}", "<think>\nHm.\n</think>\n\n"):
+        assert request.allows(before + written(format, OBAN, ("tide.log", {"any": [1]})))
+        assert not request.allows(before + written(format, LYON))
+        assert not request.allows(before + written(format, LOG, LYON))
+    assert request.allows(written(format, OBAN) + "\nDone.") == (format != "llama3")
+
+
+def test_a_marker_spelled_out_is_no_way_round():
+    request = Request("special", "hermes")
+    matcher = grammars("special").matcher(request.lark, {request.end})
+    *start, last = encode("spelled", "<tool_call>")
+    for token in start:
+        matcher.commit(token)
+    assert not matcher.allows(last)
+
+
+@every_kind
+@every_format
+def test_none(kind, format):
+    request = Request(kind, format, "none")
+    assert request.allows("It is high tide.")
+    assert request.allows("<think>Hm.</think>\n\nIt is high tide.")
+    assert not request.allows(written(format, OBAN))
+
+
+@every_kind
+@every_format
+def test_a_call_or_a_matching_answer(kind, format):
+    request = Request(kind, format, json_schema=ANSWER, thinks=True)
+    for before in ("", "<think>\nHm.\n</think>\n\n"):
+        for text, parsed in [
+            (written(format, OBAN), ("", [OBAN])),
+            (written(format, LOG), ("", [LOG])),
+            ('{"name": "Cork"}', ('{"name": "Cork"}', [])),
+        ]:
+            assert request.allows(before + text)
+            assert request.read(encode(kind, before + text)) == parsed
+        assert not request.allows(before + "Cork")
+        assert not request.allows(before + written(format, LYON))
+        assert not request.allows(before + '{"name": "Lyon"}')
+
+
+@every_kind
+def test_a_constraint_waits_for_the_reasoning(kind):
+    options = {"tools": None, "choices": ["yes", "<b>", "\n\nno"]}
+    may = Request(kind, "", thinks=True, **options)
+    opened = Request(kind, "", prompt=f"Well?{END}assistant\n<think>\n", **options)
+    closed = Request(kind, "", prompt="<think>\n\n</think>\n\n", thinks=True, **options)
+    for answer in options["choices"]:
+        assert may.allows(answer)
+        assert closed.allows(answer)
+        assert not opened.allows(answer)
+        for request, start in ((may, "<think>"), (opened, "")):
+            text = f"{start}Is 1 </ 2?\n</think>\n\n{answer}"
+            assert request.allows(text)
+            assert request.read(encode(kind, text)) == (answer, [])
+    assert not may.allows("<think>a</think>\n\nmaybe")
+    assert not may.allows("<think>a</think>b</think>\n\nyes")
+    assert closed.lark == closed.answer == Request(kind, "", **options).lark
+
+
+@every_kind
+@every_format
+def test_whatever_the_grammar_allows_is_parsed_as_it_meant(kind, format):
+    draw = random.Random(kind + format)
+    schemas = {t["function"]["name"]: t["function"]["parameters"] for t in TOOLS}
+    required = Request(kind, format, "required")
+    either = Request(kind, format, tools=TOOLS[:1], json_schema=ANSWER)
+    for request in [required, either] * 8:
+        text, calls = request.read(request.wander(draw))
+        for name, arguments in calls:
+            jsonschema.validate(arguments, schemas[name])
+        if calls or request is required:
+            assert (text, bool(calls)) == ("", True)
+        else:
+            jsonschema.validate(json.loads(text), ANSWER)
+
+
+def test_plain_tools_need_no_grammar():
+    assert Request("added", "hermes", tools=TOOLS[1:]).lark is None
+
+
+@pytest.mark.parametrize("format", ["hermes", "llama3"])
+def test_references_in_parameters_resolve(format):
+    given = tool("go", True, to={"$ref": "#/$defs/Port"})
+    given["function"]["parameters"]["$defs"] = {"Port": PORT}
+    request = Request("added", format, tools=[given], json_schema=ANSWER)
+    assert request.allows(written(format, ("go", {"to": "Cork"})))
+    assert not request.allows(written(format, ("go", {"to": "Lyon"})))
+
+
+def test_an_unsupported_schema_stops_only_a_strict_tool():
+    unique = {"type": "array", "uniqueItems": True}
+    with pytest.raises(ConstraintError, match=r"tool 'sum'.*uniqueItems"):
+        Request("added", "hermes", tools=[tool("sum", True, terms=unique)])
+    request = Request("added", "hermes", "required", [tool("sum", terms=unique)])
+    assert request.allows(written("hermes", ("sum", {"terms": [1, 2]})))
+
+
+def test_many_tools():
+    tools = [tool(f"t{number}", port=PORT) for number in range(128)]
+    request = Request("added", "hermes", "required", tools)
+    assert request.allows(written("hermes", ("t127", {"port": "Cork"}), ("t1", {"port": "Oban"})))
+
+
+def test_no_format_no_enforcement():
+    with pytest.raises(PromptError, match="reply_format="):
+        Request("added", "", "required")
