@@ -125,7 +125,7 @@ def test_json_as_models_write_it_needs_no_correction(named, name):
 @pytest.mark.parametrize("blank", [" ", "\n", "\t", "\n "])
 def test_whitespace_cannot_run_on(smol_text, blank):
     for text in ["_[1]", "[_1]", "[1_]", "[1,_2]", "[1]_"]:
-        assert not smol_text.passes(text.replace("_", blank * 70), json_schema={"type": "array"})
+        assert not smol_text.passes(text.replace("_", blank * 26), json_schema={"type": "array"})
 
 
 def test_only_listed_properties_are_written_unless_the_schema_asks_for_more(smol_text):
