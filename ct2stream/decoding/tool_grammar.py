@@ -11,10 +11,10 @@ from typing import Any
 
 from ct2stream.decoding.schemas import json_expression
 from ct2stream.errors import ConstraintError, PromptError
+from ct2stream.text.dialect import Dialect
 from ct2stream.text.formats import FORMATS
 from ct2stream.text.formats.base import ARGUMENTS, NAME, Format
 from ct2stream.text.parser import END_THINK, THINK
-from ct2stream.text.reply import Dialect
 from ct2stream.text.tools import Toolset
 
 _ANY = "(?s:.*)"
