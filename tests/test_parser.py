@@ -139,8 +139,8 @@ def test_a_broken_call_is_text(arguments):
     assert at_every_split("hermes", f"<tool_call>{body}</tool_call>") == (body, "", [])
 
 
-def test_arguments_too_deep_to_load_are_text():
-    body = f'{{"name": "tide", "arguments": {{"a": {"[" * 20_000}{"]" * 20_000}}}}}'
+def test_arguments_too_deep_to_send_on_are_text():
+    body = f'{{"name": "tide", "arguments": {{"a": {"[" * 500}{"]" * 500}}}}}'
     assert folded(parse("hermes", ["<tool_call>", body])) == (body, "", [])
 
 
@@ -245,7 +245,7 @@ def test_any_jumble_loses_no_word_and_shows_no_marker(format):
         ("a", "\n"),
         ("<think>", "</thin"),
         ('<tool_call>{"name": "note", "arguments": {"a": "', 'x\\"'),
-        ('<tool_call>{"name": "note", "arguments": {"a": ', "["),
+        ('<tool_call>{"name": "note", "arguments": {"a": [', "[1], "),
         ("", '<tool_call>{"name": "'),
         ("", f"<tool_call>{CALL}</tool_call>"),
     ],

@@ -3,14 +3,17 @@
 import functools
 import json
 import random
+from importlib.resources import files
 
 import jsonschema
 import pytest
+from sentencepiece import SentencePieceProcessor
 
 from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import Grammars
 from ct2stream.decoding.tool_grammar import reply_grammar
 from ct2stream.errors import ConstraintError, PromptError
+from ct2stream.text.dialect import Dialect
 from ct2stream.text.tools import check_tools
 from ct2stream.text.vocabulary import Vocabulary
 from tests.dialects import END, KINDS, TEMPLATES, backend, dialect, encode, read, tool
@@ -219,3 +222,28 @@ def test_many_tools():
 def test_no_format_no_enforcement():
     with pytest.raises(PromptError, match="reply_format="):
         Request("added", "", "required")
+
+
+@pytest.mark.parametrize("version", ["240323.model.v3", "241114.model.v7"])
+def test_calls_as_mistrals_own_tokenizer_writes_them(version):
+    """SentencePiece, with control tokens for markers and a dummy space after them."""
+    calls = pytest.importorskip("mistral_common.protocol.instruct.tool_calls")
+    from mistral_common.protocol.instruct.messages import AssistantMessage
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+    path = str(files("mistral_common") / "data" / f"mistral_instruct_tokenizer_{version}")
+    function = calls.FunctionCall(name="tide", arguments='{"port": "Oban"}')
+    message = AssistantMessage(tool_calls=[calls.ToolCall(id="a1b2c3d4e", function=function)] * 2)
+    writer = MistralTokenizer.from_file(path).instruct_tokenizer
+    ids = writer.encode_assistant_message(message, False)
+
+    processor = SentencePieceProcessor(model_file=path)
+    vocabulary, toolset = Vocabulary(processor), check_tools(TOOLS, "required")
+    mistral = Dialect(processor, vocabulary, "mistral")
+    lark = reply_grammar(mistral, toolset, [], None)
+    matcher = Grammars(vocabulary, processor.encode, vocabulary.size).matcher(lark, {ids[-1]})
+    for token in ids:
+        assert matcher.allows(token)
+        matcher.commit(token)
+    reply, texts, _ = read(mistral, ids, toolset=toolset)
+    assert (texts, [(call.name, call.arguments) for call in reply.tool_calls]) == ([], [OBAN] * 2)

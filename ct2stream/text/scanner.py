@@ -13,6 +13,8 @@ T = TypeVar("T")
 Read = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+# Deeper JSON could pass Python's recursion limit wherever it is next copied or rendered.
+_MAX_DEPTH = 100
 _SPACES = re.compile(r"\s*")
 _SCALAR = re.compile(r"[-+.\w]*", re.ASCII)
 _IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
@@ -119,7 +121,7 @@ class Scanner:
         depth, quoted, escaped = 0, False, False
         while True:
             character = yield from self.peek()
-            if not character or not (quoted or character in '"{}[]'):
+            if not character or depth > _MAX_DEPTH or not (quoted or character in '"{}[]'):
                 raise Mismatch
             self._advance(self._at + 1)
             # Models put real line feeds in strings, where a client's JSON parser takes none.
