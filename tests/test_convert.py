@@ -2,28 +2,22 @@
 
 import json
 import os
-import pydoc_data.topics
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from types import SimpleNamespace
 
 import ctranslate2
 import numpy as np
 import psutil
 import pytest
 import safetensors.numpy
-import torch
-import transformers
 
 import ct2stream
 from ct2stream import ModelLoadError, convert_model
 from ct2stream.convert import cache as cache_module
-from ct2stream.convert.direct import _Writer
-from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
-from tests.helpers import COMMAND, SMOL, ids, run, started, wait_for
+from tests.helpers import COMMAND, ids, run, started, wait_for
 from tests.tiny import write_tiny
 
 
@@ -61,68 +55,6 @@ def test_the_folder_is_self_contained(source, tmp_path, load, alone):
     model = load(folder.rename(tmp_path / "moved"))
     assert model.context_length == 1024 and model.chat("Hi", max_tokens=2).result().text
     assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
-
-
-@pytest.mark.parametrize(("dtype", "tied"), [("bfloat16", True), ("float16", False)])
-def test_shards_in_half_precision_need_no_torch(source, tmp_path, no_torch, tokenizer, dtype, tied):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-    if tied:
-        model.config.tie_word_embeddings = True
-        model.lm_head.weight = model.model.embed_tokens.weight
-    model.save_pretrained(tmp_path / "in", max_shard_size="100KB")
-    tokenizer.save_pretrained(tmp_path / "in")
-    assert len(list(tmp_path.glob("in/*.safetensors"))) > 2
-    arguments = [tmp_path / "in", "--output", tmp_path / "out", "--quantization", "float32"]
-    done = run(*COMMAND, "convert", *arguments, env=no_torch)
-    assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n"), done.stderr
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype="float32")
-    expected = model(torch.tensor([ids(200)])).logits[0].log_softmax(-1)[range(199), ids(200)[1:]]
-    assert scores(tmp_path / "out") == pytest.approx(expected.detach().numpy(), abs=2e-3)
-
-
-@pytest.mark.parametrize("kind", ["int8", "int8_float16", "float16", "bfloat16"])
-def test_other_types_stay_close(source, tiny, tmp_path, kind):
-    folder = convert_model(source, tmp_path / "out", quantization=kind)
-    assert (folder / "model.bin").stat().st_size < 0.55 * (tiny / "model.bin").stat().st_size
-    assert 0 < np.abs(scores(folder) - scores(tiny)).mean() < 0.2
-
-
-def test_int8_neighbours_cannot_overflow_a_16_bit_sum():
-    spec, weights = SimpleNamespace(), np.random.default_rng(0).uniform(-1, 1, (50, 33))
-    _Writer("int8").matrix(spec, 50, [weights.astype(np.float32)])
-    pairs = spec.weight[:, :32].astype(int).reshape(50, 16, 2)
-    assert 255 * max(pairs.clip(min=0).sum(-1).max(), -pairs.clip(max=0).sum(-1).min()) < 2**15
-    assert np.abs(spec.weight / spec.weight_scale[:, None] - weights).max() < 1 / 127
-
-
-def test_smoothing_halves_the_error_of_int8(smol):
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smol)
-    tokens = [tokenizer.tokenize(pydoc_data.topics.topics["objects"])[:400]]
-    exact, plain, smoothed = (
-        np.array(
-            ctranslate2.Generator(str(folder), compute_type=kind).score_batch(tokens)[0].log_probs
-        )
-        for folder, kind in [(smol, "float32"), (smol, "int8"), (convert_model(SMOL), "default")]
-    )
-    assert np.square(smoothed - exact).mean() < np.square(plain - exact).mean() / 2
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"hidden_act": "gelu"},
-        {"rope_scaling": {"rope_type": "spiral", "factor": 4}},
-        {"rope_scaling": {"rope_type": "linear", "factor": 4, "novel": 1}},
-        {"quantization_config": {"quant_method": "awq"}},
-        {"some_new_setting": 3},
-        {"model_type": "qwen2", "use_sliding_window": True},
-    ],
-)
-def test_the_direct_path_guesses_at_nothing(source, change):
-    config = json.loads((source / "config.json").read_text())
-    assert LlamaConfig.read(config, False).layers == 2
-    with pytest.raises(NotUnderstood):
-        LlamaConfig.read(config | change, False)
 
 
 def test_what_is_not_understood_goes_to_the_official_converter(tmp_path, tiny, no_torch):

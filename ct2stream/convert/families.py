@@ -9,7 +9,7 @@ from ct2stream.errors import ModelLoadError
 DECODERS = (
     "bloom codegen falcon gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified "
     "gemma4_unified_text gpt2 gpt_bigcode gpt_neox gptj llama mistral opt phi phi3 qwen2 qwen3 "
-    "granite granitemoehybrid"
+    "granite granitemoehybrid smollm3"
 ).split()
 ENCODER_DECODERS = "bart m2m_100 marian mbart mt5 pegasus t5 t5gemma t5gemma2 umt5".split()
 # The official converter knows these only as their authors' own code defines them.

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 import ct2stream
-from ct2stream.convert import families, hub
+from ct2stream.convert import direct, families, hub
 from ct2stream.convert.files import (
     MANIFEST,
     SMALL_FILES,
@@ -28,11 +28,9 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
-from ct2stream.convert.llama_config import LlamaConfig, NotUnderstood
 from ct2stream.convert.manifest import write_manifest
 from ct2stream.convert.staging import link_or_copy, write_error
-from ct2stream.convert.tensors import Tensors
-from ct2stream.convert.tokenizer import has_tokenizer, open_tokenizer
+from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -120,33 +118,31 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
         raise ModelLoadError(
             f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained."
         )
-    direct: LlamaConfig | None = None
+    plan: direct.Plan | None = None
     try:
-        direct = LlamaConfig.read(config, source.trust_remote_code)
-    except NotUnderstood as reason:
+        plan = direct.plan(config, source.trust_remote_code)
+    except direct.NotUnderstood as reason:
         _require_torch(source, reason)
     if remote:
         hub.fetch_weights(source, folder, hub.CHECKPOINTS)
-    tensors = Tensors(folder)
-    if direct is not None:
-        try:
-            direct.check_tensors(tensors.shapes)
-        except NotUnderstood as reason:
-            _require_torch(source, reason)
-            direct = None
+    try:
+        checkpoint = direct.Checkpoint(folder)
+        if plan:
+            plan.check(checkpoint)
+    except direct.NotUnderstood as reason:
+        _require_torch(source, reason)
+        plan = None
 
     quantization = source.quantization or "int8"
     if source.progress:
         print(f"Converting {source.name} to {quantization}...", file=sys.stderr)
-    if direct is not None:
+    if plan:
         sys.modules["torch"] = None  # type: ignore[assignment]  # others would import it for nothing
-        from ct2stream.convert.direct import convert_directly
-
         sys.setswitchinterval(1e-4)  # or the import of transformers would starve NumPy of the GIL
         loading = ThreadPoolExecutor(1).submit(open_tokenizer, folder, source.trust_remote_code)
-        convert_directly(direct, tensors, loading, output, quantization, source.progress)
+        direct.write(plan, checkpoint, loading, output, quantization, source.progress)
         tokenizer = loading.result()
-        context_length: int | None = direct.context_length
+        context_length = plan.context_length or declared_context(tokenizer)
     else:
         from ct2stream.convert.official import convert_officially
 
@@ -161,11 +157,11 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
         "quantization": quantization,
         "context_length": context_length,
         "family": family,
-        "converter": "official" if direct is None else "direct",
+        "converter": "direct" if plan else "official",
     }
 
 
-def _require_torch(source: Source, reason: NotUnderstood) -> None:
+def _require_torch(source: Source, reason: direct.NotUnderstood) -> None:
     with suppress(ValueError):
         if importlib.util.find_spec("torch") is not None:
             return

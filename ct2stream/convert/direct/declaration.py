@@ -1,0 +1,136 @@
+"""The terms in which a family declares a model. Nothing is read until the writer asks."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+import numpy as np
+
+from ct2stream.convert.direct.checkpoint import Array, Checkpoint
+from ct2stream.convert.direct.config import NotUnderstood
+from ct2stream.convert.direct.rope import Rope
+
+_VALUES_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Weight:
+    """A tensor of the checkpoint, and what to do to it."""
+
+    names: tuple[str, ...]  # the first that the checkpoint has is read
+    shape: tuple[int, ...]  # as it is stored
+    default: Array | None = None  # for a checkpoint that has none of them
+    transposed: bool = False
+    rows: slice = field(default_factory=lambda: slice(None))
+    factor: float | Array = 1.0
+    offset: float | Array = 0.0
+
+    def times(self, factor: float | Array) -> "Weight":
+        return replace(self, factor=self.factor * factor, offset=self.offset * factor)
+
+    def plus(self, offset: float | Array) -> "Weight":
+        return replace(self, offset=self.offset + offset)
+
+    def split(self, *counts: int) -> list["Weight"]:
+        """Into parts with these numbers of rows."""
+        ends = zip(counts, accumulate(counts), strict=True)
+        return [replace(self, rows=slice(end - count, end)) for count, end in ends]
+
+    def view(self, checkpoint: Checkpoint) -> np.ndarray:
+        name = checkpoint.find(self.names)
+        stored = checkpoint.view(name) if name else np.asarray(self.default)
+        return (stored.T if self.transposed else stored)[self.rows]
+
+    def read(self, checkpoint: Checkpoint, rows: slice | list[int] = slice(None)) -> Array:
+        """A copy in float32, which the caller may change."""
+        values = checkpoint.to_float(self.view(checkpoint)[rows])
+        if np.any(self.factor != 1):
+            values *= self.factor
+        if np.any(self.offset):
+            values += self.offset
+        return values
+
+    def blocks(self, checkpoint: Checkpoint) -> Iterator[Array]:
+        """A large matrix, some rows at a time."""
+        count, width = self.view(checkpoint).shape
+        step = max(1, _VALUES_AT_ONCE // width)
+        return (self.read(checkpoint, slice(i, i + step)) for i in range(0, count, step))
+
+
+def weight(names: str, *shape: int, default: Array | None = None) -> Weight:
+    """`names` has spaces between the names that a tied tensor may be stored under."""
+    return Weight(tuple(names.split()), shape, default)
+
+
+def module(role: str, name: str, *shape: int, bias: bool = False) -> dict[str, Weight]:
+    """The tensors of a linear layer, whose shape is outputs by inputs, or of a norm."""
+    tensors = {role: weight(f"{name}.weight", *shape)}
+    if bias:
+        tensors[f"{role}_bias"] = weight(f"{name}.bias", shape[0])
+    return tensors
+
+
+@dataclass(slots=True)
+class Layer:
+    """Its tensors go by role: the writer lists the roles. A norm with no bias is an RMS norm."""
+
+    tensors: dict[str, Weight]
+    attention_scale: float
+    rope: Rope | None = None
+    window: int | None = None
+    softcap: float | None = None
+
+
+@dataclass(slots=True)
+class Stack:
+    """An encoder or a decoder. Its own tensors are embeddings, positions, norm and output."""
+
+    tensors: dict[str, Weight]
+    layers: list[Layer]
+    heads: int
+    kv_heads: int
+    head_size: int
+    activation: str
+    embedding_scale: float = 1.0
+    pre_norm: bool = True
+    max_distance: int | None = None  # of relative positions
+    softcap: float | None = None  # of the logits
+
+
+@dataclass(slots=True)
+class Plan:
+    decoder: Stack
+    epsilon: float
+    positions: int | None  # the length that the model states
+    encoder: Stack | None = None
+    start_id: int | None = None  # the token from which an encoder-decoder's reply starts
+    unused: str = r".*\.inv_freq"  # a pattern of the tensors that play no part
+
+    @property
+    def context_limit(self) -> int | None:
+        """The length past which the result would no longer be the model."""
+        limits = [layer.rope.limit for layer in self.decoder.layers if layer.rope]
+        if table := self.decoder.tensors.get("positions"):
+            limits.append(table.shape[0])
+        return min(filter(None, limits), default=None)
+
+    @property
+    def context_length(self) -> int | None:
+        return min(filter(None, (self.positions, self.context_limit)), default=None)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """The checkpoint must hold exactly what the configuration calls for."""
+        stacks = [stack for stack in (self.encoder, self.decoder) if stack]
+        parts = [s.tensors for s in stacks] + [layer.tensors for s in stacks for layer in s.layers]
+        unexpected = set(checkpoint.shapes)
+        for tensor in (tensor for part in parts for tensor in part.values()):
+            name = checkpoint.find(tensor.names)
+            if name is None and tensor.default is None:
+                raise NotUnderstood(f"it has no tensor {tensor.names[0]}")
+            if name and checkpoint.shapes[name] != tensor.shape:
+                raise NotUnderstood(f"its tensor {name} is not as its configuration says")
+            unexpected -= set(tensor.names)
+        for name in sorted(unexpected):
+            if not re.fullmatch(self.unused, name):
+                raise NotUnderstood(f"its configuration has no place for its tensor {name}")

@@ -1,0 +1,84 @@
+"""Marian (Opus-MT), and M2M100 with NLLB: the original transformer, in BART's tensor names."""
+
+import numpy as np
+
+from ct2stream.convert.direct.checkpoint import Array
+from ct2stream.convert.direct.config import Config
+from ct2stream.convert.direct.declaration import Layer, Plan, Stack, module, weight
+
+_TIED = "shared.weight decoder.embed_tokens.weight encoder.embed_tokens.weight lm_head.weight"
+_NEVER = -1e4  # as a logit, and within float16
+
+
+def _sinusoids(first: int, count: int, width: int, steps: int) -> Array:
+    """The frequencies fall to 1/10,000 over this many steps."""
+    angles = np.outer(np.arange(first, first + count), 1e4 ** -(np.arange(width // 2) / steps))
+    return np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
+
+
+def _stack(config: Config, side: str, positions: Array, pre_norm: bool) -> Stack:
+    width, inner = config.size("d_model"), config.size(f"{side}_ffn_dim")
+    heads = config.size(f"{side}_attention_heads")
+    attentions = [("attention", "", "self_attn"), ("cross", "cross_", "encoder_attn")]
+
+    def layer(at: str) -> Layer:
+        tensors = module("mlp_norm", f"{at}.final_layer_norm", width, bias=True)
+        tensors |= module("up", f"{at}.fc1", inner, width, bias=True)
+        tensors |= module("down", f"{at}.fc2", width, inner, bias=True)
+        for norm, prefix, name in attentions if side == "decoder" else attentions[:1]:
+            tensors |= module(f"{norm}_norm", f"{at}.{name}_layer_norm", width, bias=True)
+            for role, part in zip("qkvo", ("q", "k", "v", "out"), strict=True):
+                tensors |= module(
+                    prefix + role, f"{at}.{name}.{part}_proj", width, width, bias=True
+                )
+        return Layer(tensors, (width // heads) ** -0.5)
+
+    table = (config.size("vocab_size"), width)
+    tied = _TIED if config.get("tie_word_embeddings", True) else ""
+    tensors = {
+        "embeddings": weight(f"{side}.embed_tokens.weight {tied}", *table),
+        "positions": weight(f"{side}.embed_positions.weight", *positions.shape, default=positions),
+    }
+    if pre_norm:
+        tensors |= module("norm", f"{side}.layer_norm", width, bias=True)
+    if side == "decoder":
+        tensors["output"] = weight(f"lm_head.weight {tied}", *table)
+    layers = [layer(f"{side}.layers.{i}") for i in range(config.size(f"{side}_layers"))]
+    activation = config.activation("activation_function", "relu" if pre_norm else "gelu")
+    scale = width**0.5 if config.get("scale_embedding", pre_norm) else 1.0
+    return Stack(tensors, layers, heads, heads, width // heads, activation, scale, pre_norm)
+
+
+def _plan(config: Config, positions: Array, pre_norm: bool) -> Plan:
+    config.require(is_encoder_decoder=True)
+    config.ignore("num_hidden_layers")
+    encoder, decoder = (
+        _stack(config, side, positions, pre_norm) for side in ("encoder", "decoder")
+    )
+    start = config.get("decoder_start_token_id")
+    unused = r"shared\.weight|.*\.embed_positions\.weights"
+    return Plan(decoder, 1e-5, len(positions), encoder, start, unused)
+
+
+def marian(config: Config) -> Plan:
+    size, width = config.size("vocab_size"), config.size("d_model")
+    config.defaults(pad_token_id=size - 1, decoder_start_token_id=size - 1)
+    config.require(share_encoder_decoder_embeddings=True, decoder_vocab_size=size)
+    # Left from when these were stored as BART models.
+    config.require(normalize_before=False, normalize_embedding=False, add_final_layer_norm=False)
+    config.require(static_position_embeddings=True, do_blenderbot_90_layernorm=False)
+    config.ignore("add_bias_logits|extra_pos_embeddings|force_bos_token_to_be_generated")
+    positions = _sinusoids(0, config.size("max_position_embeddings", 1024), width, width // 2)
+    plan = _plan(config, positions, pre_norm=False)
+    # The padding token is no part of the trained model, and transformers bans it in generating.
+    ban = np.where(np.arange(size) == config.get("pad_token_id"), _NEVER, 0)
+    bias = weight("final_logits_bias", 1, size, default=np.zeros((1, size), np.float32))
+    plan.decoder.tensors["output_bias"] = bias.plus(ban)
+    return plan
+
+
+def m2m100(config: Config) -> Plan:
+    config.defaults(decoder_start_token_id=2)
+    count, width = config.size("max_position_embeddings", 1024), config.size("d_model")
+    positions = _sinusoids(config.get("pad_token_id", 1) + 1, count, width, width // 2 - 1)
+    return _plan(config, positions, pre_norm=True)

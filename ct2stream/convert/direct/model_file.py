@@ -1,0 +1,98 @@
+"""The engine's model.bin, written a variable at a time, each in its final type.
+
+`ctranslate2.specs` writes the same format, but only from a whole model in memory.
+"""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ct2stream.convert.direct.checkpoint import Array
+from ct2stream.errors import ModelLoadError
+
+_VERSION = 6
+_REVISIONS = {"TransformerSpec": 7, "TransformerDecoderSpec": 8}
+_TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
+
+
+def _string(text: str) -> bytes:
+    return struct.pack(f"<H{len(text) + 1}s", len(text) + 1, text.encode())
+
+
+def _row_peaks(matrix: Array) -> Array:
+    largest: Array = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
+    return largest
+
+
+class ModelFile:
+    def __init__(self, file: BinaryIO, spec: str, quantization: str) -> None:
+        self.int8 = quantization.startswith("int8")
+        self._float = "float32" if quantization == "int8" else quantization.removeprefix("int8_")
+        if self._float == "bfloat16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the type)
+        self._file, self._count = file, 0
+        self._aliases: list[bytes] = []
+        file.write(struct.pack("<I", _VERSION) + _string(spec))
+        file.write(struct.pack("<II", _REVISIONS[spec], 0))
+        self._count_at = file.tell() - 4
+
+    def _begin(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        if size >= 2**32:
+            raise ModelLoadError(
+                f"In {dtype}, {name} takes {size / 2**30:.1f} GiB, and CTranslate2's format ends "
+                "at 4 GiB a tensor. Convert it to a smaller type, such as int8."
+            )
+        layout = f"<B{len(shape)}IBI"
+        self._file.write(_string(name))
+        self._file.write(struct.pack(layout, len(shape), *shape, _TYPES.index(dtype.name), size))
+        self._count += 1
+
+    def _cast(self, values: Array) -> Any:
+        cast = values.astype(self._float, copy=False)
+        if not np.isfinite(cast).all():
+            raise ModelLoadError(
+                f"Some weights are not finite in {self._float}. If the checkpoint is sound, "
+                "convert it to float32, bfloat16 or int8."
+            )
+        return cast
+
+    def exact(self, name: str, value: Any) -> None:
+        """A NumPy scalar or array, in the type that it has."""
+        self._begin(name, value.shape, value.dtype)
+        self._file.write(value.tobytes())
+
+    def floats(self, name: str, values: Array) -> None:
+        self.exact(name, self._cast(values))
+
+    def matrix(self, scope: str, rows: int, blocks: Iterable[Array], table: bool = False) -> None:
+        """Store blocks of rows, which it may overwrite. A table is looked up, not multiplied."""
+        scales = []
+        for index, block in enumerate(blocks):
+            if self.int8:
+                largest = _row_peaks(block)
+                if not table:
+                    # An x86 without VNNI multiplies two neighbours by up to 255 and adds them in
+                    # 16 bits, which clips unless their sum, too, is within 8 bits.
+                    largest = np.maximum(largest, _row_peaks(block[:, :-1:2] + block[:, 1::2]))
+                self._cast(largest)
+                scales.append(127 / np.where(largest > 1e-30, largest, 127))
+                block *= scales[-1][:, None]
+            stored = np.rint(block, out=block).astype(np.int8) if self.int8 else self._cast(block)
+            if not index:
+                self._begin(f"{scope}/weight", (rows, block.shape[1]), stored.dtype)
+            self._file.write(stored.view(np.uint8).data)
+        if self.int8:
+            self.exact(f"{scope}/weight_scale", np.concatenate(scales))
+
+    def share(self, scope: str, earlier: str) -> None:
+        """Use a matrix that is stored already. The engine looks for its scales by itself."""
+        self._aliases.append(_string(f"{scope}/weight") + _string(f"{earlier}/weight"))
+
+    def finish(self) -> None:
+        self._file.write(struct.pack("<I", len(self._aliases)) + b"".join(self._aliases))
+        self._file.seek(self._count_at)
+        self._file.write(struct.pack("<I", self._count))

@@ -1,0 +1,116 @@
+"""Rotary position embeddings, in the terms that the engine has for them.
+
+It knows the linear and Llama 3 scalings by name. The others come down to a divisor for each
+frequency and a gain on the attention scores, and it takes both.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ct2stream.convert.direct.config import Config, NotUnderstood
+
+_ORIGINAL = "original_max_position_embeddings"
+_LINEAR, _DIVIDED, _LLAMA3 = map(np.int8, range(3))
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    size: int  # how many of a head's channels turn
+    theta: float
+    divisors: Any = 1.0  # of the frequencies: one for all, or one for each
+    scaling: dict[str, Any] = field(default_factory=dict)  # the engine's variables for that
+    gain: float = 1.0  # on both the queries and the keys
+    limit: int | None = None  # how far it is exact
+
+    @classmethod
+    def linear(cls, size: int, theta: float, factor: float) -> "Rope":
+        scaling = {"rotary_scaling_type": _LINEAR, "rotary_scaling_factor": np.float32(factor)}
+        return cls(size, theta, factor, scaling)
+
+    @classmethod
+    def divided(
+        cls, size: int, theta: float, divisors: Any, gain: float, limit: int | None = None
+    ) -> "Rope":
+        if np.shape(divisors) != (size // 2,):
+            raise NotUnderstood("its RoPE scaling does not fit its heads")
+        divisors = np.array(divisors, np.float32)
+        # The same for any length, as the engine never goes back once it has switched.
+        scaling = {f"rotary_scaling_{length}_factor": divisors for length in ("short", "long")}
+        return cls(size, theta, divisors, {"rotary_scaling_type": _DIVIDED, **scaling}, gain, limit)
+
+    def variables(self) -> dict[str, Any]:
+        return {
+            "rotary_dim": np.int32(self.size),
+            "rotary_interleave": np.int8(False),
+            "rotary_base": np.float32(self.theta),
+            **self.scaling,
+        }
+
+
+def rope_settings(config: Config) -> Config:
+    """They go by either of two names, and older models have some of them at the top level."""
+    newer = config.section("rope_parameters")
+    settings = config.section("rope_scaling") if config.get("rope_scaling") else newer
+    settings.defaults(
+        rope_theta=config.number("rope_theta", 10_000),
+        partial_rotary_factor=config.get("partial_rotary_factor"),
+    )
+    return settings
+
+
+def read_rope(config: Config, settings: Config, size: int, kind: str | None = None) -> Rope:
+    """`kind` overrides the name that the settings give."""
+    named = settings.get("rope_type", settings.get("type", "default"))
+    theta, positions = settings.number("rope_theta"), config.size("max_position_embeddings")
+
+    def original() -> int:
+        return config.size(_ORIGINAL, settings.size(_ORIGINAL, positions))
+
+    match kind or named:
+        case "default":
+            rope = Rope(size, theta)
+        case "linear":
+            rope = Rope.linear(size, theta, settings.number("factor"))
+        case "dynamic":  # it changes nothing within the stated length
+            settings.ignore("factor")
+            rope = Rope(size, theta, limit=positions)
+        case "llama3":  # no divisors: over the calibration text, they would change nothing
+            scaling = {
+                "rotary_scaling_type": _LLAMA3,
+                "rotary_scaling_factor": np.float32(settings.number("factor")),
+                "rotary_low_freq_factor": np.float32(settings.number("low_freq_factor")),
+                "rotary_high_freq_factor": np.float32(settings.number("high_freq_factor")),
+                _ORIGINAL: np.int32(original()),
+            }
+            rope = Rope(size, theta, scaling=scaling)
+        case "yarn":
+            growth = math.log(max(1, settings.number("factor")))
+            gain = settings.number("attention_factor", 1 + growth / 10)
+            rope = Rope.divided(size, theta, _yarn(settings, theta, original(), size), gain)
+        case "longrope":
+            # Past its original length every position turns to other divisors, even those that are
+            # cached. The engine cannot follow, so the context ends there.
+            settings.ignore("long_factor")
+            growth = math.log(max(1, settings.number("factor", positions / original())))
+            gain = settings.number("attention_factor", (1 + growth / math.log(original())) ** 0.5)
+            rope = Rope.divided(size, theta, settings.get("short_factor"), gain, original())
+        case _:
+            raise NotUnderstood(f"its RoPE scaling is {named}")
+    settings.check_all_read()
+    return rope
+
+
+def _yarn(settings: Config, theta: float, original: int, size: int) -> Any:
+    """Fast frequencies stay, slow ones are divided by the factor, and those between are blended."""
+
+    def place(turns: float) -> float:
+        """Of the frequency that turns this many times in the original length."""
+        return size / 2 * math.log(original / (2 * math.pi * turns), theta)
+
+    first = max(0, math.floor(place(settings.number("beta_fast", 32))))
+    last = min(size - 1, math.ceil(place(settings.number("beta_slow", 1))))
+    slowed = np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
+    return 1 / (1 - slowed + slowed / settings.number("factor"))

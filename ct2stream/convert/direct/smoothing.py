@@ -1,0 +1,168 @@
+"""Evening out activations, so that they survive int8.
+
+The engine rounds each token's activations to 8 bits with one scale, so a few huge channels leave
+the rest with almost no levels. Dividing such a channel by s, in the norm or projection that makes
+it, and multiplying the next weights' column by s, leaves the function as it was. The idea is
+SmoothQuant's (Xiao et al., 2022). The sizes of the channels come from running a short text
+through each layer as it is converted.
+"""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from ct2stream.convert.direct.checkpoint import Array
+from ct2stream.convert.direct.declaration import Layer, Stack
+from ct2stream.convert.direct.rope import Rope
+
+Tensors = dict[str, Array]
+
+# Running it is most of a conversion's time, so it is short, and as mixed as it can be.
+CALIBRATION_TEXT = """\
+The ferry left at 6:45. "Did you bring the map?" Ines asked, and her brother shook his head.
+
+Enzymes lower the activation energy of a reaction, which is why its rate depends on them.
+
+def median(values):
+    return sorted(values)[len(values) // 2]
+
+How can I keep bread fresh?
+1. **Freeze** it in slices.
+
+Prices rose, the bank said on Tuesday. La ville est calme. \u4eca\u5929\u5f88\u597d\u3002"""
+
+_STRENGTH = 0.5
+_LIMIT = 64  # keeps scaled weights within reach of float16
+
+
+def _scales(activations: Array, weights: Array) -> Array:
+    """From the size of each channel's activations, and of the weights that read it."""
+    # A channel that the short text left quiet may be loud in another.
+    activations = np.maximum(activations, np.median(activations) / 2 + 1e-12)
+    weights = np.maximum(weights, np.median(weights) / 8 + 1e-12)
+    scales = activations**_STRENGTH / weights ** (1 - _STRENGTH)
+    clipped: Array = np.clip(scales / np.median(scales), 1 / _LIMIT, _LIMIT).astype(np.float32)
+    return clipped
+
+
+def _sizes(*matrices: Array) -> Array:
+    """The 4-norm of each column: led by its large values, yet steadier than the single largest."""
+    squares = (m * m for m in matrices)
+    norms: Array = np.sum([np.einsum("ij,ij->j", s, s) for s in squares], axis=0) ** 0.25
+    return norms
+
+
+def _linear(tensors: Tensors, role: str, x: Array) -> Array:
+    y: Array = x @ tensors[role].T + tensors.get(f"{role}_bias", 0)
+    return y
+
+
+def _activate(name: str, x: Array) -> Array:
+    """Each GELU is taken as x times a sigmoid, which is near enough to find sizes."""
+    if name == "relu":
+        return np.maximum(x, 0)
+    y: Array = x * (0.5 + 0.5 * np.tanh(x * (0.851 if name.startswith("gelu") else 0.5)))
+    return y
+
+
+def _rotate(rope: Rope, x: Array) -> Array:
+    frequencies = rope.theta ** -(np.arange(0, rope.size, 2) / rope.size) / rope.divisors
+    angles = np.outer(np.arange(x.shape[1]), frequencies).astype(np.float32)
+    cos, sin = np.cos(angles), np.sin(angles)
+    a, b, rest = np.split(x, [rope.size // 2, rope.size], axis=-1)
+    turned: Array = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
+    return turned * rope.gain
+
+
+def _divide(tensors: Tensors, role: str, scales: Array) -> None:
+    """Scale down what a norm or a linear layer puts out."""
+    tensors[role] /= scales if tensors[role].ndim == 1 else scales[:, None]
+    if f"{role}_bias" in tensors:
+        tensors[f"{role}_bias"] /= scales
+
+
+def _centre(tensors: Tensors, norm: str, x: Array) -> Array | None:
+    """Take each channel's mean out of `x`, and out of its norm, if that has a bias to hold it."""
+    if f"{norm}_bias" not in tensors:
+        return None
+    mean: Array = x[1:].mean(0)  # the first token is unlike any other
+    x -= mean
+    tensors[f"{norm}_bias"] -= mean
+    return mean
+
+
+class Smoother:
+    """Carries the calibration text through a pre-norm decoder, one layer at a time."""
+
+    def __init__(self, stack: Stack, epsilon: float, embedded: Array) -> None:
+        self._stack, self._epsilon, self._hidden = stack, epsilon, embedded
+        self._mask = np.triu(np.full((len(embedded),) * 2, -np.inf, np.float32), 1)
+
+    def _norm(self, tensors: Tensors, role: str, x: Array) -> Array:
+        if role not in tensors:
+            return x
+        if f"{role}_bias" in tensors:
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self._epsilon)
+        normed: Array = x * tensors[role] + tensors.get(f"{role}_bias", 0)
+        return normed
+
+    def _attend(self, layer: Layer, tensors: Tensors, x: Array) -> Array:
+        """No real window is as short as the text."""
+        shape = (len(x), -1, self._stack.head_size)
+        q, k, v = (_linear(tensors, role, x).reshape(shape).transpose(1, 0, 2) for role in "qkv")
+        q, k = self._norm(tensors, "q_norm", q), self._norm(tensors, "k_norm", k)
+        if layer.rope:
+            q, k = _rotate(layer.rope, q), _rotate(layer.rope, k)
+        q = q.reshape(len(k), -1, *k.shape[1:]) * layer.attention_scale
+        scores = q @ k[:, None].swapaxes(-1, -2)
+        if layer.softcap:
+            scores = np.tanh(scores / layer.softcap) * layer.softcap
+        scores += self._mask
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed = weights @ v[:, None] / weights.sum(-1, keepdims=True)
+        merged: Array = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)
+        return merged
+
+    def smooth(self, layer: Layer, tensors: Tensors) -> None:
+        """Run the layer, then rescale its tensors in place."""
+        stack, gated = self._stack, "gate" in tensors
+        before_attention = self._norm(tensors, "attention_norm", self._hidden)
+        attended = self._attend(layer, tensors, before_attention)
+        self._hidden += self._norm(tensors, "after_attention_norm", _linear(tensors, "o", attended))
+        before_mlp = self._norm(tensors, "mlp_norm", self._hidden)
+        inner = _activate(stack.activation, _linear(tensors, "gate" if gated else "up", before_mlp))
+        if gated:
+            inner *= _linear(tensors, "up", before_mlp)
+        self._hidden += self._norm(tensors, "after_mlp_norm", _linear(tensors, "down", inner))
+
+        for norm, x, roles in (
+            ("attention_norm", before_attention, ("q", "k", "v")),
+            ("mlp_norm", before_mlp, ("gate", "up") if gated else ("up",)),
+        ):
+            if (mean := _centre(tensors, norm, x)) is not None:
+                tensors |= {f"{role}_bias": _linear(tensors, role, mean) for role in roles}
+            scales = _scales(_sizes(x), _sizes(*(tensors[role] for role in roles)))
+            _divide(tensors, norm, scales)
+            for role in roles:
+                tensors[role] *= scales
+        # Heads that share their values must share their scales.
+        shape = (stack.kv_heads, -1, stack.head_size)
+        by_head = (_sizes(m).reshape(shape) for m in (attended, tensors["o"]))
+        shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
+        tensors["o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
+        _divide(tensors, "v", shared.ravel())
+        if gated:  # a scale cannot pass through the activation itself
+            scales = _scales(_sizes(inner), _sizes(tensors["down"]))
+            tensors["down"] *= scales
+            _divide(tensors, "up", scales)
+
+    def smooth_output(self, tensors: Tensors, blocks: Callable[[], Iterable[Array]]) -> Array:
+        """After the last layer: rescale the last norm, and give the output matrix's scales."""
+        x = self._norm(tensors, "norm", self._hidden)
+        if (mean := _centre(tensors, "norm", x)) is not None:
+            moved = np.concatenate([block @ mean for block in blocks()])
+            tensors["output_bias"] = moved + tensors.get("output_bias", 0)
+        scales = _scales(_sizes(x), _sizes(np.stack([_sizes(block) for block in blocks()])))
+        _divide(tensors, "norm", scales)
+        return scales

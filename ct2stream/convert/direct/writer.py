@@ -1,0 +1,223 @@
+"""Carrying out a plan. Each layer is read, smoothed and written in turn, so few are in memory."""
+
+import importlib.metadata
+import json
+import math
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+from ct2stream.convert.direct.checkpoint import Checkpoint
+from ct2stream.convert.direct.config import ACTIVATIONS
+from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight
+from ct2stream.convert.direct.model_file import ModelFile
+from ct2stream.convert.direct.rope import Rope
+from ct2stream.convert.direct.smoothing import CALIBRATION_TEXT, Smoother, Tensors
+from ct2stream.convert.files import WEIGHTS, write_json
+from ct2stream.host import usable_cores
+from ct2stream.text.vocabulary import Vocabulary
+
+_CALIBRATION_TOKENS = 256
+# The roles of a layer's tensors, and the engine's names for them. Each may have a ROLE_bias too.
+# Without a gate, the activation follows "up". There is one more role, T5's "relative_positions".
+_LINEARS = {
+    ("q", "k", "v"): "self_attention/linear_0",
+    ("o",): "self_attention/linear_1",
+    ("cross_q",): "attention/linear_0",
+    ("cross_k", "cross_v"): "attention/linear_1",
+    ("cross_o",): "attention/linear_2",
+    ("up",): "ffn/linear_0",
+    ("down",): "ffn/linear_1",
+}
+_GATED = _LINEARS | {("gate",): "ffn/linear_0", ("up",): "ffn/linear_0_noact"}
+_NORMS = {
+    "attention_norm": "self_attention/layer_norm",
+    "q_norm": "self_attention/q_norm",
+    "k_norm": "self_attention/k_norm",
+    "cross_norm": "attention/layer_norm",
+    "mlp_norm": "ffn/layer_norm",
+}
+_SANDWICHED = _NORMS | {
+    "attention_norm": "input_layer_norm",
+    "after_attention_norm": "post_attention_layer_norm",
+    "mlp_norm": "pre_feedforward_layer_norm",
+    "after_mlp_norm": "post_feedforward_layer_norm",
+}
+
+
+def _attention_variables(stack: Stack, layer: Layer) -> dict[str, Any]:
+    rope = layer.rope
+    placed = rope or stack.max_distance or "positions" in stack.tensors
+    if layer is stack.layers[0] and not placed:
+        # The engine would add sinusoids to the embeddings. So give it RoPE that never turns.
+        rope = Rope.linear(stack.head_size, 10_000, math.inf)
+    found = rope.variables() if rope else {}
+    found["queries_scale"] = np.float32(layer.attention_scale * (rope.gain**2 if rope else 1))
+    found["head_dim"] = np.int32(stack.head_size)
+    if stack.kv_heads != stack.heads:
+        found["num_heads_kv"] = np.int32(stack.kv_heads)
+    if layer.window:  # without the flag, the engine's window is right only while decoding
+        found |= {"sliding_window": np.int32(layer.window), "absolute_window": np.int8(True)}
+    if layer.softcap:
+        found["attn_logit_softcapping"] = np.float32(layer.softcap)
+    if stack.max_distance:
+        found["relative_attention_max_distance"] = np.int32(stack.max_distance)
+    return found
+
+
+class _Writer:
+    def __init__(self, file: ModelFile, checkpoint: Checkpoint, advance: Callable[[], Any]) -> None:
+        self._file, self._checkpoint, self._advance = file, checkpoint, advance
+        self._tables: dict[str, Weight] = {}
+
+    def stack(self, scope: str, stack: Stack, smoother: Smoother | None = None) -> None:
+        file = self._file
+        file.exact(f"{scope}/num_heads", np.int16(stack.heads))
+        file.exact(f"{scope}/pre_norm", np.int8(stack.pre_norm))
+        file.exact(f"{scope}/activation", np.int8(ACTIVATIONS[stack.activation]))
+        file.exact(f"{scope}/scale_embeddings", np.float32(stack.embedding_scale))
+        if stack.softcap:
+            file.exact(f"{scope}/final_logit_softcapping", np.float32(stack.softcap))
+        if scope == "encoder":
+            file.exact("encoder/embeddings_merge", np.int8(0))
+        self._layers(scope, stack, smoother)
+
+        large = {role: w for role, w in stack.tensors.items() if role in ("embeddings", "output")}
+        small = self._read({role: w for role, w in stack.tensors.items() if role not in large})
+        if smoother:
+            scales = smoother.smooth_output(small, lambda: large["output"].blocks(self._checkpoint))
+            large["output"] = large["output"].times(scales)
+        if "output" in large:  # first, so that a table which is shared suits multiplying
+            self._table(f"{scope}/projection", large["output"], looked_up=False)
+        name = "encoder/embeddings_0" if scope == "encoder" else "decoder/embeddings"
+        self._table(name, large["embeddings"], looked_up=True)
+        if "output_bias" in small:
+            file.floats(f"{scope}/projection/bias", small["output_bias"].ravel())
+        if "positions" in small:
+            file.floats(f"{scope}/position_encodings/encodings", small["positions"])
+        self._norm(f"{scope}/layer_norm", small, "norm")
+
+    def _read(self, weights: dict[str, Weight]) -> Tensors:
+        return {role: weight.read(self._checkpoint) for role, weight in weights.items()}
+
+    def _table(self, scope: str, table: Weight, looked_up: bool) -> None:
+        """A matrix with a row for each token. Tied ones are stored once."""
+        for earlier, other in self._tables.items():
+            pairs = zip(table.blocks(self._checkpoint), other.blocks(self._checkpoint), strict=True)
+            if all(np.array_equal(*pair) for pair in pairs):
+                return self._file.share(scope, earlier)
+        self._file.matrix(scope, table.shape[0], table.blocks(self._checkpoint), looked_up)
+        self._tables[scope] = table
+
+    def _norm(self, scope: str, tensors: Tensors, role: str) -> None:
+        for name, key in (("gamma", role), ("beta", f"{role}_bias")):
+            if key in tensors:
+                self._file.floats(f"{scope}/{name}", tensors[key])
+
+    def _layers(self, scope: str, stack: Stack, smoother: Smoother | None) -> None:
+        # While a layer is smoothed, another thread stores the one before and reads the one after.
+        layers = stack.layers
+        with ThreadPoolExecutor(1) as pool, threadpool_limits(max(1, usable_cores() - 1), "blas"):
+            reading, storing = pool.submit(self._read, layers[0].tensors), None
+            for index, layer in enumerate(layers):
+                tensors = reading.result()
+                if index + 1 < len(layers):
+                    reading = pool.submit(self._read, layers[index + 1].tensors)
+                if smoother:
+                    smoother.smooth(layer, tensors)
+                if storing:
+                    storing.result()
+                storing = pool.submit(self._layer, f"{scope}/layer_{index}", stack, layer, tensors)
+            if storing:
+                storing.result()
+
+    def _layer(self, scope: str, stack: Stack, layer: Layer, tensors: Tensors) -> None:
+        file = self._file
+        for roles, name in (_GATED if "gate" in tensors else _LINEARS).items():
+            if roles[0] in tensors:
+                parts = [tensors[role] for role in roles]
+                file.matrix(f"{scope}/{name}", sum(map(len, parts)), parts)
+            if f"{roles[0]}_bias" in tensors:
+                biases = [tensors[f"{role}_bias"] for role in roles]
+                file.floats(f"{scope}/{name}/bias", np.concatenate(biases))
+        for role, name in (_SANDWICHED if "after_mlp_norm" in tensors else _NORMS).items():
+            self._norm(f"{scope}/{name}", tensors, role)
+        if "relative_positions" in tensors:
+            name = f"{scope}/self_attention/relative_attention_bias"
+            file.floats(name, tensors["relative_positions"])
+        variables = _attention_variables(stack, layer)
+        for name, value in variables.items():
+            file.exact(f"{scope}/self_attention/{name}", value)
+        for name in ("queries_scale", "head_dim") if "cross_q" in tensors else ():
+            file.exact(f"{scope}/attention/{name}", variables[name])
+        self._advance()
+
+
+def _smoother(plan: Plan, checkpoint: Checkpoint, tokenizer: "Future[Any]") -> Smoother | None:
+    try:
+        quick = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        ids = quick.encode(CALIBRATION_TEXT).ids
+    except Exception:  # it has none, or a damaged one, which the full load will explain
+        ids = tokenizer.result().encode(CALIBRATION_TEXT)
+    tensors = plan.decoder.tensors
+    count = min(_CALIBRATION_TOKENS, plan.context_limit or _CALIBRATION_TOKENS)
+    ids = [i for i in ids if i < tensors["embeddings"].shape[0]][:count]
+    hidden = tensors["embeddings"].read(checkpoint, ids) * plan.decoder.embedding_scale
+    if "positions" in tensors:
+        hidden += tensors["positions"].read(checkpoint, slice(len(ids)))
+    return Smoother(plan.decoder, plan.epsilon, hidden) if len(ids) > 1 else None
+
+
+def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
+    """And the engine's config.json, which names some of its tokens."""
+    vocabulary = Vocabulary(tokenizer)
+    size = plan.decoder.tensors["embeddings"].shape[0]
+    tokens = [
+        (i < vocabulary.size and vocabulary.token(i)) or f"<no_token_{i}>" for i in range(size)
+    ]
+    name = "shared_vocabulary.json" if plan.encoder else "vocabulary.json"
+    (output / name).write_text(json.dumps(tokens, indent=0), encoding="utf-8")
+    config: dict[str, Any] = {
+        name: getattr(tokenizer, name) or tokenizer.eos_token or tokens[0]
+        for name in ("bos_token", "eos_token", "unk_token")
+    }
+    config["layer_norm_epsilon"] = plan.epsilon
+    config["multi_query_attention"] = plan.decoder.kv_heads != plan.decoder.heads
+    # Without it, transformers takes any large tokenizer in this folder for a faulty Mistral one.
+    config["transformers_version"] = importlib.metadata.version("transformers")
+    if plan.start_id is not None:
+        config["decoder_start_token"] = tokens[plan.start_id]
+        config["add_source_bos"] = config["add_source_eos"] = False
+    write_json(output / "config.json", config)
+
+
+def write(
+    plan: Plan,
+    checkpoint: Checkpoint,
+    tokenizer: "Future[Any]",
+    output: Path,
+    quantization: str,
+    progress: bool,
+) -> None:
+    """Write the engine's files. The tokenizer is slow to load, so it is asked for last."""
+    encoder, decoder = plan.encoder, plan.decoder
+    layers = len(decoder.layers) + (len(encoder.layers) if encoder else 0)
+    with (
+        (output / WEIGHTS).open("wb") as opened,
+        tqdm(total=layers, unit="layer", disable=None if progress else True) as bar,
+    ):
+        spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
+        file = ModelFile(opened, spec, quantization)
+        writer = _Writer(file, checkpoint, bar.update)
+        smoother = _smoother(plan, checkpoint, tokenizer) if file.int8 and not encoder else None
+        writer.stack("decoder", decoder, smoother)
+        if encoder:
+            writer.stack("encoder", encoder)
+        file.finish()
+    _write_vocabulary(plan, tokenizer.result(), output)
