@@ -31,8 +31,11 @@ class _Branch(NamedTuple):
 class Matcher:
     """Which tokens may come next. An end token may come wherever the text is complete."""
 
-    def __init__(self, branches: list[_Branch], size: int, end_ids: Collection[int]) -> None:
+    def __init__(
+        self, branches: list[_Branch], size: int, end_ids: Collection[int], gaps: list[int]
+    ) -> None:
         self._branches, self._size = branches, size
+        self._gaps, self._gaps_in_a_row = gaps, 0
         self._end_ids = [i for i in end_ids if i < size]
         self._mask: Mask | None = None
         self._ended = False
@@ -54,6 +57,11 @@ class Matcher:
             complete = self.complete
             mask = np.logical_or.reduce([self._read(branch) for branch in self._branches])
             blocked = [i for i in self._end_ids if mask[i]]
+            mask[self._end_ids] = False
+            # A model that is refused its token would put the choice off, one space and one leg at
+            # a time. Any real indentation can be spelled in fewer tokens.
+            if self._gaps_in_a_row >= 2 and np.count_nonzero(mask) > mask[self._gaps].sum():
+                mask[self._gaps] = False
             mask[self._end_ids] = complete
             if not complete and not mask.any():
                 raise self._dead_end(blocked)
@@ -69,6 +77,7 @@ class Matcher:
             return
         parser = next(b.parser for b in self._branches if b.first is None or b.first[token])
         self._branches, self._mask = [_Branch(parser)], None
+        self._gaps_in_a_row = self._gaps_in_a_row + 1 if token in self._gaps else 0
         if not parser.consume_token(token):
             raise _failure(parser)
 
@@ -113,34 +122,34 @@ class Grammars:
     ) -> None:
         self._vocabulary, self._encode, self._size = vocabulary, encode, size
         self._lock = threading.Lock()
-        self._tokens: tuple[LLTokenizer, Mask] | None = None
+        self._tokens: tuple[LLTokenizer, Spelling] | None = None
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()
 
     def matcher(
         self, lark: str, end_ids: Collection[int], prompt_ids: Sequence[int] = ()
     ) -> Matcher:
         """Start a reply whose text continues `prompt_ids`. Slow; raises ConstraintError."""
-        tokenizer, spaced = self._load()
+        tokenizer, spelling = self._load()
+        spaced = spelling.spaced
         branches = [_Branch(self._parser(tokenizer, lark))]
         if self._vocabulary.dummy_space and self._drops_space(int(spaced.argmax()), prompt_ids):
             # The reader never sees a space that begins the first token, so the grammar must not.
             after_space = self._parser(tokenizer, f'start: " " text\ntext: %lark {{\n{lark}\n}}')
             branches = [_Branch(branches[0].parser, ~spaced), _Branch(after_space, spaced)]
-        matcher = Matcher(branches, self._size, end_ids)
+        matcher = Matcher(branches, self._size, end_ids, spelling.gaps if "%json" in lark else [])
         matcher.mask()
         return matcher
 
     def _drops_space(self, token: int, prompt_ids: Sequence[int]) -> bool:
         return not open_reader(self._vocabulary, prompt_ids).push(token).startswith(" ")
 
-    def _load(self) -> "tuple[LLTokenizer, Mask]":
+    def _load(self) -> "tuple[LLTokenizer, Spelling]":
         from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
             if self._tokens is None:
                 spelling = Spelling(self._vocabulary, self._encode, self._size)
-                spaced = np.array([token.startswith(b" ") for token in spelling.tokens[:-1]])
-                self._tokens = LLTokenizer(TokenizerWrapper(spelling)), spaced
+                self._tokens = LLTokenizer(TokenizerWrapper(spelling)), spelling
             return self._tokens
 
     def _parser(self, tokenizer: "LLTokenizer", lark: str) -> "LLMatcher":

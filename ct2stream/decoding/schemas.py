@@ -9,7 +9,7 @@ from ct2stream.errors import ConstraintError
 
 _COMPILER_OPTIONS = {
     # Compact, spaced and indented JSON all pass, but a model cannot write blanks for ever.
-    "whitespace_pattern": r"(?: |\r?\n[ \t]{0,24})",
+    "whitespace_pattern": r"(?: |\r?\n(?: {0,24}|\t{0,8}))",
     "json_allow_general_unicode_escapes": True,
 }
 _COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
+
 from ct2stream.errors import ConstraintError
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -26,6 +28,10 @@ class Spelling:
         self.tokens = [
             _SPECIAL * (i in vocabulary.special) + vocabulary.bytes(i) for i in range(size)
         ]
+        self.spaced = np.array([token.startswith(b" ") for token in self.tokens])
+        # The tokens of a few spaces, unless single ones are the only way to indent.
+        gaps = [i for i, token in enumerate(self.tokens) if token and token in b" " * 7]
+        self.gaps = gaps if b"  " in self.tokens else []
         # Each request has its own end tokens, so llguidance's is one that no model can write.
         self.eos_token_id = size
         self.tokens.append(_SPECIAL + b"[end]")
