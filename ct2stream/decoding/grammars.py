@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Mask = NDArray[np.bool_]
 
-CACHED_GRAMMARS = 64
+CACHED_GRAMMARS = 32
 
 
 class _Branch(NamedTuple):

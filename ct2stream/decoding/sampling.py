@@ -16,15 +16,17 @@ def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Scores
     """Each token's probability after the temperature, min_p, top_k and top_p, in that order."""
     best = float(scores.max())
     floor = best + sampling.temperature * math.log(max(min_p, _NEGLIGIBLE))
+    if 0 < sampling.top_k < len(scores):
+        floor = max(floor, float(np.partition(scores, -sampling.top_k)[-sampling.top_k]))
     ids = np.flatnonzero(scores >= floor)
-    if 0 < sampling.top_k < len(ids):
-        kept = scores[ids]
-        ids = ids[kept >= np.partition(kept, -sampling.top_k)[-sampling.top_k]]
     weights = np.exp((scores[ids] - best) / sampling.temperature)
     if sampling.top_p < 1:
-        ranked = np.sort(weights)[::-1]
-        totals = ranked.cumsum(dtype=np.float64)
-        weights[weights < ranked[np.searchsorted(totals, sampling.top_p * totals[-1])]] = 0
+        total = weights.sum(dtype=np.float64)
+        # Lighter tokens cannot reach top_p even together, and sorting them would take long.
+        heavy = np.flatnonzero(weights >= (1 - sampling.top_p) * total / len(weights))
+        ranked = heavy[np.argsort(-weights[heavy])]
+        count = np.searchsorted(weights[ranked].cumsum(dtype=np.float64), sampling.top_p * total)
+        ids, weights = ids[ranked[: count + 1]], weights[ranked[: count + 1]]
     probabilities = np.zeros_like(scores)
     probabilities[ids] = weights / weights.sum()
     return probabilities
