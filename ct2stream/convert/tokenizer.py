@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import copy
+import json
 import logging
 import os
+import shutil
+import tempfile
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ct2stream.convert.files import TEMPLATES, WEIGHTS, read_json, write_json
 from ct2stream.errors import ModelLoadError
+from ct2stream.text.encoder import rebuilt
+from ct2stream.text.vocabulary import backend_of, is_mistral_common
 
 if TYPE_CHECKING:
     from ct2stream.convert.folder import ModelFolder
 
-_FILES = ("tokenizer*", "vocab.json", "spiece.model", "sentencepiece*.model", "*.spm", "*.tiktoken")
+_TEKKEN = "tekken.json"
+_FILES = (
+    "tokenizer*",
+    _TEKKEN,
+    "vocab.json",
+    "spiece.model",
+    "sentencepiece*.model",
+    "*.spm",
+    "*.tiktoken",
+)
+_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "chat_template.*", f"{TEMPLATES}/*.jinja")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -40,6 +57,105 @@ def _import_transformers() -> Any:
     return transformers
 
 
+def _parse_in_steps(text: str) -> Any:
+    """json.loads, with its loops in Python so that other threads get their turns."""
+    decoder: Any = json.JSONDecoder()
+    scan = decoder.scan_once
+
+    def item(text: str, start: int) -> tuple[Any, int]:
+        value, end = scan(text, start)
+        # So many lists would also set off the garbage collector, and BPE wants tuples anyway.
+        return tuple(value) if isinstance(value, list) else value, end
+
+    array = decoder.parse_array
+    decoder.parse_array = lambda place, _: array(place, item)
+    decoder.scan_once = py_make_scanner(decoder)
+    return decoder.decode(text)
+
+
+def _open_saved(transformers: Any, folder: Path) -> Any:
+    """The plain class, opened so as to hold the GIL, and so an event loop, only briefly.
+
+    Left to themselves, transformers and tokenizers each parse the whole file in one go. So they
+    get the file without its vocabulary, and that is put in afterwards.
+    """
+    from tokenizers.models import BPE
+
+    open_folder = transformers.PreTrainedTokenizerFast.from_pretrained
+    saved = _parse_in_steps((folder / "tokenizer.json").read_text("utf-8"))
+    model = saved["model"]
+    if model.pop("type", None) != "BPE" or not all(type(m) is tuple for m in model["merges"][:1]):
+        return open_folder(folder, fix_mistral_regex=False)
+    added = {token["content"]: token["id"] for token in saved["added_tokens"]}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for path in (path for pattern in _SETTINGS for path in folder.glob(pattern)):
+            target = scratch / path.relative_to(folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+        outline = {**saved, "model": {"type": "BPE", "vocab": added, "merges": []}}
+        write_json(scratch / "tokenizer.json", outline)
+        tokenizer = open_folder(scratch)
+    tokenizer.name_or_path = str(folder)
+    tokenizer.backend_tokenizer.model = BPE(**{k: v for k, v in model.items() if v is not None})
+    return tokenizer
+
+
+def _open_tekken(path: Path) -> Any:
+    """Mistral's own file, as a tokenizer like any other, with a chat template."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    template = read_json(path.with_name("tokenizer_config.json")).get("chat_template")
+    tokenizer = convert_tekken_tokenizer(str(path), template if isinstance(template, str) else None)
+    tokenizer.add_bos_token = True  # as mistral-common does
+    return tokenizer
+
+
+def _open_any(transformers: Any, name: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+    folder = Path(name)
+    if (folder / _TEKKEN).is_file() and not (folder / "tokenizer.json").is_file():
+        return _open_tekken(folder / _TEKKEN)
+    # transformers takes the engine's config.json for a Mistral's, and would warn of its regex.
+    options = {"fix_mistral_regex": False} if (folder / WEIGHTS).is_file() else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        name, trust_remote_code=trust_remote_code, **options
+    )
+    return copy_tokenizer(tokenizer) if is_mistral_common(tokenizer) else tokenizer
+
+
+def copy_tokenizer(tokenizer: Any) -> Any:
+    """A copy for another thread to use: a tokenizer that two threads share can fail."""
+    if is_mistral_common(tokenizer) and tokenizer._tokenizer_path.suffix == ".json":
+        return _open_tekken(tokenizer._tokenizer_path)
+    copies = {}
+    if (backend := backend_of(tokenizer)) is not None:
+        added = backend.get_added_tokens_decoder()
+        copies[id(backend)] = rebuilt(backend, map(added.get, sorted(added)))
+    return copy.deepcopy(tokenizer, copies)
+
+
+def with_template(tokenizer: Any, template: str | None) -> Any:
+    """Our own tokenizer, with `template`, if there is one, in place of its chat template."""
+    if template is None:
+        return tokenizer
+    if "{{" not in template:
+        raise ValueError("chat_template must be the template's Jinja text, not a name or a path")
+    if backend_of(tokenizer) is tokenizer:
+        tokenizer = _import_transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise ValueError("chat_template needs a tokenizer from transformers or tokenizers")
+    from jinja2 import TemplateSyntaxError
+
+    tokenizer.chat_template = template
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"chat_template is not Jinja, at line {error.lineno}: {error}") from None
+    except Exception:  # it compiled, and may need tools or variables that a request will give
+        pass
+    return tokenizer
+
+
 def open_tokenizer(
     name: str | os.PathLike[str], trust_remote_code: bool, saved: bool = False
 ) -> Any:
@@ -50,8 +166,8 @@ def open_tokenizer(
     transformers = _import_transformers()
     try:
         if saved:
-            return transformers.PreTrainedTokenizerFast.from_pretrained(name)
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+            return _open_saved(transformers, Path(name))
+        return _open_any(transformers, name, trust_remote_code)
     except Exception as error:
         raise ModelLoadError(
             f"Cannot load the tokenizer of {name}: {' '.join(str(error).split())[:400]} "
@@ -63,7 +179,7 @@ def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> 
     if isinstance(given, str | os.PathLike):
         return open_tokenizer(given, trust_remote_code)
     if given is not None:
-        return copy.deepcopy(given)  # one that two threads share can fail
+        return copy_tokenizer(given)
     if not has_tokenizer(folder.path):
         raise ModelLoadError(
             f"{folder.path} carries no tokenizer. Name the model that it was converted from with "

@@ -1,8 +1,9 @@
 """Text to token ids, behind one face for every kind of tokenizer."""
 
+import copy
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ct2stream.errors import PromptError
@@ -19,31 +20,41 @@ def check_text(text: str) -> None:
         ) from None
 
 
+def rebuilt(backend: Any, added: Iterable[Any]) -> Any:
+    """A `tokenizers.Tokenizer` like `backend`, with these added tokens.
+
+    It shares the vocabulary: a copy of that takes up to seconds, and holds the GIL throughout.
+    """
+    twin = type(backend)(backend.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        if getattr(backend, part) is not None:
+            setattr(twin, part, copy.deepcopy(getattr(backend, part)))
+    twin.add_tokens(list(added))
+    return twin
+
+
 class _Aliased:
     """A tokenizer that knows its control tokens by secret names only, so no text can spell one.
 
-    All else is the original's, shared and not copied, so the text around them splits as it would.
+    It takes a prompt whole: part by part, SentencePiece would put a dummy space before each.
     """
 
     def __init__(self, backend: Any, control: Mapping[str, int]) -> None:
-        from tokenizers import AddedToken, Tokenizer
+        from tokenizers import AddedToken
 
         secret = secrets.token_hex(12)
         self._aliases = {text: f"<{secret}{i}>" for text, i in control.items()}
-        self._backend = Tokenizer(backend.model)
-        self._backend.normalizer = backend.normalizer
-        self._backend.pre_tokenizer = backend.pre_tokenizer
         added = {
             i: AddedToken(
                 self._aliases.get(token.content, token.content),
                 single_word=token.single_word,
                 lstrip=token.lstrip,
                 rstrip=token.rstrip,
-                normalized=token.normalized and token.content not in control,
+                normalized=token.normalized,
             )
             for i, token in backend.get_added_tokens_decoder().items()
         }
-        self._backend.add_tokens(list(added.values()))
+        self._backend = rebuilt(backend, added.values())
         self._real = {self._backend.token_to_id(t.content): [i] for i, t in added.items()}
         # Some models also hold control tokens as ordinary pieces. Spell those out.
         model = backend.model
@@ -93,7 +104,10 @@ class Encoder:
             opening = [control[token]] if token else []
             whole = self._encode(token + text)
             clean = whole[: len(opening)] == opening and banned.isdisjoint(whole[len(opening) :])
-            ids += whole if clean else opening + self._literal(text, banned)
+            if clean and not any(spelling in text for spelling in control):
+                ids += whole
+            else:
+                ids += opening + self._literal(text, banned)
         return ids
 
     def _literal(self, text: str, banned: set[int]) -> list[int]:

@@ -47,6 +47,11 @@ def is_sentencepiece(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "id_to_piece")
 
 
+def is_mistral_common(tokenizer: Any) -> bool:
+    """Whether it is the kind that transformers opens a tekken.json as, which has no template."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
+
+
 class Vocabulary:
     """Token strings and bytes by id. Bytes are worked out on first use, so making one is cheap."""
 
@@ -68,6 +73,10 @@ class Vocabulary:
             self._read_backend(backend)
         elif is_sentencepiece(tokenizer):
             self._read_sentencepiece(tokenizer)
+        elif is_mistral_common(tokenizer):
+            raise TypeError(
+                "This tokenizer belongs to mistral-common. Open it with mistral_format=False."
+            )
         elif hasattr(tokenizer, "convert_ids_to_tokens"):
             self._read_python(tokenizer)
         else:
