@@ -1,21 +1,21 @@
 """Conversations to token ids, through the model's own template."""
 
-import json
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from ct2stream.errors import PromptError
+from ct2stream.text import adapters
 from ct2stream.text.encoder import Encoder
 from ct2stream.text.masking import Masker
 from ct2stream.text.messages import Message as Message
 from ct2stream.text.messages import Messages as Messages
-from ct2stream.text.messages import as_data, function_of, with_function
+from ct2stream.text.messages import as_data, with_function
 from ct2stream.text.vocabulary import Vocabulary
 
 Variables = Mapping[str, Any]
-# Rewrites a conversation for a template that would lose part of it as it is.
 Adapter = Callable[[list[Message]], list[Message]]
 
 _RESERVED_ARGS = frozenset(
@@ -37,45 +37,6 @@ def check_template_args(template_args: Any) -> dict[str, Any]:
         return dict(as_data(template_args))
     except RecursionError:
         raise ValueError("template_args is nested too deeply, or holds itself") from None
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _arguments_as_text(messages: list[Message]) -> list[Message]:
-    """For templates that print a call's arguments as they are, as DeepSeek's do."""
-
-    def as_text(call: Message) -> Message:
-        return with_function(call, arguments=_json(function_of(call)["arguments"]))
-
-    return [
-        {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m
-        for m in messages
-    ]
-
-
-def _calls_as_content(messages: list[Message]) -> list[Message]:
-    """For templates that ask for <tool_call> blocks but never write one, as SmolLM3's."""
-    adapted = []
-    for message in map(dict, messages):
-        blocks = [message["content"]]
-        for function in map(function_of, message.pop("tool_calls", ())):
-            call = _json({"name": function["name"], "arguments": function["arguments"]})
-            blocks.append(f"<tool_call>\n{call}\n</tool_call>")
-        adapted.append({**message, "content": "\n".join(filter(None, blocks))})
-    return adapted
-
-
-def _last_question(messages: list[Message]) -> int:
-    return max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
-
-
-def _system_in_question(messages: list[Message]) -> list[Message]:
-    """For templates that join the system message to a question only if it is the last message."""
-    place = _last_question(messages)
-    content = f"{messages[0]['content']}\n\n{messages[place]['content']}"
-    return [*messages[1:place], {**messages[place], "content": content}, *messages[place + 1 :]]
 
 
 class _Trace:
@@ -137,7 +98,6 @@ class ChatTemplate:
         self._template = getattr(tokenizer, "chat_template", None) or ""
         self._named = self._template if isinstance(self._template, Mapping) else {}
         self._source = "\n".join(self._named.values()) or str(self._template)
-        self._has_developer = re.search(r"""['"]developer['"]""", self._source) is not None
         self._masker = Masker(vocabulary, self._source)
         unknown = getattr(tokenizer, "unk_token_id", None)
         self._control_ids = set(self._masker.control.values()) - {unknown}
@@ -158,11 +118,6 @@ class ChatTemplate:
     def _parts(self, numbered: Mapping[int, Message], variables: Variables) -> list[str]:
         """The rendering, as text and the template's own control tokens by turns."""
         variables = self._checked(variables)
-        if not self._has_developer:
-            numbered = {
-                i: {**m, "role": "system"} if m["role"] == "developer" else m
-                for i, m in numbered.items()
-            }
         adapt, masker = self._adapter(numbered, variables), self._masker
         messages = list(numbered.values())
         parts = masker.split(self._apply(adapt(messages), variables))
@@ -220,17 +175,19 @@ class ChatTemplate:
         yield list
         messages = trace.messages
         if any("tool_calls" in message for message in messages):
-            yield _arguments_as_text
-            if "<tool_call>" in self._source:
-                yield _calls_as_content
-        place = _last_question(messages)
+            yield adapters.arguments_as_text
+            yield adapters.one_call_each
+            for opener in ("<tool_call>", "<|tool_call|>"):
+                if opener in self._source:
+                    yield partial(adapters.calls_as_content, opener)
+        place = adapters.last_question(messages)
         if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
             try:
                 earlier = self._apply(messages[: place + 1], trace.variables)
             except PromptError:
                 return
             if messages[0]["content"].strip() in earlier:
-                yield _system_in_question
+                yield adapters.system_in_question
 
     def _apply(self, messages: list[Message], variables: Variables) -> str:
         defaults = {"add_generation_prompt": not variables.get("continue_final_message")}

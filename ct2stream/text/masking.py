@@ -12,7 +12,7 @@ from ct2stream.text.vocabulary import Vocabulary
 _TAG = re.compile(r"</?\w+>")
 _BRACKETS = "<>[]|\uff5c"
 # Some templates build a turn's control token from its role.
-_ROLES = frozenset("system developer user assistant tool function ipython observation".split())
+_ROLES = frozenset("system user assistant tool function ipython observation".split())
 # Digits pass unchanged through a template's filters, such as upper and tojson.
 _MARK = str(10**23 + secrets.randbelow(9 * 10**23))
 _MASKED = re.compile(rf"{_MARK}(\d{{7}})")
@@ -60,7 +60,8 @@ class Masker:
             return {self.mask(key): self.mask(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.mask(item) for item in value]
-        return value
+        # Older releases of transformers let a template print any object.
+        return self.mask(str(value)) if self.spells_control(str(value)) else value
 
     def mask_message(self, message: Message) -> Message:
         masked: dict[str, Any] = self.mask(message)

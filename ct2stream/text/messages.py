@@ -68,6 +68,8 @@ def _message(index: int, given: Any) -> Message:
         raise PromptError(f'Message {index} must be like {{"role": "user", "content": "Hi"}}.')
     # Templates ask whether a key is there, so one that says "none" has to go.
     message = {key: value for key, value in given.items() if value is not None}
+    if message["role"] == "developer":  # OpenAI's newer name, which few templates know
+        message["role"] = "system"
     calls = message.pop("tool_calls", None)
     if not calls and message.get("function_call"):
         calls = [{"type": "function", "function": message.pop("function_call")}]
@@ -76,7 +78,7 @@ def _message(index: int, given: Any) -> Message:
             raise PromptError(f"The tool_calls of message {index} must be a list.")
         message["tool_calls"] = [_call(index, call) for call in calls]
     content = message.get("content")
-    if not content and (calls or message["role"] == "assistant") and content in (None, "", []):
+    if content in (None, "", []) and (calls or message["role"] == "assistant"):
         content = message.get("refusal", "")
     if isinstance(content, list):
         content = "\n".join(_text_of(index, part) for part in content)

@@ -14,7 +14,7 @@ def keep_newest(
     The last turn may take up to `most` before it loses its own oldest tool calls.
     """
     roles, end = [message["role"] for message in messages], len(messages)
-    head = next((i for i in range(end) if roles[i] not in ("system", "developer")), end)
+    head = next((i for i in range(end) if roles[i] != "system"), end)
 
     def first_fitting(kept: list[int], starts: list[int], limit: int) -> list[int]:
         def fits(start: int) -> bool:

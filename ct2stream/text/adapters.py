@@ -1,0 +1,68 @@
+"""Other ways to give a conversation, for templates that would refuse or lose part of it."""
+
+import json
+from typing import Any
+
+from ct2stream.text.messages import Message, function_of, with_function
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def arguments_as_text(messages: list[Message]) -> list[Message]:
+    """For templates that print a call's arguments as they are, as DeepSeek's do."""
+
+    def as_text(call: Message) -> Message:
+        return with_function(call, arguments=_json(function_of(call)["arguments"]))
+
+    return [
+        {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
+
+
+def calls_as_content(opener: str, messages: list[Message]) -> list[Message]:
+    """For templates that ask for calls but never write one, as SmolLM3's and Granite 3's."""
+    adapted: list[Message] = []
+    for message in map(dict, messages):
+        functions = map(function_of, message.pop("tool_calls", ()))
+        calls = [{"name": f["name"], "arguments": f["arguments"]} for f in functions]
+        if opener == "<tool_call>":
+            blocks = [f"{opener}\n{_json(call)}\n</tool_call>" for call in calls]
+        else:
+            blocks = [opener + _json(calls)] if calls else []
+        content = "\n".join(filter(None, [message["content"], *blocks]))
+        adapted.append({**message, "content": content})
+    return adapted
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """For templates that take one call a message, as Llama 3's. Each result follows its call."""
+    adapted: list[Message] = []
+    pending: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and pending:
+            ids = [waiting["tool_calls"][0].get("id") for waiting in pending]
+            answered = message.get("tool_call_id")
+            adapted += [pending.pop(ids.index(answered) if answered in ids else 0), message]
+            continue
+        adapted += pending
+        pending = [
+            {**({"role": message["role"], "content": ""} if n else message), "tool_calls": [call]}
+            for n, call in enumerate(message.get("tool_calls", ()))
+        ]
+        if not pending:
+            adapted.append(message)
+    return adapted + pending
+
+
+def last_question(messages: list[Message]) -> int:
+    return max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+
+
+def system_in_question(messages: list[Message]) -> list[Message]:
+    """For templates that join the system message to a question only if it is the last message."""
+    place = last_question(messages)
+    content = f"{messages[0]['content']}\n\n{messages[place]['content']}"
+    return [*messages[1:place], {**messages[place], "content": content}, *messages[place + 1 :]]

@@ -1,0 +1,55 @@
+"""Chat templates, each with a habit that public ones have, and tokenizers to run them on."""
+
+import tokenizers
+import transformers
+
+ASSISTANT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+TOOLS = (
+    "{% if tools %}<|im_start|>system\nCall these in <tool_call> tags: "
+    "{% for tool in tools %}{{ tool | tojson }}{% endfor %}<|im_end|>\n{% endif %}"
+)
+
+
+def chatml(turn, before=TOOLS, when="true"):
+    """A template that writes `turn` for each message `m`."""
+    return (
+        f"{before}{{% for m in messages %}}{{% if {when} %}}<|im_start|>{{{{ m.role }}}}\n"
+        f"{turn}<|im_end|>\n{{% endif %}}{{% endfor %}}{ASSISTANT}"
+    )
+
+
+def with_calls(arguments="{{ c.function.arguments | tojson }}", first="", before=TOOLS):
+    call = f'<tool_call>\n{{"name": "{{{{ c.function.name }}}}", "arguments": {arguments}}}\n'
+    calls = f"{{% for c in m.tool_calls %}}{call}</tool_call>{{% endfor %}}"
+    return chatml(f"{first}{{{{ m.content }}}}{calls}", before)
+
+
+CALLING = with_calls()
+# Keeps the reasoning of the turn in progress only.
+THINKING = with_calls(
+    first="{% if m.reasoning_content and 'user' not in messages[loop.index0:] | map(attribute="
+    "'role') %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+)
+ONE_CALL = with_calls(
+    first="{% if 'tool_calls' in m and m.tool_calls | length != 1 %}"
+    "{{ raise_exception('One call only') }}{% endif %}"
+)
+KNOWN_ROLES = chatml("{{ m.content }}", "", when="m.role in ['system', 'user', 'assistant']")
+# Moves the system message to the last message, and loses it unless that is the user's.
+MOVING_SYSTEM = with_calls(
+    first="{% if loop.last and m.role == 'user' %}{{ system }}\n\n{% endif %}",
+    before="{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% set messages = messages[1:] if system else messages %}",
+)
+INST = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+)
+
+
+def tagged(source):
+    """The tiny model's tokenizer, in which tags are added tokens but not special ones."""
+    backend = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    backend.add_special_tokens(["<|tool_call|>", "<|end|>", "<turn>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
