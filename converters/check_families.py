@@ -1,43 +1,72 @@
 """Convert a tiny model of each family, stream from it, and compare log-probs with transformers."""
 
 import argparse
+import gc
 import json
-import random
 import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 import transformers
-from compare import logprob_errors
-from tiny_families import FAMILIES, VOCABULARY, build
+from compare import errors_over_context, reference
+from tiny_families import FAMILIES, build
 
 import ct2stream
+from ct2stream.convert import direct
+from ct2stream.convert.families import DIRECT_ONLY
+from ct2stream.convert.job import Source
+from ct2stream.convert.original import stated_context
+from ct2stream.convert.worker import convert
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
-HEADER = "| Family | `model_type` | Converter | Result |\n|---|---|---|---|\n"
+HEADER = "| Family | `model_type` | Direct | Official |\n|---|---|---|---|\n"
 TOLERANCE = 0.002
+OFFICIAL_ONLY = {family for family, _ in FAMILIES.values()} - direct.FAMILIES.keys()
 
 
-def check(source: Path, conversion: "Future[Path]") -> tuple[str, str, str]:
-    """The converter that was used, the result, and the details behind it."""
+def check(source: Path, output: Path) -> tuple[str, str]:
+    """The result, and the details behind it."""
+    output.mkdir()
     try:
-        folder = conversion.result()
-    except ct2stream.ModelLoadError as error:
-        why = "disagrees with transformers" if "disagrees" in str(error) else "cannot be converted"
-        return "official", f"**fails**: {why}, so it is refused", str(error)
-    converter = json.loads((folder / "ct2stream.json").read_text())["converter"]
-    draw = random.Random(0)
-    prompts = [[draw.randrange(4, VOCABULARY - 1) for _ in range(n)] for n in (10, 15, 61)]
+        # `convert_model` does this in a new process, which would import torch for each family.
+        convert(Source(source.name, None, "float32", False, False), source, None, output)
+    except Exception as error:
+        return "refused", f"{type(error).__name__}: {error}"
+    original = reference(source)
     try:
-        with ct2stream.load_sync(folder) as model:
-            results = model.generate_batch(prompts, max_tokens=12, logprobs=True).results()
+        with ct2stream.load_sync(output, threads=1) as model:
+            errors, cached = errors_over_context(model, original)
+            context = model.context_length
     except ct2stream.Error as error:
-        return converter, "**fails**: converts, but does not run", str(error)
-    pairs = zip(prompts, results, strict=True)
-    errors = [error for prompt, result in pairs for error in logprob_errors(source, prompt, result)]
-    error = max(errors)
-    verdict = "passes" if error <= TOLERANCE else "**fails**: converts, but log-probs differ"
-    return converter, verdict, f"largest error {error:.1e} in {len(errors)} tokens"
+        return "**fails**: converts, but does not run", str(error)
+    verdict = "passes"
+    if not all(error <= TOLERANCE for error in errors):
+        verdict = "**fails**: converts, but log-probs differ"
+    elif not cached and not original.config.is_encoder_decoder:
+        verdict = "**fails**: no prefix was cached"
+    elif context < (stated_context(original.config.to_dict()) or 0):
+        verdict = f"passes, to {context:,} tokens"
+    return verdict, f"largest error {max(errors):.1e} in {len(errors)} tokens, context {context}"
+
+
+def check_both(name: str, scratch: Path) -> list[str]:
+    source, verdicts = scratch / "source", []
+    build(name, source)
+    config = json.loads((source / "config.json").read_text())
+    for converter in ("direct", "official"):
+        if converter == "official":
+            # The direct converter leaves any model with a setting that it does not know.
+            (source / "config.json").write_text(json.dumps({**config, "unknown_setting": 1}))
+        if config["model_type"] in (DIRECT_ONLY if converter == "official" else OFFICIAL_ONLY):
+            verdicts.append("")
+            continue
+        verdict, details = check(source, scratch / converter)
+        manifest = scratch / converter / "ct2stream.json"
+        if manifest.exists() and json.loads(manifest.read_text())["converter"] != converter:
+            verdict = "left to the other"
+        print(f"{name}, {converter}: {verdict} ({details})", flush=True)
+        verdicts.append(verdict)
+    return verdicts
 
 
 def main() -> None:
@@ -47,23 +76,16 @@ def main() -> None:
     args = parser.parse_args()
     if set(args.families) - set(FAMILIES) or (args.families and args.write):
         parser.error(f"--write takes every family; otherwise choose from {list(FAMILIES)}")
+    torch.set_num_threads(1)  # these models are too small for more
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     rows = []
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        jobs = []
-        for index, name in enumerate(args.families or FAMILIES):
-            source, output = Path(scratch, f"{index}"), Path(scratch, f"{index}-converted")
-            build(name, source)
-            options = {"quantization": "float32", "progress": False}
-            jobs.append(
-                (name, source, pool.submit(ct2stream.convert_model, source, output, **options))
-            )
-        for name, source, conversion in jobs:
-            converter, verdict, details = check(source, conversion)
-            rows.append(f"| {name} | `{FAMILIES[name][0]}` | {converter} | {verdict} |\n")
-            print(f"{name}: {verdict} ({converter}; {details})", flush=True)
+    for name in args.families or FAMILIES:
+        with tempfile.TemporaryDirectory() as scratch:
+            cells = [name, f"`{FAMILIES[name][0]}`", *check_both(name, Path(scratch))]
+        rows.append(f"| {' | '.join(cells)} |\n")
+        gc.freeze()  # the official converter collects garbage after every layer
 
     introduction, _, table = PAGE.read_text().partition(HEADER)
     if args.write:

@@ -30,9 +30,9 @@ def main() -> None:
     if importlib.util.find_spec("torch") is None:
         print("\n\nTo compare it with transformers too, run: pip install torch")
         return
-    from compare import logprob_errors
+    from compare import logprob_errors, reference
 
-    errors = logprob_errors(args.model, prompt, result)
+    errors = logprob_errors(reference(args.model), prompt, result)
     print(f"\n\nLog-prob error: mean {statistics.mean(errors):.4f}, largest {max(errors):.4f}")
 
 

@@ -1,5 +1,7 @@
 """A tiny model with random weights, for each family that can be converted."""
 
+import copy
+import functools
 import pydoc_data.topics
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,16 @@ _COMMON = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DENSE = {**_COMMON, "intermediate_size": 96, "max_position_embeddings": 256}
 _GROUPED = {**_DENSE, "num_key_value_heads": 2}
 _GEMMA = {**_GROUPED, "head_dim": 16}
-_GEMMA2 = {**_GEMMA, "query_pre_attn_scalar": 16}
+_WINDOW = {"sliding_window": 48}
+_GEMMA2 = {**_GEMMA, **_WINDOW, "query_pre_attn_scalar": 24}
 _LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
-_GEMMA4 = {**_GEMMA, **_LAYERS, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+_QWEN_WINDOW = {**_GROUPED, **_WINDOW, "use_sliding_window": True, "max_window_layers": 1}
+_GEMMA4 = {**_GEMMA, **_LAYERS, **_WINDOW, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+_T5GEMMA2 = _GEMMA2 | _LAYERS | _IDS | {"query_pre_attn_scalar": 16}
+_GRANITE = {**_GROUPED, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+_GRANITE |= {"attention_multiplier": 0.2, "residual_multiplier": 0.5}
+_GRANITE4 = {"layer_types": 2 * ["attention"], "position_embedding_type": "rope"}
+_GRANITE4 |= {"num_local_experts": 0, "shared_intermediate_size": 96, "mamba_n_heads": 4}
 _GPT = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
 _T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
 _T5 |= {"decoder_start_token_id": 1}
@@ -28,6 +37,21 @@ _VISION = {**_COMMON, "intermediate_size": 32, "image_size": 16, "patch_size": 8
 
 def _rope(kind: str, **settings: Any) -> dict[str, Any]:
     return {**_GROUPED, "rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+def _longrope(original: int, **settings: Any) -> dict[str, Any]:
+    count = int(8 * settings.get("partial_rotary_factor", 1))
+    return _rope(
+        "longrope",
+        original_max_position_embeddings=original,
+        short_factor=[1.0 + i / 8 for i in range(count)],
+        long_factor=[2.0 + i for i in range(count)],
+        **settings,
+    ) | {"max_position_embeddings": 2 * original}
+
+
+def _phi3(original: int, **settings: Any) -> dict[str, Any]:
+    return _longrope(original, **settings) | {"original_max_position_embeddings": original}
 
 
 # The name in the table, then the model_type and its configuration.
@@ -50,33 +74,56 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "Llama, dynamic RoPE": ("llama", _rope("dynamic", factor=4.0)),
     "Llama, YaRN RoPE": ("llama", _rope("yarn", factor=4.0)),
-    "Llama, LongRoPE": (
-        "llama",
-        _rope(
-            "longrope",
-            factor=2.0,
-            original_max_position_embeddings=128,
-            short_factor=[1.0 + i / 8 for i in range(8)],
-            long_factor=[2.0 + i for i in range(8)],
-        ),
-    ),
-    "Mistral": ("mistral", {**_GROUPED, "head_dim": 32}),
+    "Llama, LongRoPE": ("llama", _longrope(128, factor=2.0)),
+    "Llama, GELU": ("llama", {**_GROUPED, "hidden_act": "gelu"}),
+    "Mistral": ("mistral", {**_GROUPED, "head_dim": 32, "sliding_window": None}),
+    "Mistral, with a window": ("mistral", _GROUPED | _WINDOW),
     "Qwen2": ("qwen2", _GROUPED),
+    "Qwen2, with a window": ("qwen2", _QWEN_WINDOW),
     "Qwen3": ("qwen3", {**_GROUPED, "head_dim": 32}),
+    "Qwen3, with a window": ("qwen3", {**_QWEN_WINDOW, "head_dim": 32}),
+    "Granite": ("granite", _GRANITE),
+    "Granite 4, dense": ("granitemoehybrid", _GRANITE | _GRANITE4),
+    "SmolLM3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2}),
+    "SmolLM3, with a window": (
+        "smollm3",
+        {**_GROUPED, **_WINDOW, "use_sliding_window": True, "no_rope_layers": [0, 1]},
+    ),
     "BLOOM": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
     "CodeGen": ("codegen", {**_GPT, "rotary_dim": 8}),
     "Falcon": ("falcon", _COMMON),
+    "Falcon, with its own RoPE base": (
+        "falcon",
+        {**_COMMON, "max_position_embeddings": 256, "rope_theta": 5e5},
+    ),
     "Gemma": ("gemma", _GEMMA),
     "Gemma 2": ("gemma2", _GEMMA2),
     "Gemma 3": ("gemma3_text", _GEMMA2 | _LAYERS),
+    "Gemma 3, from an image model": (
+        "gemma3",
+        {
+            "text_config": _GEMMA2 | _LAYERS | _IDS,
+            "vision_config": _VISION,
+            "mm_tokens_per_image": 4,
+        },
+    ),
     "Gemma 4": ("gemma4_text", _GEMMA4),
     "GPT-2": ("gpt2", _GPT),
     "GPT-BigCode": ("gpt_bigcode", _GPT),
     "GPT-J": ("gptj", {**_GPT, "rotary_dim": 8}),
     "GPT-NeoX": ("gpt_neox", _DENSE),
+    "GPT-NeoX, linear RoPE": (
+        "gpt_neox",
+        {**_DENSE, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ),
     "OPT": ("opt", {**_COMMON, "ffn_dim": 96, "word_embed_proj_dim": 64}),
     "Phi": ("phi", _DENSE),
     "Phi-3": ("phi3", _GROUPED),
+    "Phi-3, with a window": ("phi3", _GROUPED | _WINDOW),
+    "Phi-3, LongRoPE": ("phi3", _phi3(128)),
+    # The engine's table of positions grows, and so passes the original length, at 2,048.
+    "Phi-3, LongRoPE from 2,100": ("phi3", _phi3(2100, attention_factor=1.2)),
+    "Phi-4-mini": ("phi3", _phi3(128, partial_rotary_factor=0.5)),
     "BART": ("bart", _BART),
     "M2M100, NLLB": ("m2m_100", _BART),
     "Marian": ("marian", {**_BART, "pad_token_id": 399, "decoder_start_token_id": 399}),
@@ -91,16 +138,17 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         "t5gemma2",
         {
             "encoder": {
-                "text_config": _GEMMA2 | _LAYERS | _IDS,
+                "text_config": _T5GEMMA2,
                 "vision_config": _VISION,
                 "mm_tokens_per_image": 4,
             },
-            "decoder": _GEMMA2 | _LAYERS | _IDS,
+            "decoder": _T5GEMMA2,
         },
     ),
 }
 
 
+@functools.cache
 def _tokenizer(pad_last: bool) -> transformers.PreTrainedTokenizerFast:
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     special = ["<s>", "<mask>" if pad_last else "<pad>", "</s>", "<unk>"]
@@ -115,10 +163,14 @@ def _tokenizer(pad_last: bool) -> transformers.PreTrainedTokenizerFast:
     )
 
 
-def build(name: str, folder: Path) -> None:
+def build(name: str, folder: Path, **changes: Any) -> None:
     """Save a model of the family, with a tokenizer, as transformers does."""
     model_type, settings = FAMILIES[name]
-    config = transformers.AutoConfig.for_model(model_type, **{**_IDS, **settings})
+    ids = {} if "text_config" in settings else _IDS
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy(ids | settings | changes)
+    )
+    torch.manual_seed(0)
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
     else:

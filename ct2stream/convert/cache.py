@@ -1,6 +1,7 @@
 """Where converted models are kept, and when one must be converted again."""
 
 import hashlib
+import logging
 import os
 import re
 import threading
@@ -8,11 +9,24 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ct2stream.convert.files import FORMAT, TEMPLATES, is_converted, read_manifest
+from ct2stream.convert.faults import causes, cures
+from ct2stream.convert.files import (
+    FORMAT,
+    TEMPLATES,
+    WEIGHTS,
+    copy_small_files,
+    is_converted,
+    read_manifest,
+)
+from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source, check_flag, run_job
 from ct2stream.convert.job import check_quantization as check_quantization
+from ct2stream.convert.manifest import write_manifest
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
+from ct2stream.convert.weights import copy_with
 from ct2stream.errors import ModelLoadError
+
+logger = logging.getLogger("ct2stream")
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -81,20 +95,47 @@ def _is_current(entry: Path, fingerprint: str | None) -> bool:
         return False
 
 
+def _entry(origin: str, kind: str, revision: str | None) -> Path:
+    label = re.sub(r"[^\w.-]+", "-", Path(origin).name).strip(".-")[:60] or "model"
+    return cache_root() / "models" / f"{label}-{kind}-{_digest([origin, revision])}"
+
+
 def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
     """The converted folder for a source. One that is cached is found without the network."""
     local = _local_folder(source, abandoned)
     if local is not None and is_converted(local):
         return local
     origin, kind = str(local or source.name), source.quantization or "int8"
-    label = re.sub(r"[^\w.-]+", "-", Path(origin).name).strip(".-")[:60] or "model"
-    entry = cache_root() / "models" / f"{label}-{kind}-{_digest([origin, source.revision])}"
+    entry = _entry(origin, kind, source.revision)
     fingerprint = _fingerprint(local)
     if force or not _is_current(entry, fingerprint):
         with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
                 with staged(entry) as staging:
                     run_job(source, local, fingerprint, staging, abandoned)
+    return entry
+
+
+def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
+    """An entry that holds the model with its faults cured."""
+    entry, cure = _entry(str(folder.path), "mended", None), cures(folder.faults)
+    details = {"context_length": folder.stated_context, "context_limit": folder.mended_limit}
+    settings = [(name, value.tolist()) for name, value in cure.items()]
+    fingerprint = _digest([_fingerprint(folder.path), settings, details])
+    if _is_current(entry, fingerprint):
+        return entry
+    with holding(entry, abandoned):
+        if not _is_current(entry, fingerprint):
+            logger.warning(
+                "%s has %s, which its weights do not express as the engine needs. A mended copy "
+                "goes to %s. To need none, convert the model again with ct2stream.",
+                *(folder.path, causes(f for f in folder.faults if f.cure), entry),
+            )
+            with staged(entry) as staging:
+                copy_small_files(folder.path, staging)
+                copy_with(folder.path / WEIGHTS, staging / WEIGHTS, cure)
+                origin = {"source": str(folder.path), "revision": None, "fingerprint": fingerprint}
+                write_manifest(staging, {**folder.manifest, **origin, **details})
     return entry
 
 
@@ -158,6 +199,8 @@ def remove_cached_model(name: str) -> list[CachedModel]:
     models = [model for model in cached_models() if model.name == name or model.source in names]
     if not models:
         raise ModelLoadError(f"Nothing in the cache is named {name!r}. See `ct2stream models`.")
+    paths = [str(model.path) for model in models]
+    models += [model for model in cached_models() if model.source in paths]  # mended copies
     for model in models:
         with holding(model.path, threading.Event()):
             discard(model.path)

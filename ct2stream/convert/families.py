@@ -3,15 +3,20 @@
 from pathlib import Path
 from typing import Any
 
+from ct2stream.convert import direct
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError
 
-DECODERS = (
+_OFFICIAL = (
     "bloom codegen falcon gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified "
     "gemma4_unified_text gpt2 gpt_bigcode gpt_neox gptj llama mistral opt phi phi3 qwen2 qwen3 "
-    "granite granitemoehybrid smollm3"
+    "bart m2m_100 marian mbart mt5 pegasus t5 t5gemma t5gemma2 umt5"
 ).split()
-ENCODER_DECODERS = "bart m2m_100 marian mbart mt5 pegasus t5 t5gemma t5gemma2 umt5".split()
+DIRECT_ONLY = direct.FAMILIES.keys() - _OFFICIAL
+_BEYOND_THE_ENGINE = {
+    "olmo2": "it normalizes queries and keys across all heads, and the engine only head by head",
+    **dict.fromkeys(["granitemoe", "granitemoeshared"], "it is a mixture of experts"),
+}
 # The official converter knows these only as their authors' own code defines them.
 REMOTE_CODE = "RefinedWeb RefinedWebModel mixformer-sequential mpt".split()
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "EncoderModel", "RewardModel")
@@ -36,9 +41,11 @@ def check(source: Source, folder: Path, config: dict[str, Any]) -> str:
             "trust_remote_code=True (--trust-remote-code on the command line)."
         )
     heads = [a for a in config.get("architectures") or () if str(a).endswith(_OTHER_HEADS)]
-    if heads or family not in DECODERS + ENCODER_DECODERS + REMOTE_CODE:
+    known = sorted([*_OFFICIAL, *DIRECT_ONLY])
+    if heads or family not in known + REMOTE_CODE:
+        why = f": {_BEYOND_THE_ENGINE[family]}" if family in _BEYOND_THE_ENGINE else ""
         raise ModelLoadError(
             f"{source.name} is a {[*heads, family][0]} model, which CTranslate2 cannot generate "
-            f"text with. These work: {', '.join(sorted(DECODERS + ENCODER_DECODERS))}."
+            f"text with{why}. These work: {', '.join(known)}."
         )
     return family

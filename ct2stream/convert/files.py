@@ -1,6 +1,7 @@
 """The names of a model's files, and reading those that hold JSON."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,16 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def copy_small_files(folder: Path, output: Path) -> None:
+    """All of a converted model but its weights and its manifest."""
+    for pattern in (*SMALL_FILES, "*.py", f"{TEMPLATES}/*.jinja"):
+        for path in folder.glob(pattern):
+            if path.name != MANIFEST and path.is_file():
+                place = output / path.relative_to(folder)
+                place.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, place)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -13,6 +13,13 @@ def complete_config(config: Any) -> None:
     if config.model_type in _NORMALIZE_BEFORE:
         config.normalize_before = _NORMALIZE_BEFORE[config.model_type]
         config.normalize_embedding = config.model_type != "pegasus"
+    text = config.get_text_config()
+    # Gemma 4's full layers have heads of their own, which it expects under their former names.
+    if text.model_type.startswith("gemma4") and getattr(text, "is_heterogeneous", False):
+        full = text.per_layer_config["full_attention"]
+        text.allow_global_per_layer_attribute_access = True
+        text.global_head_dim = full.head_dim
+        text.num_global_key_value_heads = full.num_key_value_heads
 
 
 @official.register_loader("PhiConfig")

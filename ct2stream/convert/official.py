@@ -1,7 +1,9 @@
 """Every other family, through CTranslate2's own converter, with a check of what it wrote.
 
 That converter passes over settings that it does not know, and then writes a model that loads and
-talks nonsense. So one sentence is scored by both transformers and the result.
+talks nonsense. The known faults are mended. For the rest, a text is scored by both transformers
+and the result. Rounding would hide a fault, so that is always done in float32: if the model is to
+be stored in another type, on its first layers alone, which need little memory.
 """
 
 import gc
@@ -14,44 +16,81 @@ import torch
 import transformers
 from ctranslate2.converters import TransformersConverter
 
-from ct2stream.convert.files import read_json, write_json
+from ct2stream.convert.faults import (
+    Config,
+    check_faults,
+    cures,
+    exact_context,
+    find_faults,
+    likely_faults,
+    text_config,
+)
+from ct2stream.convert.files import WEIGHTS, read_json, write_json
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.loaders import complete_config
+from ct2stream.convert.original import stated_context
 from ct2stream.convert.tokenizer import declared_context
+from ct2stream.convert.weights import copy_with, read_contents
 from ct2stream.errors import ModelLoadError
 
-_SENTENCE = "The old bridge over the river was closed for the winter, so we took the train."
-# Mean error of a log-prob. Rounding stays well under these, and a wrong model goes far over.
-_EXACT_TOLERANCE = 0.05
-_ROUNDED_TOLERANCE = 1.5
+_TEXT = (
+    "The old bridge over the river was closed for the winter, so we took the train. It left at "
+    "nine, and by noon we could see the bridge again, far below us, with the river frozen under it."
+)
+# In a log-prob. Rounding stays well under these, and a wrong model goes far over.
+_LARGEST_EXACT_ERROR = 0.005
+_MEAN_ROUNDED_ERROR = 1.5
+_DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
+_EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
+
+
+def _keep_first_layers(config: Any) -> None:
+    """As few as have one of each kind."""
+    kinds = getattr(config, "layer_types", None) or []
+    depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    for name in _DEPTHS:
+        if getattr(config, name, 0) > depth:
+            setattr(config, name, depth)
+    if kinds:
+        config.layer_types = kinds[:depth]
+    for name in ("encoder", "decoder", "text_config"):
+        if (part := getattr(config, name, None)) is not None:
+            _keep_first_layers(part)
 
 
 class _Converter(TransformersConverter):  # type: ignore[misc]
-    """Scores the sentence before the converter takes the model apart."""
+    """Scores the text before the converter takes the model apart."""
 
-    def __init__(self, folder: Path, tokenizer: Any, exact: bool, trust_remote_code: bool) -> None:
-        super().__init__(str(folder), trust_remote_code=trust_remote_code)
-        self._tokenizer, self._exact = tokenizer, exact
-        self.ids: list[int] = tokenizer.encode(_SENTENCE)[:32]
+    def __init__(
+        self, source: Source, folder: Path, tokenizer: Any, stored: str, shallow: bool = False
+    ) -> None:
+        super().__init__(str(folder), trust_remote_code=source.trust_remote_code)
+        self._name, self._tokenizer = source.name, tokenizer
+        self._stored, self._shallow = stored, shallow
+        self.ids: list[int] = tokenizer.encode(_TEXT)[:64]
         self.target: list[int] = []
         self.expected: list[float] = []
-        self.config: Any = None
+        self.config: Config = {}
 
     def load_tokenizer(self, *args: Any, **kwargs: Any) -> Any:
         return self._tokenizer
 
     def load_model(self, model_class: Any, path: str, **kwargs: Any) -> Any:
-        if self._exact:
+        if self._stored == "float32":
             kwargs["dtype"] = torch.float32
+        if self._shallow:
+            _keep_first_layers(kwargs["config"])
+        kwargs["attn_implementation"] = "eager"  # the default leaves out soft-capping
         model, report = model_class.from_pretrained(path, output_loading_info=True, **kwargs)
         if missing := sorted(report["missing_keys"]):
             raise ModelLoadError(
                 f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, and they "
                 "would be random. Use a checkpoint of the whole text-generating model."
             )
-        self.config = model.config
-        complete_config(model.config)
+        self.config = model.config.to_dict()
+        limit = exact_context(f for f in likely_faults(self.config) if f.sound and not f.cure)
+        self.ids = self.ids[:limit][: stated_context(self.config)]
         ids = torch.tensor([self.ids])
         if model.config.is_encoder_decoder:
             self.target = self.ids
@@ -61,45 +100,58 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
             logits = model(input_ids=ids).logits[0, :-1]
         logprobs = logits.float().log_softmax(-1)
         self.expected = logprobs[range(len(self.target)), self.target].tolist()
+        complete_config(model.config)
         return model
+
+    def write(self, output: Path) -> int | None:
+        """Convert, mend and check. Returns how far the result is exact, if that has an end."""
+        self.convert(str(output), quantization=self._stored, force=True)
+        gc.collect()
+        _complete_engine_config(output, self.config)
+        faults = find_faults(read_contents(output / WEIGHTS), self.config)
+        lasting = [fault for fault in faults if not fault.cure]
+        check_faults(lasting, self._name, None)
+        if cure := cures(faults):
+            copy_with(output / WEIGHTS, output / "mended", cure)
+            (output / "mended").replace(output / WEIGHTS)
+        errors, exact = _disagreement(self, ModelFolder(output)), self._stored == "float32"
+        error = np.max(errors) if exact else np.mean(errors)
+        if not error <= (_LARGEST_EXACT_ERROR if exact else _MEAN_ROUNDED_ERROR):
+            advice = "CTranslate2 may not support a setting of this model. Try a later ctranslate2"
+            raise ModelLoadError(
+                f"The converted {self._name} disagrees with transformers, by {error:.3f} in a "
+                f"log-prob, so it was not kept. {advice if exact else 'Try quantization float32'}."
+            )
+        return exact_context(lasting)
 
 
 def convert_officially(
     source: Source, folder: Path, tokenizer: Any, output: Path, quantization: str
-) -> int | None:
-    """Convert into `output`, and return the context length if the model has one."""
+) -> tuple[int | None, int | None]:
+    """Convert into `output`. Returns the model's own context length, and how far it is exact."""
     if not source.progress:
         transformers.utils.logging.disable_progress_bar()
-    exact = quantization == "float32"
-    converter = _Converter(folder, tokenizer, exact, source.trust_remote_code)
+    if quantization != "float32":
+        _Converter(source, folder, tokenizer, "float32", shallow=True).write(output)
     # Plain "int8" would keep the other weights in bfloat16, which a CPU cannot run.
     stored = "int8_float32" if quantization == "int8" else quantization
-    converter.convert(str(output), quantization=stored, force=True)
-    gc.collect()
-    _name_special_tokens(output)
-    error = _disagreement(converter, ModelFolder(output))
-    if not error <= (_EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE):
-        raise ModelLoadError(
-            f"The converted {source.name} disagrees with transformers, by {error:.2f} in a "
-            "log-prob on average, so it was not kept. CTranslate2 may not support a setting of "
-            f"this model. Try {'a later ctranslate2' if exact else 'quantization float32'}."
-        )
-    text = converter.config.get_text_config(decoder=True)
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-    lengths = (getattr(text, name, None) for name in names)
-    return next(filter(None, lengths), None) or declared_context(tokenizer)
+    converter = _Converter(source, folder, tokenizer, stored)
+    limit = converter.write(output)
+    return stated_context(converter.config) or declared_context(tokenizer), limit
 
 
-def _name_special_tokens(output: Path) -> None:
-    """The converter writes null for one that a tokenizer lacks, which the engine cannot read."""
+def _complete_engine_config(output: Path, original: Config) -> None:
     config = read_json(output / "config.json")
+    # The converter writes null for one that a tokenizer lacks, which the engine cannot read.
     for name in ("bos_token", "eos_token", "unk_token"):
         if config.get(name) is None:
             config[name] = config.get("eos_token") or ModelFolder(output).tokens[0]
+    epsilons = (text_config(original).get(name) for name in _EPSILONS)
+    config["layer_norm_epsilon"] = next(filter(None, epsilons), config.get("layer_norm_epsilon"))
     write_json(output / "config.json", config)
 
 
-def _disagreement(converter: _Converter, folder: ModelFolder) -> float:
+def _disagreement(converter: _Converter, folder: ModelFolder) -> list[float]:
     ctranslate2.set_log_level(40)  # that this CPU lacks half precision is no concern here
     tokens = [folder.tokens[i] for i in converter.ids]
     expected = converter.expected
@@ -110,4 +162,4 @@ def _disagreement(converter: _Converter, folder: ModelFolder) -> float:
         scores = engine.score_batch([tokens], [target])[0].log_probs
     else:
         scores = ctranslate2.Generator(str(folder.path)).score_batch([tokens])[0].log_probs
-    return float(np.mean([abs(a - b) for a, b in zip(scores, expected, strict=False)]))
+    return [abs(a - b) for a, b in zip(scores, expected, strict=False)]

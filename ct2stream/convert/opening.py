@@ -1,14 +1,33 @@
-"""From what a caller names to a folder that the engine can be given."""
+"""From what a caller names to a folder that the engine runs as transformers would."""
 
+import logging
 import threading
 from typing import Any
 
-from ct2stream.convert.cache import locate
+from ct2stream.convert.cache import locate, mended_copy
+from ct2stream.convert.faults import causes
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
+from ct2stream.errors import ModelLoadError
+
+logger = logging.getLogger("ct2stream")
 
 
 def open_folder(
     source: Source, abandoned: threading.Event, tokenizer: Any, context_length: int | None
 ) -> ModelFolder:
-    return ModelFolder(locate(source, abandoned))
+    """A stored model is never changed. If its weights need mending, a copy of it is opened."""
+    folder = ModelFolder(locate(source, abandoned))
+    folder.review(tokenizer, fetch=True)
+    folder.check_context(context_length, mended=True)
+    if faults := folder.curable(context_length):
+        try:
+            return ModelFolder(mended_copy(folder, abandoned))
+        except ModelLoadError as error:
+            if context_length or not folder.context_limit or abandoned.is_set():
+                raise
+            logger.warning(
+                "%s has %s, so its context ends at %d tokens until it can be mended. %s",
+                *(folder.path, causes(faults), folder.context_limit, error),
+            )
+    return folder

@@ -24,7 +24,7 @@ _MODEL_FILE = re.compile(
     r"model\.bin|((shared|source|target)_)?vocabulary\.(json|txt)|(generation_)?config\.json"
     r"|tokenizer\.(json|model)|(tokenizer_config|added_tokens|special_tokens_map|vocab)\.json"
     r"|(vocab|merges)\.txt|(spiece|sentencepiece\.bpe)\.model|(source|target)\.spm"
-    rf"|chat_template\.(jinja|json)|{TEMPLATES}/.*\.jinja|{re.escape(MANIFEST)}"
+    rf"|chat_template\.(jinja|json)|{re.escape(MANIFEST)}"
 )
 
 

@@ -1,21 +1,31 @@
-"""The table of contents of CTranslate2's model.bin."""
+"""CTranslate2's model.bin: its table of contents, and a copy of it with other settings."""
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from ct2stream.convert.files import damaged
 from ct2stream.errors import ModelLoadError
 
 _OLDEST_VERSION = 4
+_TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
+_BLOCK = 2**24
 
 
 @dataclass(frozen=True, slots=True)
 class Contents:
     spec: str
     shapes: dict[str, tuple[int, ...]]
-    heads: int
+    settings: dict[str, Any]  # the value of each scalar, and RoPE's lists of factors
+    spans: dict[str, range] = field(default_factory=dict)  # where each variable lies in the file
+
+    def layers(self, side: str) -> int:
+        scopes = (name.split("/")[1] for name in self.shapes if name.startswith(f"{side}/layer_"))
+        return len(set(scopes) - {"layer_norm"})
 
 
 def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
@@ -27,6 +37,12 @@ def _string(file: BinaryIO) -> str:
     return str(_unpack(file, f"{size}s")[0][:-1].decode())
 
 
+def _values(data: bytes, kind: str, shape: tuple[int, ...]) -> Any:
+    if kind == "bfloat16":  # the upper half of a float32
+        data, kind = (np.frombuffer(data, "uint16").astype("uint32") << 16).tobytes(), "float32"
+    return np.frombuffer(data, kind).reshape(shape).tolist()
+
+
 def read_contents(path: Path) -> Contents:
     """Walk the whole file without reading the weights, which also shows that none is cut off."""
     try:
@@ -34,23 +50,42 @@ def read_contents(path: Path) -> Contents:
             (version,) = _unpack(file, "I")
             if version < _OLDEST_VERSION:
                 raise ValueError(f"its format version is {version}")
-            spec = _string(file)
-            shapes, heads = {}, 8
+            contents = Contents(_string(file), {}, {})
             for _ in range(_unpack(file, "II")[1]):
-                name = _string(file)
-                shapes[name] = _unpack(file, f"{_unpack(file, 'B')[0]}I")
-                _, size = _unpack(file, "BI")
-                if name == "decoder/num_heads":
-                    heads = int.from_bytes(file.read(size), "little")
+                start, name = file.tell(), _string(file)
+                shape = contents.shapes[name] = _unpack(file, f"{_unpack(file, 'B')[0]}I")
+                kind, size = _unpack(file, "BI")
+                if not shape or "/rotary_scaling_" in name:
+                    contents.settings[name] = _values(file.read(size), _TYPES[kind], shape)
                 else:
                     file.seek(size, 1)
+                contents.spans[name] = range(start, file.tell())
             for _ in range(_unpack(file, "I")[0]):
                 alias = _string(file)
-                shapes[alias] = shapes[_string(file)]
+                contents.shapes[alias] = contents.shapes[_string(file)]
     except struct.error as error:
         raise damaged(path, "it ends early") from error
-    except (ValueError, KeyError, FileNotFoundError) as error:
+    except (ValueError, LookupError, FileNotFoundError) as error:
         raise damaged(path, getattr(error, "strerror", error)) from error
     except OSError as error:
         raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from error
-    return Contents(spec, shapes, heads)
+    return contents
+
+
+def copy_with(source: Path, destination: Path, settings: Mapping[str, Any]) -> None:
+    """Copy the weights, with these variables added or replaced. Each is a NumPy value."""
+    spans = read_contents(source).spans
+    first, last = min(s.start for s in spans.values()), max(s.stop for s in spans.values())
+    with source.open("rb") as old, destination.open("wb") as new:
+        new.write(old.read(first - 4) + struct.pack("<I", len(spans.keys() | settings.keys())))
+        for span in (span for name, span in spans.items() if name not in settings):
+            old.seek(span.start)
+            for start in span[::_BLOCK]:
+                new.write(old.read(min(_BLOCK, span.stop - start)))
+        for name, value in settings.items():
+            head = (len(name) + 1, name.encode(), value.ndim, *value.shape)
+            layout = f"<H{len(name) + 1}sB{value.ndim}IBI"
+            new.write(struct.pack(layout, *head, _TYPES.index(value.dtype.name), value.nbytes))
+            new.write(value.tobytes())
+        old.seek(last)
+        new.write(old.read())  # the aliases

@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import os
-import shutil
 import sys
 import threading
 import time
@@ -16,11 +15,10 @@ import psutil
 
 import ct2stream
 from ct2stream.convert import direct, families, hub
+from ct2stream.convert.faults import check_faults, likely_faults
 from ct2stream.convert.files import (
-    MANIFEST,
-    SMALL_FILES,
-    TEMPLATES,
     WEIGHTS,
+    copy_small_files,
     read_json,
     read_manifest,
     vocabulary_file,
@@ -54,7 +52,7 @@ def main(
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     message = ""
     try:
-        _convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
+        convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
     except ModelLoadError as error:
         message = str(error)
     except Exception as error:
@@ -76,7 +74,7 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
+def convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
     folder = local or hub.fetch_small_files(source)
     details: dict[str, Any]
     if vocabulary_file(folder) and not local:  # the Hub has it converted already
@@ -99,15 +97,12 @@ def _convert(source: Source, local: Path | None, fingerprint: str | None, output
 
 def _copy(folder: Path, output: Path) -> dict[str, Any]:
     ModelFolder(folder)  # refuses one that is damaged, or from a later release
-    for pattern in (*SMALL_FILES, "*.py", f"{TEMPLATES}/*.jinja"):
-        for path in folder.glob(pattern):
-            if path.name != MANIFEST:
-                place = output / path.relative_to(folder)
-                place.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, place)
+    copy_small_files(folder, output)
     link_or_copy((folder / WEIGHTS).resolve(), output / WEIGHTS)
     earlier = read_manifest(folder)
     kept = {name: earlier.get(name) for name in ("quantization", "context_length", "family")}
+    if "context_limit" in earlier:
+        kept["context_limit"] = earlier["context_limit"]
     return {**kept, "converter": earlier.get("converter", "none")}
 
 
@@ -122,7 +117,7 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
     try:
         plan = direct.plan(config, source.trust_remote_code)
     except direct.NotUnderstood as reason:
-        _require_torch(source, reason)
+        _require_official(source, config, reason)
     if remote:
         hub.fetch_weights(source, folder, hub.CHECKPOINTS)
     try:
@@ -130,24 +125,26 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
         if plan:
             plan.check(checkpoint)
     except direct.NotUnderstood as reason:
-        _require_torch(source, reason)
+        _require_official(source, config, reason)
         plan = None
 
     quantization = source.quantization or "int8"
     if source.progress:
         print(f"Converting {source.name} to {quantization}...", file=sys.stderr)
     if plan:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # others would import it for nothing
+        # Others would import it for nothing.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         sys.setswitchinterval(1e-4)  # or the import of transformers would starve NumPy of the GIL
         loading = ThreadPoolExecutor(1).submit(open_tokenizer, folder, source.trust_remote_code)
         direct.write(plan, checkpoint, loading, output, quantization, source.progress)
         tokenizer = loading.result()
         context_length = plan.context_length or declared_context(tokenizer)
+        limit = plan.context_limit
     else:
         from ct2stream.convert.official import convert_officially
 
         tokenizer = open_tokenizer(folder, source.trust_remote_code)
-        context_length = convert_officially(source, folder, tokenizer, output, quantization)
+        context_length, limit = convert_officially(source, folder, tokenizer, output, quantization)
     tokenizer.save_pretrained(output)
     generation = read_json(folder / "generation_config.json")
     inherited = {name: config[name] for name in _GENERATION if config.get(name) is not None}
@@ -155,13 +152,18 @@ def _from_transformers(source: Source, folder: Path, remote: bool, output: Path)
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
     return {
         "quantization": quantization,
-        "context_length": context_length,
+        "context_length": context_length and min(context_length, limit or context_length),
+        "context_limit": limit,
         "family": family,
         "converter": "direct" if plan else "official",
     }
 
 
-def _require_torch(source: Source, reason: direct.NotUnderstood) -> None:
+def _require_official(source: Source, config: dict[str, Any], reason: Exception) -> None:
+    """Say now if the official converter cannot take over."""
+    if config["model_type"] in families.DIRECT_ONLY:
+        raise ModelLoadError(f"{source.name} cannot be converted: {reason}. Use another model.")
+    check_faults([fault for fault in likely_faults(config) if not fault.cure], source.name, None)
     with suppress(ValueError):
         if importlib.util.find_spec("torch") is not None:
             return

@@ -1,14 +1,44 @@
-"""What can be known of an engine that the caller has opened."""
+"""What can be known of an engine that the caller has opened.
 
+The engine tells nothing of its model, so all of it comes from the tokenizer, and from the folder
+that the tokenizer was loaded from.
+"""
+
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from ct2stream.convert.faults import (
+    Fault,
+    check_faults,
+    exact_context,
+    likely_faults,
+    text_config,
+    windows,
+)
+from ct2stream.convert.files import is_converted
+from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.original import config_at, home_of
 from ct2stream.convert.tokenizer import declared_context
+from ct2stream.errors import ModelLoadError
 from ct2stream.facts import Facts
 from ct2stream.options import check_integer
 from ct2stream.text.vocabulary import Vocabulary
 
 _WRAPPED_CONTEXT = 1024
+
+
+def _faults_and_windows(tokenizer: Any) -> tuple[list[Fault], list[int]] | None:
+    home = home_of(tokenizer)
+    if home is not None and is_converted(home):
+        with suppress(ModelLoadError):
+            folder = ModelFolder(home)
+            folder.review(None)
+            return folder.faults, folder.windows
+    if config := config_at(home):
+        return likely_faults(config), windows(text_config(config))
+    return None
 
 
 def wrapped_facts(
@@ -20,8 +50,6 @@ def wrapped_facts(
     encoder_decoder = hasattr(engine, "translate_batch")
     vocabulary = Vocabulary(tokenizer)
     tokens = [vocabulary.token(i) for i in range(vocabulary.size)]
-    if context_length is None:
-        context_length = declared_context(tokenizer) or _WRAPPED_CONTEXT
     if end_tokens is None:
         if vocabulary.end_id is None:
             raise ValueError("This tokenizer names no end token. Pass end_tokens, or [] for none.")
@@ -32,5 +60,19 @@ def wrapped_facts(
             raise ValueError(f"The end token {token!r} is not in the tokenizer's vocabulary")
         index = tokens.index(token) if isinstance(token, str) else token
         end_ids.add(check_integer("end_tokens", index, 0, len(tokens) - 1))
-    context_length = check_integer("context_length", context_length, 1)
-    return Facts(tokens, context_length, frozenset(end_ids), encoder_decoder)
+    if context_length is not None:
+        context_length = check_integer("context_length", context_length, 1)
+    known = _faults_and_windows(tokenizer)
+    if known is None and not encoder_decoder:
+        logging.getLogger("ct2stream").warning(
+            "This tokenizer was not loaded from its model's folder or Hub id, so the model cannot "
+            "be checked for a sliding window, and no prefix is cached. Load it from there."
+        )
+    faults, spans = known or ([], [])
+    check_faults(faults, f"The model of {getattr(tokenizer, 'name_or_path', '')}", context_length)
+    length = context_length or declared_context(tokenizer) or _WRAPPED_CONTEXT
+    length = min(length, exact_context(faults) or length)
+    # The engine may hold another conversion than the tokenizer's folder does, with windows that
+    # abort on a cached prefix.
+    safe = known is not None and not any(0 < window < length for window in spans)
+    return Facts(tokens, length, frozenset(end_ids), encoder_decoder, caches_prefixes=safe)

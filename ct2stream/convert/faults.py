@@ -1,0 +1,266 @@
+"""Where a converted model would compute something other than transformers does, and the cure.
+
+CTranslate2's converter passes over some settings, and writes others in a form that the engine gets
+wrong. Some of that shows in the weights. The rest shows against the original's config.json, which
+may be as anyone saved it, or as transformers has completed it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ct2stream.convert.weights import Contents
+from ct2stream.errors import ModelLoadError
+
+Config = Mapping[str, Any]
+
+_ORIGINAL = "original_max_position_embeddings"
+# The engine's tables for RoPE and ALiBi start with this many positions, and grow by as many.
+_TABLE = 2048
+_LINEAR = 0
+_ACTIVATIONS = {
+    "relu": 0,
+    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], 1),
+    **dict.fromkeys(["silu", "swish"], 2),
+    **dict.fromkeys(["gelu", "gelu_python"], 3),
+    "quick_gelu": 4,
+}
+_LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+# The converter does not read these families' activation, which is under this name,
+_ACTIVATION_NAMES = {
+    **dict.fromkeys(_LLAMAS, "hidden_act"),
+    **dict.fromkeys(["gemma2", "gemma3_text", "gemma4_text"], "hidden_activation"),
+    "falcon": "activation",
+}
+# nor these families' RoPE.
+_PLAIN_ROPE = ("falcon", "gpt_neox", "gemma", "gemma2", "phi", "t5_gemma_module")
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    cause: str
+    sound: int  # the longest context that it leaves exact
+    cure: Mapping[str, Any] = field(default_factory=dict)  # variables of model.bin, if any help
+
+
+def exact_context(faults: Iterable[Fault]) -> int | None:
+    return min((fault.sound for fault in faults), default=None)
+
+
+def causes(faults: Iterable[Fault]) -> str:
+    return " and ".join(dict.fromkeys(fault.cause for fault in faults))
+
+
+def cures(faults: Iterable[Fault]) -> dict[str, Any]:
+    return {name: value for fault in faults for name, value in fault.cure.items()}
+
+
+def check_faults(faults: Sequence[Fault], model: str, context_length: int | None) -> None:
+    """Refuse a model that is wrong from the start, or a context that reaches a fault."""
+    if fatal := [fault for fault in faults if not fault.sound]:
+        raise ModelLoadError(
+            f"{model} has {causes(fatal)}, which CTranslate2's converter does not carry over, so "
+            f"it would compute something else. {_advice(fatal)}"
+        )
+    if reached := [fault for fault in faults if fault.sound < (context_length or 0)]:
+        raise ValueError(
+            f"context_length can be at most {exact_context(reached)} for this model. It has "
+            f"{causes(reached)}, and past that it would compute something else. {_advice(reached)}"
+        )
+
+
+def _advice(faults: Sequence[Fault]) -> str:
+    if all(fault.cure for fault in faults):
+        return (
+            "ct2stream.load mends that. To wrap it, convert it with ct2stream, and load the "
+            "tokenizer from the converted folder."
+        )
+    return "Use less context, or another model." if faults[0].sound else "Use another model."
+
+
+def text_config(config: Config, side: str = "decoder") -> Config:
+    """The part that describes one stack of layers."""
+    for name in (side, "text_config"):
+        if isinstance(config.get(name), dict):
+            config = config[name]
+    return config
+
+
+def windows(config: Config) -> list[int]:
+    """The sliding window of each layer, or 0."""
+    family, count = config.get("model_type", ""), config.get("num_hidden_layers", 0)
+    qwen = family in ("qwen2", "qwen3")
+    if (qwen and not config.get("use_sliding_window")) or (
+        not qwen and family not in ("mistral", "phi3") and "gemma" not in family
+    ):
+        return [0] * count
+    window = config.get("sliding_window", None if family in ("phi3", "gemma") else 4096) or 0
+    if config.get("layer_types") and family != "phi3":
+        return [window * (kind == "sliding_attention") for kind in config["layer_types"]]
+    if "gemma" in family:
+        pairs = family in ("gemma2", "t5_gemma_module")
+        period = config.get("sliding_window_pattern") or (2 if pairs else 6)
+        return [window * bool((i + 1) % period) for i in range(count)]
+    first = config.get("max_window_layers", 28) if qwen else 0
+    return [window * (i >= first) for i in range(count)]
+
+
+def _rope(config: Config) -> dict[str, Any]:
+    """RoPE's settings, under the names that transformers gives them now."""
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope.setdefault("rope_theta", config.get("rope_theta") or config.get("rotary_emb_base") or 1e4)
+    if "long_factor" in rope:
+        rope["rope_type"] = "longrope"
+        rope[_ORIGINAL] = config.get(_ORIGINAL) or rope.get(_ORIGINAL)
+    return rope
+
+
+def find_faults(contents: Contents, original: Config) -> list[Fault]:
+    """`original` is empty if it is not known."""
+    faults = []
+    settings, two_sided = contents.settings, contents.spec == "TransformerSpec"
+    if settings.get("decoder/alibi"):  # a longer prompt would be read past the table's end
+        faults.append(Fault("ALiBi", _TABLE))
+    for side in ("encoder", "decoder") if two_sided else ("decoder",):
+        config = text_config(original, side)
+        wanted = windows(config)
+        for index in range(contents.layers(side)):
+            layer = _Attention(settings, f"{side}/layer_{index}/self_attention")
+            window = layer.get("sliding_window") or 0
+            own = wanted[index] if index < len(wanted) else 0
+            if not two_sided:
+                faults += _window(layer, window or own)
+            else:
+                faults += _two_sided_window(layer, window, own, side)
+            faults += _longrope(layer, config)
+            faults += _plain_rope(layer, config)
+            faults += _scores(layer, config)
+            if side == "decoder" and config.get("model_type") == "t5_gemma_module":
+                faults += _scores(_Attention(settings, f"{side}/layer_{index}/attention"), config)
+        faults += _stack(settings, side, config)
+    return faults
+
+
+@dataclass(frozen=True, slots=True)
+class _Attention:
+    settings: Mapping[str, Any]
+    scope: str
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.settings.get(f"{self.scope}/{name}", default)
+
+    def cure(self, **values: Any) -> dict[str, Any]:
+        return {f"{self.scope}/{name}": value for name, value in values.items()}
+
+
+def _window(layer: _Attention, window: int) -> Iterator[Fault]:
+    """Unless it is absolute, a window holds only in decoding, and it aborts on a cached prefix."""
+    if window and not layer.get("absolute_window"):
+        cure = layer.cure(sliding_window=np.int32(window), absolute_window=np.int8(1))
+        cure["decoder/sliding_window"] = np.int32(0)
+        yield Fault(f"a sliding window of {window}", window, cure)
+
+
+def _two_sided_window(layer: _Attention, stored: int, own: int, side: str) -> Iterator[Fault]:
+    """The engine has no window for an encoder."""
+    merged = layer.settings.get("decoder/layer_0/self_attention/merged_encoder_attention")
+    for window in filter(None, [stored, own]):
+        # T5Gemma 2 centres it on each token.
+        reach = (window + 1) // 2 if merged and side == "encoder" else window
+        yield Fault(f"a sliding window of {window} in its {side}", reach)
+
+
+def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
+    """The engine turns to the long factors when its table passes the original length, for good."""
+    short, original = layer.get("rotary_scaling_short_factor"), layer.get(_ORIGINAL)
+    if short != layer.get("rotary_scaling_long_factor"):
+        factors = np.array(short, np.float32)
+        cure = layer.cure(rotary_scaling_long_factor=factors, rotary_scaling_short_factor=factors)
+        yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, cure)
+        yield Fault("LongRoPE", original)
+    # Given both lengths, it also scales the rotated channels by a rule of its own.
+    if original and (longest := layer.get("max_position_embeddings")):
+        gain, rope = _gain(longest // original, original), _rope(config)
+        wanted = gain if short else 1.0
+        if rope["rope_type"] == "longrope":
+            factor = rope.get("factor") or longest / original
+            wanted = rope.get("attention_factor") or _gain(factor, original)
+        if abs(gain - wanted) > 1e-4:
+            cure = layer.cure(max_position_embeddings=np.int32(0))
+            if short:
+                cure |= layer.cure(queries_scale=np.float32(wanted**2 / math.sqrt(2 * len(short))))
+            partial = short and layer.get("rotary_dim")
+            yield Fault("an attention factor of its own", 0, {} if partial else cure)
+
+
+def _gain(factor: float, original: int) -> float:
+    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+
+
+def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
+    if config.get("model_type") not in _PLAIN_ROPE or layer.get("rotary_dim") is None:
+        return
+    rope = _rope(config)
+    kind, theta = rope["rope_type"], rope["rope_theta"]
+    if layer.get("rotary_base", 1e4) == 1e4 != theta:
+        yield Fault(f"a rope_theta of {theta:g}", 0, layer.cure(rotary_base=np.float32(theta)))
+    if kind not in ("default", "dynamic") and layer.get("rotary_scaling_type") is None:
+        factor = np.float32(rope.get("factor") or 1)
+        cure = layer.cure(rotary_scaling_type=np.int8(_LINEAR), rotary_scaling_factor=factor)
+        yield Fault(f"{kind} RoPE scaling", 0, cure if kind == "linear" else {})
+
+
+def _scores(layer: _Attention, config: Config) -> Iterator[Fault]:
+    scalar = config.get("query_pre_attn_scalar")
+    if scalar not in (None, config.get("head_dim", 256)) and layer.get("queries_scale") is None:
+        yield Fault("query_pre_attn_scalar", 0, layer.cure(queries_scale=np.float32(scalar**-0.5)))
+    cap = config.get("attn_logit_softcapping")
+    if cap and config.get("model_type") == "gemma2" and not layer.get("attn_logit_softcapping"):
+        yield Fault("soft-capping", 0, layer.cure(attn_logit_softcapping=np.float32(cap)))
+
+
+def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[Fault]:
+    family, rope = config.get("model_type", ""), _rope(config)
+    name = config.get(_ACTIVATION_NAMES.get(family, ""))
+    if name and (number := _ACTIVATIONS.get(name)) != settings.get(f"{side}/activation", number):
+        cure = {} if number is None else {f"{side}/activation": np.int8(number)}
+        yield Fault(f"the activation {name}", 0, cure)
+    cap = config.get("final_logit_softcapping")
+    if cap and family == "gemma2" and not settings.get("decoder/final_logit_softcapping"):
+        yield Fault("soft-capping", 0, {"decoder/final_logit_softcapping": np.float32(cap)})
+    # Past these lengths, the frequencies depend on how long the text is.
+    if rope["rope_type"] == "dynamic":
+        yield Fault("dynamic RoPE", config.get("max_position_embeddings", _TABLE))
+    elif rope["rope_type"] == "longrope" and rope[_ORIGINAL]:
+        yield Fault("LongRoPE", rope[_ORIGINAL])
+
+
+def likely_faults(original: Config) -> list[Fault]:
+    """Those that CTranslate2's converter would leave in this model, for weights out of sight."""
+    config = text_config(original)
+    family, rope = config.get("model_type", ""), _rope(config)
+    if family in ("gemma2", "gemma3_text") and rope["rope_type"] == "default":
+        return []
+    settings: dict[str, Any] = {"decoder/alibi": family in ("bloom", "mpt") or config.get("alibi")}
+    if family in _LLAMAS:
+        settings["decoder/activation"] = _ACTIVATIONS["silu"]
+    layer = {
+        "rotary_dim": 0,
+        "merged_encoder_attention": original.get("model_type") == "t5gemma2",
+        "absolute_window": family in ("gemma2", "gemma3_text"),
+    }
+    if family == "phi3" and rope["rope_type"] == "longrope":
+        layer |= {f"rotary_scaling_{n}_factor": rope[f"{n}_factor"] for n in ("short", "long")}
+        layer[_ORIGINAL] = rope[_ORIGINAL]
+    shapes: dict[str, tuple[int, ...]] = {}
+    for side in ("encoder", "decoder"):
+        for index in range(text_config(original, side).get("num_hidden_layers", 1)):
+            scope = f"{side}/layer_{index}/self_attention"
+            settings |= _Attention(settings, scope).cure(**layer)
+            shapes[f"{scope}/linear_0/weight"] = ()
+    spec = "TransformerSpec" if "encoder" in original else "TransformerDecoderSpec"
+    return find_faults(Contents(spec, shapes, settings), original)
