@@ -96,6 +96,8 @@ def _open_saved(transformers: Any, folder: Path) -> Any:
         outline = {**saved, "model": {"type": "BPE", "vocab": added, "merges": []}}
         write_json(scratch / "tokenizer.json", outline)
         tokenizer = open_folder(scratch)
+    if tokenizer.get_added_vocab() != added:  # the settings name a token that has to be looked up
+        return open_folder(folder, fix_mistral_regex=False)
     tokenizer.name_or_path = str(folder)
     tokenizer.backend_tokenizer.model = BPE(**{k: v for k, v in model.items() if v is not None})
     return tokenizer
