@@ -1,99 +1,354 @@
-"""The chat page, in Chromium."""
+"""The chat page, in Chromium: asking, and reading the replies."""
 
+import json
 import re
-from contextlib import ExitStack
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
-from ct2stream.server import create_app
-from ct2stream.text.vocabulary import Vocabulary
-from tests.helpers import PATIENCE, serving, wait_for
+from tests.helpers import wait_for
+from tests.pages import button, configure, idle, send, shows, visits
 
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-expect.set_options(timeout=PATIENCE * 1000)
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+RICH = """# Title
+Some *emphasis*, `code` and [a link][ref].
+
+1. one
+
+2. two
+   - nested
+
+| Left | Right |
+|---|--:|
+| a | b |
+
+> Quoted
+
+```python
+def f():  # a comment that is much too long to fit on the screen of a phone
+    return "<b>", 1
+```
+[ref]: https://example.com/"""
 
 
 @pytest.fixture
 def visit(browser, shared_model):
-    """Opens the page of an app that is mounted under a path."""
-    with ExitStack() as stack:
-        requests, errors = [], []
-
-        def visit(model=shared_model, **options):
-            app = Starlette(routes=[Mount("/llm", create_app(model, name="tiny", **options))])
-            url = stack.enter_context(serving(app))
-            page = stack.enter_context(browser.new_page())
-            page.on("request", lambda request: requests.append((url, request.url)))
-            page.on("pageerror", lambda error: errors.append(error))
-            page.goto(f"{url}/llm")
-            page.fill("#limit", "30")
-            return page
-
+    with visits(browser, shared_model) as visit:
         yield visit
-        assert not errors and all(asked.startswith(f"{url}/llm") for url, asked in requests)
 
 
-def say(page, text, wait=True):
-    page.fill("#message", text)
+def say(page, text):
+    """Sends to the real model, and gives the contents of the request's messages."""
     with page.expect_request("**/completions") as sent:
-        page.press("#message", "Enter")
-    if wait:
-        expect(page.locator("#send")).to_be_visible()
-    return sent.value.post_data_json["messages"]
+        send(page, text)
+    idle(page)
+    return [message["content"] for message in sent.value.post_data_json["messages"]]
 
 
-def test_side_by_side_replies_and_the_conversation(visit):
-    page = visit()
+def select(locator, start, end):
+    script = """(e, [start, end]) => {
+        const text = document.createTreeWalker(e, NodeFilter.SHOW_TEXT).nextNode();
+        getSelection().setBaseAndExtent(text, start, text, end);
+    }"""
+    locator.evaluate(script, [start, end])
+
+
+def test_side_by_side_replies(visit):
+    _, page = visit(scripted=False)
     expect(page.locator("#model")).to_have_text("tiny")
+    configure(page, limit="30")
     page.select_option("#count", "3")
     say(page, "First")
-    texts = page.locator(".text").all_text_contents()
-    assert len(set(texts)) == 3
     assert len({card.bounding_box()["y"] for card in page.locator(".reply").all()}) == 1
-    expect(page.locator(".figures").first).to_have_text(re.compile(r"first token .*tokens/s"))
+    figures = re.compile(r"first\stoken\s[\d.]+\ss\s·\s[\d.]+\stokens/s\s·\s\d+\sof\s\d+\scached")
+    expect(page.locator(".figures")).to_have_text([figures] * 3)
     page.locator(".pick").nth(1).click()
+    with page.expect_download() as saved:
+        button(page, "Download this conversation").click()
+    texts = [r["text"] for r in json.loads(saved.value.path().read_text())["turns"][0]["replies"]]
+    assert len(set(texts)) == 3
     page.reload()
-    assert [message["content"] for message in say(page, "Second")] == ["First", texts[1], "Second"]
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("[document.body, log].every(e => e.scrollWidth <= e.clientWidth)")
-    page.click("#clear")
-    assert len(say(page, "Third")) == 1
+    assert say(page, "Second") == ["First", texts[1], "Second"]
 
 
-def test_it_streams_and_stops(visit, spied):
+def test_escape_stops_the_model_and_keeps_the_text(visit, spied):
     model, spy = spied()
+    spy.allow(0)
+    _, page = visit(model, scripted=False)
+    configure(page, temperature="0", limit="30")
+    page.keyboard.type("Hi")
+    page.keyboard.press("Enter")
+    expect(page.locator(".progress")).to_contain_text("Reading the prompt")
     spy.allow(10)
-    page = visit(model)
-    page.fill("#temperature", "0")
-    say(page, "Hi", wait=False)
     expect(page.locator(".text")).not_to_be_empty()
-    page.click("#stop")
-    expect(page.locator("#send")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator(".ending")).to_have_text("Stopped.")
+    expect(page.locator("#message")).to_be_focused()
     wait_for(lambda: not model.stats().running)
     spy.allow()
-    kept = page.locator(".text").text_content()
-    assert say(page, "Go on")[1] == {"role": "assistant", "content": kept}
+    assert say(page, "Go on")[1]
 
 
-def test_text_stays_text(visit, monkeypatch):
-    monkeypatch.setattr(Vocabulary, "bytes", lambda *_: MARKUP.encode())
-    page = visit()
-    page.fill("#limit", "1")
-    say(page, MARKUP)
-    assert page.locator(".question, .text").all_text_contents() == [MARKUP, MARKUP]
-    assert page.locator("main img, main b").count() == 0
-
-
-def test_an_error_gives_the_message_back(visit):
-    page = visit(api_key="sesame")
+def test_the_key(visit):
+    _, page = visit(scripted=False, api_key="sésame ключ")
+    configure(page, limit="5")
     say(page, "Hi")
-    expect(page.locator("#error")).to_contain_text("API key")
+    expect(page.locator("#error")).to_contain_text("needs its API key")
     expect(page.locator("#message")).to_have_value("Hi")
-    page.fill("#key", "sesame")
-    say(page, "x y " * 2000)
-    expect(page.locator("#error")).to_contain_text("maximum context length")
-    assert len(say(page, "Hi")) == 1
+    page.fill("#key", "wrong")
+    page.press("#key", "Enter")
+    expect(page.locator("#error")).to_have_text("That key was refused.")
+    page.fill("#key", "sésame ключ")
+    page.press("#key", "Enter")
+    expect(page.locator("#error")).to_be_hidden()
+    page.reload()
+    assert say(page, "Hi") == ["Hi"]
     expect(page.locator(".figures")).to_contain_text("first token")
+    assert "same" not in page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_outgrowing_the_context(visit, shared_model):
+    _, page = visit(scripted=False)
+    configure(page, limit="2")
+    say(page, "x y " * 2000)
+    expect(page.locator("#error")).to_contain_text("context length")
+    expect(page.locator("#message")).to_have_value("x y " * 2000)
+    long = "x y " * (shared_model.context_length * 60 // len(shared_model.tokenize("x y " * 100)))
+    assert say(page, long) == [long]
+    expect(page.locator(".dropped, #error:visible")).to_have_count(0)
+    say(page, long)
+    expect(page.locator(".dropped")).to_contain_text("The 2 oldest messages were left out")
+
+
+def test_a_schema_shapes_the_reply(visit):
+    _, page = visit(scripted=False)
+    configure(page, schema='{"enum": ["*a*"]')
+    expect(page.locator("#mistake")).to_contain_text("The schema is not valid JSON")
+    page.keyboard.press("Escape")
+    send(page, "Hi")
+    expect(page.locator("#schema")).to_be_focused()
+    page.fill("#schema", '{"enum": ["*a*"]}')
+    button(page, "Done").click()
+    expect(page.locator("#in-force")).to_have_text("JSON schema")
+    say(page, "Hi")
+    expect(page.locator(".text pre")).to_have_text('"*a*"')
+
+
+def test_a_server_that_dies_mid_reply(visit):
+    site, page = visit()
+    reply = site.ask(page, "Hi")
+    reply.write("**Half** a")
+    expect(page.locator(".text strong")).to_have_text("Half")
+    site.close()
+    expect(page.locator("#error")).to_have_text("The connection to the server was lost.")
+    expect(page.locator(".ending")).to_contain_text("This reply was cut off.")
+    button(page, "Retry").click()
+    expect(page.locator("#error")).to_contain_text("The server cannot be reached")
+    shows(page, "Hi", "Half a")
+
+
+def test_retry_after_a_failure(visit):
+    site, page = visit()
+    reply = site.ask(page, "Hi")
+    reply.write("Half")
+    reply.event({"error": {"message": "The engine failed."}})
+    expect(page.locator("#error")).to_have_text("The engine failed.")
+    page.reload()
+    button(page, "Retry").click()
+    again = site.reply()
+    assert again.contents == ["Hi"]
+    again.end("Whole")
+    shows(page, "Hi", "Whole")
+    expect(page.locator(".ending")).to_have_count(0)
+
+
+def test_a_double_click_is_one_action(visit):
+    site, page = visit()
+    page.fill("#message", "One")
+    page.dblclick("#send", delay=60)
+    site.reply().write("Going")
+    shows(page, "One", "Going")
+    page.fill("#message", "Two")
+    page.dblclick("#stop", delay=60)
+    expect(page.locator(".ending")).to_have_text("Stopped.")
+    expect(page.locator("#message")).to_have_value("Two")
+    expect(page.locator("#message")).to_be_focused()
+    assert site.replies.empty()
+
+
+@pytest.mark.parametrize(
+    ("first", "rest"),
+    [
+        ("Keep this text", " and more.\n\nEnd"),
+        ("**Keep this", " bold**\n\nEnd"),
+        ("```python\nKeep this = 1", "\n```\nEnd"),
+    ],
+)
+def test_a_selection_stays_while_it_streams(visit, first, rest):
+    site, page = visit()
+    reply = site.ask(page, "Hi")
+    with page.expect_response("**/markdown"):
+        reply.write(first)
+    place = page.locator(".text code" if "`" in first else ".text p")
+    start = place.text_content().index("Keep")
+    select(place, start, start + 9)
+    reply.end(rest)
+    expect(page.locator(".text > p").last).to_have_text("End")
+    idle(page)
+    assert page.evaluate("getSelection().toString()") == "Keep this"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_markdown_is_drawn_as_it_streams(visit, newline):
+    site, page = visit(device={"permissions": ["clipboard-read", "clipboard-write"]})
+    text = RICH.replace("\n", newline)
+    reply = site.ask(page, "Hi")
+    for start in range(0, len(text), 23):
+        with page.expect_response("**/markdown") as parsed:
+            reply.write(text[start : start + 23])
+    assert "Title" not in parsed.value.request.post_data  # only the end is sent again
+    expect(page.locator("pre .keyword")).to_have_text(["def", "return"])
+    tags = "e => [...e.children].map(child => child.className.trim() || child.localName)"
+    assert page.locator(".text").evaluate(tags) == ["h3", "p", "ol", "table", "blockquote", "code"]
+    expect(page.locator("ol > li")).to_have_text(["one", "twonested"])
+    reply.end()
+    expect(page.locator(".text a")).to_have_attribute("href", "https://example.com/")
+    button(page, "Copy").click()
+    assert page.evaluate("navigator.clipboard.readText()") == "\n".join(RICH.split("\n")[-4:-2])
+    page.evaluate("delete Navigator.prototype.clipboard")  # as on plain HTTP
+    button(page, "Copy reply").click()
+    page.keyboard.press("Control+V")
+    expect(page.locator("#message")).to_have_value(RICH)
+
+
+def test_text_is_plain_while_markdown_is_away(visit):
+    site, page = visit()
+    reply = site.ask(page, "Hi")
+    reply.write("*One*\n\nTwo")
+    expect(page.locator(".text em")).to_have_text("One")
+    page.route("**/markdown", lambda route: route.abort())
+    reply.end(" *three*")
+    expect(page.locator(".text p")).to_have_text(["One", "Two *three*"])
+
+
+def test_text_stays_text(visit):
+    site, page = visit()
+    markup = "<img src=x onerror=alert(1)><b>bold</b><script>alert(1)</script>"
+    reply = site.ask(page, markup)
+    call = {"index": 0, "id": markup, "function": {"name": markup, "arguments": markup}}
+    reply.write(reasoning_content=markup, tool_calls=[call])
+    reply.end(f"{markup} [a](javascript:alert(1)) ![b]({site.url}/b.png)", "tool_calls")
+    expect(page.locator(".text a")).to_have_text(["b"])
+    shows(page, markup, f"{markup} [a](javascript:alert(1)) b")
+    expect(page.locator("body img, body b, body script")).to_have_count(0)
+    policy = page.request.get(site.url).headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+
+
+def test_editing_and_regenerating_keep_the_earlier_versions(visit):
+    site, page = visit()
+    configure(page, system="Be brief.")
+    site.exchange(page, "A", "a")
+    site.exchange(page, "B", "b")
+    button(page, "Regenerate").last.click()
+    reply = site.reply()
+    assert reply.contents == ["Be brief.", "A", "a", "B"]
+    assert reply.body["messages"][0]["role"] == "system"
+    reply.end("b2")
+    page.fill("#message", "A draft")
+    button(page, "Edit").first.click()
+    page.keyboard.type("2")
+    page.reload()
+    page.press("#message", "Enter")
+    reply = site.reply()
+    assert reply.contents == ["Be brief.", "A2"]
+    reply.end("a2")
+    shows(page, "A2", "a2")
+    expect(page.locator("#message")).to_have_value("A draft")
+    button(page, "Previous version").click()
+    shows(page, "A", "a", "B", "b2")
+    button(page, "Previous version").last.click()
+    assert site.ask(page, "C").contents == ["Be brief.", "A", "a", "B", "b", "C"]
+
+
+def call_tools(reply):
+    reply.write(reasoning_content="I need the weather.")
+    for index, city in enumerate(["Lyon", "Oslo"]):
+        for piece in {"name": "weather"}, {"arguments": '{"city": '}, {"arguments": f'"{city}"}}'}:
+            reply.write(tool_calls=[{"index": index, "id": city, "function": piece}])
+    reply.end(reason="tool_calls")
+
+
+def test_reasoning_and_tool_calls(visit):
+    site, page = visit()
+    tools = [{"type": "function", "function": {"name": "weather"}}]
+    configure(page, tools=tools)
+    reply = site.ask(page, "Weather?")
+    assert reply.body["tools"] == tools and reply.body["separate_reasoning"]
+    call_tools(reply)
+    expect(page.locator(".call pre")).to_have_text(['{"city": "Lyon"}', '{"city": "Oslo"}'])
+    expect(page.get_by_text("I need the weather.")).to_be_hidden()
+    page.click("summary")
+    expect(page.get_by_text("I need the weather.")).to_be_visible()
+    send(page, "Sun")
+    expect(page.locator("#mode")).to_contain_text('weather({"city": "Oslo"})')
+    reply = site.ask(page, "Snow")
+    _, assistant, *results = reply.body["messages"]
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    assert assistant["tool_calls"][1] == {"id": "Oslo", "type": "function", "function": function}
+    assert results == [
+        {"role": "tool", "tool_call_id": "Lyon", "content": "Sun"},
+        {"role": "tool", "tool_call_id": "Oslo", "content": "Snow"},
+    ]
+    call_tools(reply)
+    button(page, "Skip").click()
+    *_, assistant, last = site.ask(page, "Never mind").body["messages"]
+    assert "tool_calls" not in assistant and last["role"] == "user"
+
+
+def test_right_to_left_text(visit):
+    site, page = visit()
+    site.exchange(page, "שלום, מה נשמע?", "مرحبا `f(x)`\n\nHello\n\n- واحد\n\n```\nواحد = 1\n```")
+    expect(page.locator(".text li")).to_be_visible()
+    parts = page.locator(".question, .text > p, .text li, .text code")
+    directions = parts.evaluate_all("all => all.map(e => getComputedStyle(e).direction)")
+    assert directions == ["rtl", "rtl", "ltr", "ltr", "rtl", "ltr"]
+
+
+def test_the_log_follows_only_from_its_end(visit):
+    site, page = visit()
+    reply = site.ask(page, "Hi")
+    reply.write("Line\n\n" * 60 + "*Middle*")
+    expect(page.locator(".text em")).to_be_in_viewport()
+    page.locator(".question").scroll_into_view_if_needed()
+    reply.end("\n\nLine" * 20 + "\n\n**End**")
+    expect(page.locator(".text strong")).to_be_attached()
+    expect(page.locator(".question")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("device", [{"color_scheme": "light"}, {"color_scheme": "dark", **PHONE}])
+def test_accessibility(visit, device):
+    site, page = visit(device=device)
+    phone = "is_mobile" in device
+
+    def check():
+        results = Axe().run(page)
+        assert not results.violations_count, results.generate_report()
+        assert page.evaluate("[document.body, log].every(e => e.scrollWidth <= e.clientWidth)")
+        targets = page.locator(":is(button, select, input, summary, nav a):visible")
+        sizes = "all => all.map(e => [Math.min(e.offsetWidth, e.offsetHeight), e.outerHTML])"
+        assert min(targets.evaluate_all(sizes))[0] >= (44 if phone else 24)
+
+    reply = site.ask(page, "Hi")
+    reply.write(RICH)
+    call_tools(reply)
+    expect(page.locator(".text a")).to_be_visible()
+    if phone:
+        check()
+        button(page, "Conversations").tap()
+    check()
+    page.keyboard.press("Escape")
+    configure(page, tools="{}")
+    expect(page.locator("#mistake")).to_contain_text("must be a JSON list")
+    check()

@@ -1,175 +1,251 @@
-"use strict";
-const $ = (id) => document.getElementById(id);
-const STORE = "ct2stream:" + location.pathname;
-let turns = [];  // {question, replies: [{text, figures}], chosen}
-let running = null;
+// Joins the parts: which conversation is open, drawing it, and what each control does.
 
-// Text from the user or the model only ever goes in through textContent.
-function add(parent, tag, className, text = "") {
-  const node = Object.assign(document.createElement(tag), {className, textContent: text, dir: "auto"});
-  parent.append(node);
-  return node;
-}
+import {access, call, setKey} from "./api.js";
+import {$, copy, download, draw, selectedIn, tell} from "./dom.js";
+import {retry} from "./markdown.js";
+import {ask, interrupt, isBusy, regenerate, runsElsewhere} from "./run.js";
+import * as settings from "./settings.js";
+import * as store from "./store.js";
+import {lastUnder, openCall} from "./turns.js";
+import * as views from "./views.js";
 
-function save() {
-  try { localStorage.setItem(STORE, JSON.stringify(turns)); } catch { /* storage is off or full */ }
-}
+const box = $("message");
+const touch = matchMedia("(pointer: coarse)");
+const deleted = [];
+let chat, openId; // the conversation that is open
+let serverError = "";
+let frame = 0, timer = 0;
 
-function complain(message) {
-  $("error").textContent = message;
-  $("error").hidden = !message;
-}
+const typed = () => chat.form.edit ?? chat.form;
+const awaitedCall = () => (!chat.run && chat.skipped !== chat.leaf && openCall(chat)) || undefined;
 
-// Adds a turn to the log, and returns the function that brings it up to date.
-function show(turn) {
-  add($("log"), "div", "question", turn.question);
-  const row = add($("log"), "div", "replies");
-  const cards = turn.replies.map((_, index) => {
-    const card = add(row, "article", "reply");
-    const text = add(card, "div", "text");
-    const footer = add(card, "footer", "");
-    const figures = add(footer, "span", "figures");
-    const pick = add(footer, "button", "pick");
-    pick.hidden = turn.replies.length === 1;
-    pick.onclick = () => { turn.chosen = index; refresh(); save(); };
-    return {card, text, figures, pick};
-  });
-  function refresh() {
-    const log = $("log");
-    const following = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    cards.forEach(({card, text, figures, pick}, index) => {
-      const reply = turn.replies[index];
-      if (text.textContent !== reply.text) text.textContent = reply.text;
-      figures.textContent = reply.figures;
-      pick.disabled = card.classList.toggle("chosen", index === turn.chosen);
-      pick.textContent = pick.disabled ? "In use" : "Use this";
-    });
-    if (following) log.scrollTop = log.scrollHeight;
+// The box is brought up to date at once, lest a key press land in stale text. The rest can wait.
+function changed() {
+  if (chat.id !== openId) history.replaceState(null, "", `#${openId = chat.id}`); // see store.save
+  if (box.value !== typed().text) {
+    box.value = typed().text;
+    fitBox();
   }
-  refresh();
-  $("log").scrollTop = $("log").scrollHeight;
-  return refresh;
+  frame ||= requestAnimationFrame(() => redraw());
 }
 
-function showAll() {
-  $("log").replaceChildren();
-  turns.forEach(show);
+function redraw(toEnd = false) {
+  cancelAnimationFrame(frame);
+  frame = 0;
+  const log = $("log"), busy = isBusy(chat);
+  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24 && !selectedIn(log);
+  const listed = [...store.chats.values()].filter((one) => !store.isEmpty(one) || one.title);
+  draw($("chats"), views.list(listed, chat));
+  draw($("undo"), views.undo(deleted));
+  draw($("mode"), views.mode(chat, awaitedCall()));
+  draw(log, views.log(chat, changed));
+  tell($("storage"), store.trouble());
+  tell($("error"), access.problem || chat.error || serverError);
+  tell($("in-force"), settings.inForce(chat.form.settings).join(" · "));
+  $("key-row").hidden = !access.problem;
+  $("stop").hidden = !chat.run;
+  $("send").disabled = busy;
+  $("download").disabled = !chat.turns.length;
+  log.ariaBusy = String(busy);
+  const title = chat.turns.length || chat.title ? views.title(chat) : "";
+  $("title").placeholder = title || "New chat";
+  document.title = title ? `${title} – ct2stream` : "ct2stream";
+  if (atEnd || toEnd) log.scrollTop = log.scrollHeight;
+  // A tab that dies says nothing, so look again.
+  clearTimeout(timer);
+  if (listed.some(runsElsewhere)) timer = setTimeout(changed, 1000);
 }
 
-async function call(path, options = {}) {
-  const headers = {"Content-Type": "application/json"};
-  if ($("key").value) headers.Authorization = "Bearer " + $("key").value;
-  const response = await fetch(path, {...options, headers});
-  if (response.status === 401) {
-    $("key-row").hidden = false;
-    throw new Error("This server needs its API key. Enter it below.");
-  }
-  if (!response.ok) {
-    const body = await response.json().catch(() => ({}));
-    throw new Error(body.error?.message ?? `The server answered ${response.status}.`);
-  }
-  return response;
+function fitBox() {
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight}px`;
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ;) {
-    const {value, done} = await reader.read();
-    if (done) throw new Error("The connection ended before the reply did.");
-    const blocks = (rest + value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      if (block === "data: [DONE]") return;
-      const event = JSON.parse(block.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
+function showFields() {
+  settings.show(chat.form.settings);
+  $("title").value = chat.title;
+  changed();
 }
 
-async function stream(turn, messages, refresh, signal) {
-  const start = performance.now();
-  const clocks = turn.replies.map(() => ({tokens: 0}));
-  const body = JSON.stringify({
-    messages, n: turn.replies.length, stream: true, truncate: "oldest", boundary: "token",
-    temperature: Number($("temperature").value), max_tokens: Number($("limit").value),
-    logprobs: true,  // they say how many tokens each piece took
-  });
-  for await (const event of events(await call("v1/chat/completions", {method: "POST", body, signal}))) {
-    const choice = event.choices[0], reply = turn.replies[choice.index], clock = clocks[choice.index];
-    const now = performance.now(), tokens = choice.logprobs?.content.length ?? 0;
-    reply.text += choice.delta.content ?? "";
-    if (clock.first) clock.tokens += tokens;
-    else if (tokens) clock.first = now;
-    else continue;
-    const parts = [`first token ${((clock.first - start) / 1000).toFixed(2)}\u00a0s`];
-    if (clock.tokens && now > clock.first) {
-      parts.push(`${(1000 * clock.tokens / (now - clock.first)).toFixed(1)}\u00a0tokens/s`);
-    }
-    if (choice.finish_reason === "length") parts.push("cut at the limit");
-    reply.figures = parts.join(" \u00b7 ");
-    refresh();
-  }
+// The address names the open conversation, so each tab comes back to its own.
+function open(next, method = "pushState") {
+  chat = next;
+  openId = chat.id;
+  if (location.hash !== `#${chat.id}`) history[method](null, "", `#${chat.id}`);
+  if ($("side").matches(":popover-open")) $("side").hidePopover();
+  showFields();
+  redraw(true);
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = $("clear").disabled = Boolean(running);
-  $("stop").hidden = !running;
-  $("log").ariaBusy = String(Boolean(running));
-}
-
-$("form").onsubmit = async (event) => {
-  event.preventDefault();
-  const question = $("message").value;
-  if (running || !question.trim()) return;
-  const messages = turns.flatMap((turn) => [
-    {role: "user", content: turn.question},
-    {role: "assistant", content: turn.replies[turn.chosen].text},
-  ]).concat({role: "user", content: question});
-  const replies = Array.from({length: Number($("count").value)}, () => ({text: "", figures: ""}));
-  const turn = {question, replies, chosen: 0};
-  turns.push(turn);
-  $("message").value = "";
-  complain("");
-  setRunning(new AbortController());
+/** The request's options; or else nothing, and the dialog shows the mistake. */
+function checkedOptions() {
+  tell($("mistake"), "");
   try {
-    await stream(turn, messages, show(turn), running.signal);
+    return settings.options();
   } catch (error) {
-    if (error.name !== "AbortError") complain(error.message);
-    if (!replies.some((reply) => reply.text)) {  // nothing came: give the message back
-      turns.pop();
-      showAll();
-      $("message").value = [question, $("message").value].filter(Boolean).join("\n");
-    }
+    $("dialog").showModal();
+    tell($("mistake"), error.message);
+    error.field.focus();
   }
-  setRunning(null);
-  save();
+}
+
+function send() {
+  const {form, turns, leaf} = chat, {edit} = form, question = typed().text;
+  const options = !isBusy(chat) && question.trim() && checkedOptions();
+  if (!options) return;
+  const answered = awaitedCall();
+  const place = edit ? turns[edit.turn] : {parent: leaf, call: answered && {id: answered.id, name: answered.name}};
+  if (edit) form.edit = null;
+  else form.text = "";
+  serverError = "";
+  ask(chat, {...place, question}, options, changed, () => {
+    if (edit && !form.edit) form.edit = edit;
+    else form.text = [question, form.text].filter(Boolean).join("\n");
+  });
+  redraw(true);
+}
+
+async function copied(button, text) {
+  await copy(text);
+  button.toggleAttribute("data-done", true);
+  setTimeout(() => button.removeAttribute("data-done"), 1500);
+}
+
+const actions = {
+  start: () => open(store.isEmpty(chat) && !chat.title ? chat : store.find()),
+  open: ({listed}) => open(listed),
+  remove({listed}) {
+    listed.run?.controller.abort();
+    store.remove(listed);
+    deleted.push(listed);
+    if (listed === chat) open(store.find(), "replaceState");
+  },
+  undo() {
+    store.restore(deleted.at(-1));
+    open(deleted.pop());
+  },
+  download() {
+    const saved = {...store.record(chat), settings: chat.form.settings};
+    download(`${views.title(chat)}.json`, JSON.stringify(saved, null, 2));
+  },
+  settings: () => $("dialog").showModal(),
+  stop: () => chat.run?.controller.abort(),
+  skip: () => chat.skipped = chat.leaf,
+  edit({index, turn}) {
+    if (chat.form.edit?.turn !== index) chat.form.edit = {turn: index, text: turn.question};
+    store.saveForm(chat);
+    box.focus();
+  },
+  cancel() {
+    chat.form.edit = null;
+    store.saveForm(chat);
+  },
+  regenerate({index}) {
+    const options = !isBusy(chat) && checkedOptions();
+    if (options) regenerate(chat, index, options, changed);
+  },
+  version({button}) {
+    chat.leaf = lastUnder(chat.turns, Number(button.dataset.target));
+    store.save(chat);
+  },
+  pick({turn, choice}) {
+    turn.chosen = choice;
+    store.save(chat);
+  },
+  copyQuestion: ({button, turn}) => copied(button, turn.question),
+  copyReply: ({button, turn, choice}) => copied(button, turn.replies[choice].text),
+  copyCode: ({button}) => copied(button, button.closest(".code").querySelector("code").textContent),
 };
-$("message").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    $("form").requestSubmit();
+
+addEventListener("click", (event) => {
+  const button = event.target.closest("[data-action]"), action = button?.dataset.action;
+  if (!button || (action === "open" && (event.ctrlKey || event.metaKey || event.shiftKey))) return;
+  event.preventDefault();
+  // After the first half of a double click, something else may lie under the pointer.
+  if (event.detail < 2 || action === "version") {
+    const around = (name) => button.closest(`[data-${name}]`)?.dataset[name];
+    const index = Number(around("turn")), choice = Number(around("choice"));
+    actions[action]({button, index, choice, turn: chat.turns[index], listed: store.chats.get(around("chat"))});
+    changed();
+    redraw();
   }
+  // A keyboard user keeps their place, if it is still there. On a phone, focus raises the keyboard.
+  const keepsPlace = !event.detail && button.checkVisibility() && !button.disabled && !["start", "open", "stop"].includes(action);
+  if (!keepsPlace && !touch.matches) box.focus();
+});
+
+$("form").onmousedown = (event) => {
+  if (event.target.closest("textarea, label, code")) return;
+  event.preventDefault();
+  if (!touch.matches) box.focus();
 };
-$("stop").onclick = () => { running?.abort(); $("message").focus(); };
-$("clear").onclick = () => { turns = []; save(); showAll(); complain(""); $("message").focus(); };
-addEventListener("pagehide", () => running && save());
+$("send").onclick = (event) => { if (event.detail > 1) event.preventDefault(); };
+$("form").onsubmit = (event) => {
+  event.preventDefault();
+  send();
+  if (!touch.matches) box.focus();
+};
+box.oninput = () => {
+  typed().text = box.value;
+  store.saveForm(chat);
+  fitBox();
+  changed();
+};
+box.onkeydown = (event) => {
+  // A phone has no Shift+Enter. Safari ends a composition before its Enter, which has code 229.
+  if (event.key !== "Enter" || event.shiftKey || touch.matches || event.isComposing || event.keyCode === 229) return;
+  event.preventDefault();
+  send();
+};
+addEventListener("keydown", (event) => {
+  const closes = $("dialog").open || $("side").matches(":popover-open") || event.isComposing;
+  if (event.key === "Escape" && !closes && chat.run) {
+    actions.stop();
+    box.focus();
+  }
+});
+
+for (const name of Object.keys(settings.DEFAULTS)) {
+  $(name).oninput = () => {
+    chat.form.settings[name] = $(name).value;
+    store.saveSettings(chat);
+    changed();
+  };
+}
+$("settings").onsubmit = (event) => { if (!checkedOptions()) event.preventDefault(); };
+$("dialog").onclose = () => { if (!touch.matches) box.focus(); };
+$("title").oninput = () => {
+  chat.title = $("title").value.trim();
+  store.save(chat);
+  changed();
+};
+$("title").onkeyup = (event) => { if (event.key === "Enter") box.focus(); };
 
 async function nameModel() {
   try {
     $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    complain("");
+    serverError = "";
+    retry();
   } catch (error) {
-    complain(error.message);
+    if (error.name !== "KeyError") serverError = error.message;
   }
+  redraw();
 }
-$("key").onchange = nameModel;
-try {
-  turns = JSON.parse(localStorage.getItem(STORE)) ?? [];
-  showAll();
-} catch {
-  turns = [];
-  showAll();
-}
+$("key").oninput = () => setKey($("key").value);
+$("key-row").onsubmit = async (event) => {
+  event.preventDefault();
+  await nameModel();
+  (access.problem ? $("key") : box).focus();
+};
+
+addEventListener("hashchange", () => open(store.find(location.hash.slice(1)), "replaceState"));
+addEventListener("resize", fitBox);
+addEventListener("beforeunload", (event) => { if (store.hasUnsaved()) event.preventDefault(); });
+addEventListener("pagehide", () => [...store.chats.values()].filter(({run}) => run).forEach((one) => interrupt(one)));
+
+const migrated = store.start(() => {
+  if (store.chats.get(chat.id) === chat) showFields();
+  else open(store.find(), "replaceState");
+});
+open(migrated ?? store.find(location.hash.slice(1)), "replaceState");
 nameModel();

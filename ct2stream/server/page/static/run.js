@@ -1,0 +1,118 @@
+// Asking the model. While it answers, `chat.run` is set; any number of conversations may have one.
+
+import {call, chunks} from "./api.js";
+import * as store from "./store.js";
+import {hasOutput, messages, newReply, openCall} from "./turns.js";
+
+const SAVE_MS = 1000;
+const FIXED = {
+  stream: true,
+  boundary: "token",
+  truncate: "oldest",
+  separate_reasoning: true,
+};
+
+/** Whether another tab is writing a reply: that one saves every second. */
+export function runsElsewhere(chat) {
+  const unfinished = chat.turns.some(({replies}) => replies.some(({finish}) => !finish));
+  return !chat.run && unfinished && Date.now() - chat.saved < 5 * SAVE_MS;
+}
+
+export const isBusy = (chat) => Boolean(chat.run) || runsElsewhere(chat);
+
+/** Adds a turn and gets its replies. If nothing comes, takes it out again and calls `giveBack`. */
+export async function ask(chat, {parent, question, call}, options, onChange, giveBack) {
+  const {leaf} = chat;
+  const turn = {parent, question, call, replies: [], chosen: 0};
+  chat.leaf = chat.turns.push(turn) - 1;
+  if (call && openCall(chat)) { // the model hears all the results together
+    store.save(chat);
+  } else if (!await answer(chat, turn, options, onChange)) {
+    chat.turns.pop();
+    chat.leaf = leaf;
+    giveBack?.();
+    store.save(chat);
+  }
+  onChange();
+}
+
+/** Another version of a turn's replies. One with nothing in it is not worth keeping. */
+export async function regenerate(chat, index, options, onChange) {
+  const turn = chat.turns[index];
+  if (index !== chat.leaf || turn.replies.some(hasOutput)) return ask(chat, turn, options, onChange);
+  Object.assign(turn, {replies: [], chosen: 0});
+  await answer(chat, turn, options, onChange);
+  onChange();
+}
+
+/** Marks the replies that have not ended, and saves. */
+export function interrupt(chat, finish = "interrupted") {
+  for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= finish;
+  store.save(chat);
+}
+
+// Returns whether anything came.
+async function answer(chat, turn, options, onChange) {
+  const body = {messages: messages(chat), ...options, ...FIXED};
+  for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= "interrupted";
+  turn.replies = Array.from({length: options.n}, newReply);
+  turn.json = Boolean(options.response_format);
+  const run = {turn, controller: new AbortController(), start: performance.now(), accepted: false};
+  Object.assign(chat, {run, error: "", updated: Date.now()});
+  const tick = () => {
+    store.save(chat);
+    onChange();
+  };
+  const timer = setInterval(tick, SAVE_MS);
+  tick();
+  const {signal} = run.controller;
+  let complete = false;
+  try {
+    const response = await call("v1/chat/completions", body, signal);
+    run.accepted = true;
+    onChange();
+    const clocks = turn.replies.map(() => ({start: run.start, pieces: 0}));
+    for await (const chunk of chunks(response)) {
+      for (const choice of chunk.choices) {
+        take(choice, turn.replies[choice.index], clocks[choice.index]);
+        if (choice.dropped_messages) turn.dropped = choice.dropped_messages;
+      }
+      onChange();
+    }
+    complete = true;
+  } catch (error) {
+    if (!signal.aborted && error.name !== "KeyError") chat.error = error.message;
+  }
+  clearInterval(timer);
+  chat.run = null;
+  interrupt(chat, signal.aborted ? "stopped" : "interrupted");
+  return complete || turn.replies.some(hasOutput);
+}
+
+function take({delta, finish_reason, usage}, reply, clock) {
+  reply.text += delta.content ?? "";
+  reply.reasoning += delta.reasoning_content ?? "";
+  for (const {index, id, function: piece} of delta.tool_calls ?? []) {
+    const call = reply.calls[index] ??= {id, name: "", arguments: ""};
+    call.name += piece.name ?? "";
+    call.arguments += piece.arguments ?? "";
+  }
+  reply.finish = finish_reason ?? null;
+
+  const now = performance.now();
+  if (delta.content || delta.reasoning_content || delta.tool_calls?.length) {
+    clock.first ??= now;
+    clock.pieces += 1;
+    reply.firstToken = (clock.first - clock.start) / 1000;
+  } else if (!usage) {
+    return;
+  }
+  if (usage) {
+    reply.tokens = usage.completion_tokens;
+    reply.promptTokens = usage.prompt_tokens;
+    reply.cachedTokens = usage.prompt_tokens_details.cached_tokens;
+  }
+  // Until the server gives the count, a piece is taken for a token.
+  const later = (reply.tokens ?? clock.pieces) - 1;
+  if (clock.pieces > 1 && now > clock.first) reply.rate = 1000 * later / (now - clock.first);
+}

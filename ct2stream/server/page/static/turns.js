@@ -1,0 +1,57 @@
+// A conversation is a tree of turns, so that editing and regenerating lose nothing.
+// docs/page.md describes the fields.
+
+export const newReply = () => ({text: "", reasoning: "", calls: [], finish: null});
+
+export const hasOutput = (reply) => Boolean(reply.text || reply.reasoning || reply.calls.length);
+
+/** The indexes of the turns on show, first to last. */
+export function path({turns, leaf}) {
+  const indexes = [];
+  for (let index = leaf; index !== null; index = turns[index].parent) indexes.unshift(index);
+  return indexes;
+}
+
+/** The indexes of the turns that follow `parent`: the versions of one turn. */
+export const children = (turns, parent) => [...turns.keys()].filter((i) => turns[i].parent === parent);
+
+/** Where the latest branch under a turn ends. */
+export function lastUnder(turns, index) {
+  const next = children(turns, index).at(-1);
+  return next === undefined ? index : lastUnder(turns, next);
+}
+
+/** The first tool call that still waits for its result at the end of the conversation. */
+export function openCall(chat) {
+  const answered = new Set();
+  for (const index of path(chat).reverse()) {
+    const turn = chat.turns[index], reply = turn.replies[turn.chosen];
+    if (reply) return reply.finish === "tool_calls" && reply.calls.find(({id}) => !answered.has(id));
+    answered.add(turn.call.id);
+  }
+}
+
+/** The conversation on show, as OpenAI's messages. */
+export function messages(chat) {
+  const {system} = chat.form.settings;
+  const list = system.trim() ? [{role: "system", content: system}] : [];
+  let assistant = null, calls = [];
+  for (const turn of path(chat).map((index) => chat.turns[index])) {
+    // Templates refuse a call with no result, and a result with no call: only pairs are sent.
+    const call = calls.find(({id}) => id === turn.call?.id);
+    if (call) {
+      const {id, ...called} = call;
+      (assistant.tool_calls ??= []).push({id, type: "function", function: called});
+      list.push({role: "tool", tool_call_id: id, content: turn.question});
+    } else {
+      list.push({role: "user", content: turn.question});
+    }
+    const reply = turn.replies[turn.chosen];
+    if (reply) {
+      assistant = {role: "assistant", content: reply.text, reasoning_content: reply.reasoning || undefined};
+      calls = reply.calls;
+      list.push(assistant);
+    }
+  }
+  return list;
+}
