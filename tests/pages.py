@@ -28,6 +28,7 @@ class Reply:
         self.body = body
         self.contents = [message["content"] for message in body["messages"]]
         self._events = queue.SimpleQueue()
+        self.write("", role="assistant")  # Firefox shows no response before its first byte
 
     def event(self, data):
         self._events.put(f"data: {json.dumps(data)}\n\n")
@@ -37,7 +38,9 @@ class Reply:
 
     def end(self, content="", reason="stop"):
         self.write(content)
-        self.event({"choices": [{"index": 0, "delta": {}, "finish_reason": reason, "usage": USAGE}]})
+        self.event(
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": reason, "usage": USAGE}]}
+        )
         self._events.put("data: [DONE]\n\n")
 
     async def __aiter__(self):

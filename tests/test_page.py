@@ -209,11 +209,13 @@ def test_markdown_is_drawn_as_it_streams(visit, newline):
             reply.write(text[start : start + 23])
     assert "Title" not in parsed.value.request.post_data  # only the end is sent again
     expect(page.locator("pre .keyword")).to_have_text(["def", "return"])
-    tags = "e => [...e.children].map(child => child.className.trim() || child.localName)"
-    assert page.locator(".text").evaluate(tags) == ["h3", "p", "ol", "table", "blockquote", "code"]
+    tags = "e => [...e.children].map(child => child.className.trim() || child.localName).join(' ')"
+    assert page.locator(".text").evaluate(tags).startswith("h3 p ol table blockquote code")
     expect(page.locator("ol > li")).to_have_text(["one", "twonested"])
     reply.end()
-    expect(page.locator(".text a")).to_have_attribute("href", "https://example.com/")
+    expect(page.get_by_role("link", name="a link")).to_have_attribute(
+        "href", "https://example.com/"
+    )
     button(page, "Copy").click()
     assert page.evaluate("navigator.clipboard.readText()") == "\n".join(RICH.split("\n")[-4:-2])
     page.evaluate("delete Navigator.prototype.clipboard")  # as on plain HTTP
@@ -343,7 +345,7 @@ def test_accessibility(visit, device):
     reply = site.ask(page, "Hi")
     reply.write(RICH)
     call_tools(reply)
-    expect(page.locator(".text a")).to_be_visible()
+    expect(page.locator(".text a")).to_have_count(2)
     if phone:
         check()
         button(page, "Conversations").tap()

@@ -71,7 +71,11 @@ def test_one_conversation_in_two_tabs(visit):
     second = tab(first.context, first.url)
     expect(second.locator(".progress")).to_contain_text("another tab")
     expect(second.locator("#send")).to_be_disabled()
+    second.fill("#message", "Meanwhile")
+    expect(first.locator("#message")).to_have_value("Meanwhile")
     reply.end("a")
+    idle(second)
+    expect(second.locator("#message")).to_have_value("Meanwhile")
     reply = site.exchange(second, "B", "b")
     assert reply.contents == ["A", "aa", "B"]
     shows(first, "A", "aa", "B", "b")
@@ -94,6 +98,7 @@ def test_a_reload_before_the_first_token(visit):
     site, page = visit()
     text = "A long text. " * 500
     site.ask(page, text)
+    expect(page.locator(".progress")).to_contain_text("Reading the prompt")
     page.reload()
     shows(page, text, "")
     button(page, "Retry").click()

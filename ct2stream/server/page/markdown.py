@@ -6,19 +6,25 @@ A node is a string, or `[tag, attributes, *children]`.
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from pygments.lexer import Lexer
-from pygments.lexers import get_all_lexers, get_lexer_by_name
+from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
 Node = str | list[Any]
 
-MAX_COLOURED = 20_000  # characters in one code block
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+# This work shares a process with the engine, and a lexer's time can grow faster than its input.
+MAX_PARSED = 200_000  # characters in one request; the rest stays plain
+MAX_COLOURED = 8_000  # characters in one code block
+_LANGUAGES = frozenset(
+    "bash c c# c++ cpp cs csharp css diff dockerfile go html ini java javascript js json jsx "
+    "kotlin lua php py python r rb ruby rust sh shell sql swift toml ts typescript xml yaml".split()
+)
+_PARSER = MarkdownIt("js-default", {"inline_definitions": True})  # with tables, without HTML
 _COLOURS = {
     Token.Comment: "comment",
     Token.Keyword: "keyword",
@@ -36,15 +42,24 @@ _COLOURS = {
 
 def to_json(texts: list[str]) -> str:
     """For each text, its top-level blocks as `[first line, node]`."""
-    return json.dumps([_blocks(text) for text in texts], separators=(",", ":"))
+    ends = accumulate(map(len, texts))
+    parsed = [
+        _blocks(text) if end <= MAX_PARSED else _plain(text)
+        for text, end in zip(texts, ends, strict=True)
+    ]
+    return json.dumps(parsed, separators=(",", ":"))
+
+
+def _plain(text: str) -> list[tuple[int, Node]]:
+    return [(0, ["p", {}, text])]
 
 
 def _blocks(text: str) -> list[tuple[int, Node]]:
     try:
         tree = SyntaxTreeNode(_PARSER.parse(text))
-        return [(block.map[0], *_nodes([block])) for block in tree.children if block.map]  # type: ignore[misc]
+        return [(block.map[0], next(_nodes([block]))) for block in tree.children if block.map]
     except RecursionError:  # the parser does not limit the nesting of emphasis
-        return [(0, ["p", {}, text])]
+        return _plain(text)
 
 
 def _nodes(siblings: Iterable[SyntaxTreeNode]) -> Iterator[Node]:
@@ -64,6 +79,9 @@ def _nodes(siblings: Iterable[SyntaxTreeNode]) -> Iterator[Node]:
             case "image":  # a link to it, since fetching it would tell its host what was said
                 address = str(node.attrs["src"])
                 yield from _link(address, [node.content or address])
+            case "definition":  # models list their sources this way, whether cited or not
+                address = node.meta["url"]
+                yield ["p", {}, f"[{node.meta['label']}]: ", *_link(address, [address])]
             case "heading":  # the page's own headings come first
                 yield [f"h{min(int(node.tag[1]) + 2, 6)}", {"aria-level": 3}, *children]
             case "ordered_list":
@@ -90,7 +108,7 @@ def _code(node: SyntaxTreeNode) -> Node:
     closed = node.map is not None and node.map[1] - node.map[0] == code.count("\n") + 2
     closed &= code.endswith("\n")
     code = code.removesuffix("\n")
-    if not closed or len(code) > MAX_COLOURED or language.lower() not in _languages():
+    if not closed or len(code) > MAX_COLOURED or language.lower() not in _LANGUAGES:
         return ["pre", {"language": language}, code]
     tokens = _lexer(language.lower()).get_tokens(code)
     runs = [
@@ -102,13 +120,9 @@ def _code(node: SyntaxTreeNode) -> Node:
 
 
 @cache
-def _languages() -> set[str]:
-    return {alias for _, aliases, _, _ in get_all_lexers(plugins=False) for alias in aliases}
-
-
-@cache
 def _lexer(language: str) -> Lexer:
-    return get_lexer_by_name(language, stripnl=False, ensurenl=False)
+    # startinline is for PHP, which models write without `<?php`.
+    return get_lexer_by_name(language, stripnl=False, ensurenl=False, startinline=True)
 
 
 @cache

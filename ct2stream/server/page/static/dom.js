@@ -74,14 +74,15 @@ function select(root, {text, start}) {
     .filter((place) => place >= 0 && Math.abs(place - start) < 200)
     .sort((a, b) => Math.abs(a - start) - Math.abs(b - start));
   if (text && at !== undefined) {
-    getSelection().setBaseAndExtent(...point(root, at), ...point(root, at + text.length));
+    getSelection().setBaseAndExtent(...point(root, at, 1), ...point(root, at + text.length, 0));
   }
 }
 
-function point(root, offset) {
+// The text node and offset at `offset`, with at least `after` characters left in that node.
+function point(root, offset, after) {
   const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
   let node = walker.nextNode();
-  for (; offset > node.length; node = walker.nextNode()) offset -= node.length;
+  for (; offset + after > node.length; node = walker.nextNode()) offset -= node.length;
   return [node, offset];
 }
 

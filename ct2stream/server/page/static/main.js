@@ -34,7 +34,7 @@ function redraw(toEnd = false) {
   frame = 0;
   const log = $("log"), busy = isBusy(chat);
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24 && !selectedIn(log);
-  const listed = [...store.chats.values()].filter((one) => !store.isEmpty(one) || one.title);
+  const listed = [...store.chats.values()].filter((one) => !store.isEmpty(one));
   draw($("chats"), views.list(listed, chat));
   draw($("undo"), views.undo(deleted));
   draw($("mode"), views.mode(chat, awaitedCall()));
@@ -45,7 +45,9 @@ function redraw(toEnd = false) {
   $("key-row").hidden = !access.problem;
   $("stop").hidden = !chat.run;
   $("send").disabled = busy;
+  $("title").disabled = runsElsewhere(chat);
   $("download").disabled = !chat.turns.length;
+  box.placeholder = awaitedCall() ? "Result" : "Message";
   log.ariaBusy = String(busy);
   const title = chat.turns.length || chat.title ? views.title(chat) : "";
   $("title").placeholder = title || "New chat";
@@ -112,7 +114,7 @@ async function copied(button, text) {
 }
 
 const actions = {
-  start: () => open(store.isEmpty(chat) && !chat.title ? chat : store.find()),
+  start: () => open(store.isEmpty(chat) ? chat : store.find()),
   open: ({listed}) => open(listed),
   remove({listed}) {
     listed.run?.controller.abort();
@@ -174,6 +176,7 @@ addEventListener("click", (event) => {
   if (!keepsPlace && !touch.matches) box.focus();
 });
 
+$("side").onclick = (event) => { if (event.clientX > $("side").offsetWidth) $("side").hidePopover(); };
 $("form").onmousedown = (event) => {
   if (event.target.closest("textarea, label, code")) return;
   event.preventDefault();
@@ -215,7 +218,7 @@ for (const name of Object.keys(settings.DEFAULTS)) {
 $("settings").onsubmit = (event) => { if (!checkedOptions()) event.preventDefault(); };
 $("dialog").onclose = () => { if (!touch.matches) box.focus(); };
 $("title").oninput = () => {
-  chat.title = $("title").value.trim();
+  chat.title = $("title").value;
   store.save(chat);
   changed();
 };

@@ -20,7 +20,7 @@ export function runsElsewhere(chat) {
 
 export const isBusy = (chat) => Boolean(chat.run) || runsElsewhere(chat);
 
-/** Adds a turn and gets its replies. If nothing comes, takes it out again and calls `giveBack`. */
+/** Adds a turn and gets its replies. If it is refused, takes it out again and calls `giveBack`. */
 export async function ask(chat, {parent, question, call}, options, onChange, giveBack) {
   const {leaf} = chat;
   const turn = {parent, question, call, replies: [], chosen: 0};
@@ -51,7 +51,7 @@ export function interrupt(chat, finish = "interrupted") {
   store.save(chat);
 }
 
-// Returns whether anything came.
+// Returns false if the request was refused, or stopped before anything came.
 async function answer(chat, turn, options, onChange) {
   const body = {messages: messages(chat), ...options, ...FIXED};
   for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= "interrupted";
@@ -66,7 +66,6 @@ async function answer(chat, turn, options, onChange) {
   const timer = setInterval(tick, SAVE_MS);
   tick();
   const {signal} = run.controller;
-  let complete = false;
   try {
     const response = await call("v1/chat/completions", body, signal);
     run.accepted = true;
@@ -79,14 +78,13 @@ async function answer(chat, turn, options, onChange) {
       }
       onChange();
     }
-    complete = true;
   } catch (error) {
     if (!signal.aborted && error.name !== "KeyError") chat.error = error.message;
   }
   clearInterval(timer);
   chat.run = null;
   interrupt(chat, signal.aborted ? "stopped" : "interrupted");
-  return complete || turn.replies.some(hasOutput);
+  return signal.aborted ? turn.replies.some(hasOutput) : run.accepted;
 }
 
 function take({delta, finish_reason, usage}, reply, clock) {

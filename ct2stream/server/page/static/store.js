@@ -13,10 +13,11 @@ const unsaved = new Map(); // name -> the text that storage would not take
 const unreadable = new Set(); // ids
 let off = false;
 let lastSettings = DEFAULTS;
+let heir; // the record that replaces the first release's, once there is room for it
 
 export const hasUnsaved = () => unsaved.size > 0;
 
-export const isEmpty = (chat) => !chat.turns.length && !chat.form.text;
+export const isEmpty = (chat) => !chat.turns.length && !chat.title && !chat.form.text;
 
 /** What is wrong with storage, if anything. */
 export function trouble() {
@@ -37,10 +38,13 @@ function write(name, text) {
     if (text === null) localStorage.removeItem(`${BASE}:${name}`);
     else localStorage.setItem(`${BASE}:${name}`, text);
     seen.set(name, text);
+    if (name === heir) localStorage.removeItem(BASE);
   } catch {
     if (text !== null) unsaved.set(name, text);
   }
 }
+
+const blank = () => ({version: VERSION, title: "", updated: 0, saved: 0, turns: [], leaf: null});
 
 const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
 
@@ -49,7 +53,7 @@ export function find(id) {
   if (chats.has(id)) return chats.get(id);
   if (!/^\w+$/.test(id ?? "") || unreadable.has(id)) id = newId();
   const form = {text: "", edit: null, settings: {...lastSettings}, created: Date.now()};
-  chats.set(id, {id, title: "", updated: 0, saved: 0, turns: [], leaf: null, form});
+  chats.set(id, {id, ...blank(), form});
   return chats.get(id);
 }
 
@@ -80,7 +84,9 @@ export function save(chat) {
 
 export function saveForm(chat) {
   if (chats.get(chat.id) !== chat) return;
-  write(`form:${chat.id}`, isEmpty(chat) && !chat.title ? null : JSON.stringify(chat.form));
+  const name = `form:${chat.id}`, text = isEmpty(chat) ? null : JSON.stringify(chat.form);
+  // Another tab may be typing, so what has not changed here is not written again.
+  if (text !== seen.get(name) || unsaved.has(name)) write(name, text);
 }
 
 /** The settings that were changed last are also those of the next new conversation. */
@@ -110,14 +116,22 @@ function isSound({version, title, turns, leaf}) {
       turn.replies.every(({text, calls}) => typeof text === "string" && Array.isArray(calls)));
 }
 
+// What this tab has yet to write is not given up: `save` settles that conflict.
 function load(id) {
+  const chat = find(id);
   try {
-    const stored = read(`chat:${id}`), form = read(`form:${id}`);
-    if ((stored && !isSound(stored)) || (form && typeof form.text !== "string")) throw new TypeError();
-    const chat = find(id);
-    Object.assign(chat, record(stored ?? {title: "", updated: 0, saved: 0, turns: [], leaf: null}));
-    Object.assign(chat.form, {text: "", edit: null}, form);
-    chat.form.settings = {...DEFAULTS, ...chat.form.settings};
+    if (!chat.run && !unsaved.has(`chat:${id}`)) {
+      const stored = read(`chat:${id}`) ?? blank();
+      if (!isSound(stored)) throw new TypeError();
+      Object.assign(chat, record(stored));
+    }
+    if (!unsaved.has(`form:${id}`)) {
+      const form = Object.assign(chat.form, {text: "", edit: null}, read(`form:${id}`));
+      if (typeof form.text !== "string") throw new TypeError();
+      form.settings = {...DEFAULTS, ...form.settings};
+      // Full storage may have taken an edit, and not the turn that it belongs to.
+      if (form.edit && !chat.turns[form.edit.turn]) Object.assign(form, {text: `${form.edit.text}\n${form.text}`, edit: null});
+    }
   } catch {
     chats.delete(id);
     unreadable.add(id);
@@ -136,7 +150,7 @@ function migrate() {
       chosen,
     }));
     if (!turns.length) return null;
-    if (!isSound({version: VERSION, title: "", turns, leaf: null})) throw new TypeError();
+    if (!isSound({...blank(), turns})) throw new TypeError();
   } catch {
     unreadable.add(BASE);
     return null;
@@ -147,6 +161,7 @@ function migrate() {
   if (unsaved.has(`chat:${chat.id}`)) {
     write(`form:${chat.id}`, null);
     localStorage.setItem(BASE, text);
+    heir = `chat:${chat.id}`;
   }
   return chat;
 }
@@ -173,8 +188,7 @@ export function start(onChange) {
     if (storageArea !== localStorage) return;
     readSettings();
     for (const id of key === null ? [...chats.keys()] : [idIn(key)]) {
-      // What this tab has yet to write is not given up: `save` settles the conflict.
-      if (id && !chats.get(id)?.run && !unsaved.has(`chat:${id}`)) load(id);
+      if (id && !unreadable.has(id)) load(id);
     }
     onChange();
   });

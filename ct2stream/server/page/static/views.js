@@ -17,7 +17,7 @@ const icon = (action, shape, label, attributes) =>
   button(action, "", {class: `icon ${shape}`, "aria-label": label, title: label, ...attributes});
 
 export function title(chat) {
-  const text = chat.title || chat.turns[path(chat)[0]]?.question || chat.form.text;
+  const text = chat.title.trim() || chat.turns[path(chat)[0]]?.question || chat.form.text;
   return [...text.trim().slice(0, 200).replace(/\s+/g, " ")].slice(0, 80).join("") || "New chat";
 }
 
@@ -61,7 +61,7 @@ function turnView(chat, index, onChange) {
   const step = (shape, label, target) =>
     icon("version", shape, label, {"data-target": target, disabled: disabled || target === undefined});
   const kind = `turn${turn.replies.length > 1 ? " wide" : ""}${chat.form.edit?.turn === index ? " editing" : ""}`;
-  return ["div", {key: `${chat.form.created}/${index}`, class: kind, "data-turn": index},
+  return ["div", {key: `${chat.id}/${index}`, class: kind, "data-turn": index},
     turn.call && ["p", {class: "result"}, "Result of ", ["code", {}, turn.call.name]],
     ["div", {class: "question", dir: "auto"}, turn.question],
     ["div", {class: "asked"},
