@@ -1,5 +1,6 @@
 """Conversion, the cache, and folders that other tools wrote."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import unquote
 
 import ctranslate2
 import numpy as np
@@ -17,8 +19,8 @@ import safetensors.numpy
 import ct2stream
 from ct2stream import ModelLoadError, convert_model
 from ct2stream.convert import cache as cache_module
-from tests.helpers import COMMAND, ids, run, started, wait_for
-from tests.tiny import write_tiny
+from tests.helpers import COMMAND, ROOT, ids, run, started, wait_for
+from tests.tiny import TEMPLATE, write_tiny
 
 
 @pytest.fixture
@@ -151,6 +153,27 @@ def test_the_official_tool_s_folder_loads(official, source, load, alone, tmp_pat
         load(official, tokenizer=write_tiny(tmp_path, topic="specialnames"))
 
 
+def write_rich(folder):
+    """Shards under names of their own, a second chat template, and files that nobody needs."""
+    weights = safetensors.numpy.load_file(write_tiny(folder, template=None) / "model.safetensors")
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    shards = {name: f"part[{i % 2}].safetensors" for i, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        part = {name: weights[name] for name in weights if shards[name] == shard}
+        safetensors.numpy.save_file(part, folder / shard)
+    texts = {
+        "model.safetensors.index.json": json.dumps({"weight_map": shards}),
+        "chat_template.jinja": TEMPLATE,
+        "additional_chat_templates/tool_use.jinja": "Tools: " + TEMPLATE,
+        "eval_results.json": "[1]",
+        "onnx/export.json": "[2]",
+    }
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
 @pytest.fixture
 def hub(source, official, tmp_path, own_cache, monkeypatch):
     """A stand-in for the Hub on the loopback interface. It lists the files that were fetched."""
@@ -159,6 +182,10 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
         "plain": source,
         "ct2": official,
         "bert": write_tiny(tmp_path / "b", model_type="bert"),
+        "olmo": write_tiny(tmp_path / "o", model_type="olmo2"),
+        "granite": write_tiny(tmp_path / "g", model_type="granite", some_new_setting=3),
+        "relu2": write_tiny(tmp_path / "r", hidden_act="relu2"),
+        "rich": write_rich(tmp_path / "rich"),
     }
 
     class Handler(BaseHTTPRequestHandler):
@@ -170,19 +197,16 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
                 status = 403 if name == "gated" else 404
                 headers = {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"}
             elif rest.startswith("resolve/"):
-                file = repos[name] / rest.split("/")[-1]
+                file = repos[name] / unquote(rest.split("/", 2)[2])
                 fetched.append(file.name)
-                body, headers["ETag"] = file.read_bytes(), f'"{name}-{file.stem}"'
+                body = file.read_bytes()
+                headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
             else:
+                paths = (p for p in repos[name].rglob("*") if p.is_file())
+                sizes = {p.relative_to(repos[name]).as_posix(): p.stat().st_size for p in paths}
                 files = [
-                    {
-                        "type": "file",
-                        "path": p.name,
-                        "rfilename": p.name,
-                        "oid": commit,
-                        "size": p.stat().st_size,
-                    }
-                    for p in repos[name].iterdir()
+                    {"type": "file", "path": n, "rfilename": n, "oid": commit, "size": size}
+                    for n, size in sizes.items()
                 ]
                 info = {"id": f"test/{name}", "sha": commit, "siblings": files}
                 body = json.dumps(files if rest.startswith("tree/") else info).encode()
@@ -220,6 +244,9 @@ def test_a_hub_model_is_fetched_once(hub, name, load, source, alone, monkeypatch
     ("name", "cause"),
     [
         ("test/bert", "is a bert model.*These work:.*gpt2.*llama"),
+        ("test/olmo", "is a olmo2 model.*across all heads"),
+        ("test/granite", "cannot be converted: .*some_new_setting"),
+        ("test/relu2", "the activation relu2"),
         ("test/gated", "is gated. Accept its terms"),
         ("test/missing", "no folder and no Hub model"),
         ("./not/a/folder", "neither a folder nor a Hub id"),
@@ -235,6 +262,72 @@ def test_offline(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(ModelLoadError, match="not cached, and the Hub cannot be reached"):
         ct2stream.load_sync("test/plain")
+
+
+def test_shards_and_templates_are_fetched_and_then_serve_offline(hub, tiny, tmp_path, monkeypatch):
+    folder = convert_model("test/rich", quantization="float32")
+    assert scores(folder).tolist() == scores(tiny).tolist()
+    assert not {"export.json", "model-00001-of-00001.safetensors"} & set(hub)
+    template = "additional_chat_templates/tool_use.jinja"
+    assert (folder / template).read_text() == "Tools: " + TEMPLATE
+
+    (snapshot,) = tmp_path.glob("hf/hub/*/snapshots/*")
+    (snapshot / "eval_results.json").unlink()  # transformers would not have fetched it
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    again = convert_model("test/rich", tmp_path / "again", quantization="float32")
+    assert scores(again).tolist() == scores(tiny).tolist() and (again / template).exists()
+    (snapshot / "part[1].safetensors").unlink()
+    with pytest.raises(ModelLoadError, match=r"not cached|damaged or incomplete"):
+        convert_model("test/rich")
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"trust_remote_code": "false"},
+        {"trust_remote_code": 1},
+        {"progress": "no"},
+        {"revision": 2},
+        {"force": "false"},
+    ],
+)
+def test_an_option_of_the_wrong_type(source, option, own_cache):
+    for function in (convert_model, ct2stream.load_sync):
+        with pytest.raises(TypeError, match=next(iter(option))):
+            function(source, **option)
+    assert not own_cache.exists()
+
+
+def test_verify_finds_damage_that_loading_cannot(source, tiny, own_cache, tmp_path):
+    good, bad = (shutil.copytree(tiny, own_cache / name) for name in ("good", "bad"))
+    with (bad / "model.bin").open("r+b") as file:
+        file.seek(20_000)  # in the embeddings
+        file.write(bytes(4096))
+    done = run(*COMMAND, "models", "--verify")
+    assert done.returncode == 1 and done.stdout.endswith("\ngood: ok\n")
+    assert done.stdout.startswith(f"bad: FAILED: {bad / 'model.bin'} is damaged")
+    assert run(*COMMAND, "models", "--verify", "good", tiny).returncode == 0
+    assert ct2stream.verify_model(good) is True
+    (good / "tokenizer.json").unlink()
+    with pytest.raises(ModelLoadError, match=r"tokenizer\.json is damaged"):
+        ct2stream.verify_model(good)
+    with pytest.raises(ModelLoadError, match="not a converted model"):
+        ct2stream.verify_model(source)
+
+
+def test_the_worker_waits_on_no_pipe(source, tmp_path):
+    """On Windows that would hang the import of native libraries."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, select, sys\n"
+        "def note(event, args):\n"
+        "    if event == 'import' and args[0] == 'numpy' and sys.flags.safe_path:\n"
+        "        print('at its end:', select.select([0], [], [], 60)[0] and os.read(0, 1),\n"
+        "              file=sys.stderr)\n"
+        "sys.addaudithook(note)\n"
+    )
+    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    done = run(*COMMAND, "convert", source, "--output", tmp_path / "out", env=path)
+    assert done.returncode == 0 and "at its end: b''" in done.stderr
 
 
 def test_two_processes_share_one_conversion(source, own_cache):
