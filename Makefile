@@ -9,8 +9,8 @@ PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --di
 # These need only the `server` and `test` extras.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,\
 	chat cli packaging planner streams surface sync text))
-# mistral-common is there for the tokenizer in it. Its dependencies would lift ours.
-quick_tests = $(UV) pip install -q --python $(1) --no-deps -c $(LOCK) mistral-common && \
+# Two packages are there for the data in them. Their dependencies would lift ours.
+quick_tests = $(UV) pip install -q --python $(1) --no-deps -c $(LOCK) mistral-common pysbd && \
 	. $(1)/bin/activate && $(PYTEST) $(QUICK) $(ARGS)
 
 .PHONY: demo test test-oldest test-newest lint families lock bench
