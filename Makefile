@@ -9,9 +9,6 @@ PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --di
 # These need only the `server` and `test` extras.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,\
 	chat cli packaging planner streams surface sync text))
-# Two packages are there for the data in them. Their dependencies would lift ours.
-quick_tests = $(UV) pip install -q --python $(1) --no-deps -c $(LOCK) mistral-common pysbd && \
-	. $(1)/bin/activate && $(PYTEST) $(QUICK) $(ARGS)
 
 .PHONY: demo test test-oldest test-newest lint families lock bench
 
@@ -28,7 +25,7 @@ test: .venv/dev
 test-oldest: $(UV)
 	$(UV) venv -q --clear --python $(BIN)/python .venv-oldest
 	$(UV) pip install -q --python .venv-oldest --resolution lowest-direct -e '.[server,test]'
-	export AT_FLOORS=1; $(call quick_tests,.venv-oldest)
+	. .venv-oldest/bin/activate && AT_FLOORS=1 $(PYTEST) $(QUICK) $(ARGS)
 
 # It takes that Python from PATH, else from conda-forge if micromamba is there, else uv downloads it.
 test-newest: export PATH := $(PATH):$(CURDIR)/.venv-python/bin
@@ -37,7 +34,7 @@ test-newest: $(UV)
 		micromamba create -q -y -p ./.venv-python -c conda-forge python=$(NEWEST)
 	$(UV) venv -q --clear --python $(NEWEST) .venv-newest
 	$(UV) pip install -q --python .venv-newest -e '.[server,test]'
-	$(call quick_tests,.venv-newest)
+	. .venv-newest/bin/activate && $(PYTEST) $(QUICK) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
