@@ -1,5 +1,6 @@
-"""Converting SmolLM2-360M to int8 beside the official converter, and the time to the first text."""
+"""Converting to int8 beside the official converter, and the time to the first text."""
 
+import resource
 import statistics
 import subprocess
 import sys
@@ -13,12 +14,17 @@ import psutil
 import ct2stream
 from benchmarks.common import MEDIUM, SMALL, checkpoint, print_table
 
+MODELS = (MEDIUM, "openai-community/gpt2", "google/flan-t5-small")
 SCRIPTS = Path(sys.executable).parent
 
 
-def measure(*command: object) -> tuple[float, float]:
-    """Seconds, and the peak of the memory of a process and its children together."""
-    start, peak = time.perf_counter(), 0
+def cpu_seconds() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def measure(*command: object) -> tuple[float, float, float]:
+    """Seconds, CPU seconds and peak memory, of a process and its children together."""
+    start, cpu, peak = time.perf_counter(), cpu_seconds(), 0
     process = psutil.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
@@ -29,7 +35,7 @@ def measure(*command: object) -> tuple[float, float]:
         time.sleep(0.05)
     if process.returncode:
         raise RuntimeError(f"{command[0]} failed")
-    return time.perf_counter() - start, peak / 2**20
+    return time.perf_counter() - start, cpu_seconds() - cpu, peak / 2**20
 
 
 def first_text() -> float:
@@ -41,20 +47,27 @@ def first_text() -> float:
         return time.perf_counter() - start
 
 
-def main() -> None:
-    source = checkpoint(MEDIUM)
+def compare(model: str, repeats: int = 3) -> list[list[object]]:
+    source = checkpoint(model)
     commands = {
         "ct2stream": ["convert", source, "--output"],
         "ct2-transformers-converter": ["--model", source, "--output_dir"],
     }
     runs = {name: [] for name in commands}
-    for _ in range(3):
+    for _ in range(repeats):
         for name, words in commands.items():
             with tempfile.TemporaryDirectory() as scratch:
                 output = Path(scratch, "model")
                 runs[name].append(measure(SCRIPTS / name, *words, output, "--quantization", "int8"))
-    rows = [[name, *map(statistics.median, zip(*r, strict=True))] for name, r in runs.items()]
-    print_table(["converter", "seconds", "peak memory, MB"], rows)
+    return [
+        [Path(model).name, name, *map(statistics.median, zip(*figures, strict=True))]
+        for name, figures in runs.items()
+    ]
+
+
+def main() -> None:
+    rows = [row for model in MODELS for row in compare(model)]
+    print_table(["model", "converter", "seconds", "CPU seconds", "peak memory, MB"], rows)
     ct2stream.convert_model(SMALL)
     seconds = statistics.median(first_text() for _ in range(5))
     print(f"\nFrom process start to the first text, with SmolLM2-135M cached: {seconds:.2f} s")

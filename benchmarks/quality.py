@@ -1,7 +1,11 @@
-"""Perplexity in float32, plain int8 and smoothed int8, on text that was not used to calibrate."""
+"""Perplexity in float32, plain int8 and smoothed int8, on text that was not used to calibrate.
+
+Any arguments name the models, in place of the usual four.
+"""
 
 import math
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -12,6 +16,7 @@ import tokenizers
 import ct2stream
 from benchmarks.common import MEDIUM, SMALL, code, open_generator, print_table, prose
 
+MODELS = (SMALL, MEDIUM, "ibm-granite/granite-4.0-350m", "openai-community/gpt2")
 WINDOWS, LENGTH = 8, 512
 
 
@@ -39,7 +44,7 @@ def speed(engine: ctranslate2.Generator) -> float:
 
 def main() -> None:
     rows, later, speeds = [], [], []
-    for name in (SMALL, MEDIUM):
+    for name in sys.argv[1:] or MODELS:
         exact = ct2stream.convert_model(name, quantization="float32")
         # The engine quantizes float32 weights as the official converter does. One thread each,
         # so that the idle threads of one cannot slow another.
@@ -51,7 +56,7 @@ def main() -> None:
                 (ct2stream.convert_model(name), "default"),
             ]
         )
-        label = name.split("/")[1]
+        label = Path(name).name
         for kind, text in {"prose": prose(), "code": code()}.items():
             stretches = windows(exact, text)
             scores = [log_probs(engine, stretches) for engine in (reference, plain, smoothed)]

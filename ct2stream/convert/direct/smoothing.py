@@ -31,18 +31,30 @@ How can I keep bread fresh?
 
 Prices rose, the bank said on Tuesday. La ville est calme. \u4eca\u5929\u5f88\u597d\u3002"""
 
-_STRENGTH = 0.5
 _LIMIT = 64  # keeps scaled weights within reach of float16
+_WIDEST_COLUMN = 10  # times the median
 
 
-def _scales(activations: Array, weights: Array) -> Array:
+def _scales(activations: Array, weights: Array, strength: float = 0.5) -> Array:
     """From the size of each channel's activations, and of the weights that read it."""
     # A channel that the short text left quiet may be loud in another.
     activations = np.maximum(activations, np.median(activations) / 2 + 1e-12)
     weights = np.maximum(weights, np.median(weights) / 8 + 1e-12)
-    scales = activations**_STRENGTH / weights ** (1 - _STRENGTH)
+    scales = activations**strength / weights ** (1 - strength)
     clipped: Array = np.clip(scales / np.median(scales), 1 / _LIMIT, _LIMIT).astype(np.float32)
     return clipped
+
+
+def _inner_scales(activations: Array, weights: Array) -> Array:
+    """Inside an MLP few channels fire for each token, so the text says less about them.
+
+    For the first token, some fire thousands of times harder than for any other. Columns that grew
+    to match would leave the rest of each row with almost no levels, for every token.
+    """
+    scales = _scales(activations, weights, 0.4)
+    widest = _WIDEST_COLUMN * np.median(scales * weights)
+    limited: Array = np.minimum(scales, (widest + 1e-12) / (weights + 1e-12))
+    return limited
 
 
 def _sizes(*matrices: Array) -> Array:
@@ -153,7 +165,7 @@ class Smoother:
         tensors["o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
         _divide(tensors, "v", shared.ravel())
         if gated:  # a scale cannot pass through the activation itself
-            scales = _scales(_sizes(inner), _sizes(tensors["down"]))
+            scales = _inner_scales(_sizes(inner), _sizes(tensors["down"]))
             tensors["down"] *= scales
             _divide(tensors, "up", scales)
 
