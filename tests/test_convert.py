@@ -137,6 +137,7 @@ def test_a_full_disk(source, tmp_path):
 
 @pytest.fixture(scope="module")
 def official(source, tmp_path_factory):
+    pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("official")
     ctranslate2.converters.TransformersConverter(str(source)).convert(str(folder), force=True)
     config = json.loads((folder / "config.json").read_text())

@@ -43,6 +43,7 @@ CASES = {
 }
 # With heads of two sizes, Gemma 4 is beyond the official converter as it comes.
 CHANGES = {"Gemma 4": {"global_head_dim": 16}}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 
 @pytest.fixture(autouse=True)
@@ -264,7 +265,9 @@ def test_a_wrapped_engine_of_unknown_make_caches_no_prefix(made, tmp_path):
         ({"model_type": "gpt_neox", "rotary_emb_base": 500}, 0),
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 2.0}}, 512),
         ({"model_type": "gemma", "hidden_act": "gelu"}, None),
-        ({"model_type": "gemma3_text", "sliding_window": 64}, None),
+        ({"model_type": "gemma", "sliding_window": 64}, None),
+        ({"model_type": "gemma2", "sliding_window": 64}, None),
+        ({"model_type": "gemma3_text", "query_pre_attn_scalar": 168, "rope_scaling": LINEAR}, None),
         ({"model_type": "bloom"}, 2048),
     ],
 )

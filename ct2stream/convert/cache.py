@@ -118,8 +118,9 @@ def locate(source: Source, abandoned: threading.Event, force: bool = False) -> P
 
 def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
     """An entry that holds the model with its faults cured."""
-    entry, cure = _entry(str(folder.path), "mended", None), cures(folder.faults)
-    details = {"context_length": folder.stated_context, "context_limit": folder.mended_limit}
+    review = folder.review
+    entry, cure = _entry(str(folder.path), "mended", None), cures(review.faults)
+    details = {"context_length": review.stated_context, "context_limit": review.mended_limit}
     settings = [(name, value.tolist()) for name, value in cure.items()]
     fingerprint = _digest([_fingerprint(folder.path), settings, details])
     if _is_current(entry, fingerprint):
@@ -129,7 +130,7 @@ def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
             logger.warning(
                 "%s has %s, which its weights do not express as the engine needs. A mended copy "
                 "goes to %s. To need none, convert the model again with ct2stream.",
-                *(folder.path, causes(f for f in folder.faults if f.cure), entry),
+                *(folder.path, causes(f for f in review.faults if f.cure), entry),
             )
             with staged(entry) as staging:
                 copy_small_files(folder.path, staging)

@@ -92,15 +92,13 @@ def text_config(config: Config, side: str = "decoder") -> Config:
 def windows(config: Config) -> list[int]:
     """The sliding window of each layer, or 0."""
     family, count = config.get("model_type", ""), config.get("num_hidden_layers", 0)
-    qwen = family in ("qwen2", "qwen3")
-    if (qwen and not config.get("use_sliding_window")) or (
-        not qwen and family not in ("mistral", "phi3") and "gemma" not in family
-    ):
+    qwen, gemma = family in ("qwen2", "qwen3"), "gemma" in family and family != "gemma"
+    if not (gemma or family in ("mistral", "phi3") or (qwen and config.get("use_sliding_window"))):
         return [0] * count
-    window = config.get("sliding_window", None if family in ("phi3", "gemma") else 4096) or 0
+    window = config.get("sliding_window", None if family == "phi3" else 4096) or 0
     if config.get("layer_types") and family != "phi3":
         return [window * (kind == "sliding_attention") for kind in config["layer_types"]]
-    if "gemma" in family:
+    if gemma:
         pairs = family in ("gemma2", "t5_gemma_module")
         period = config.get("sliding_window_pattern") or (2 if pairs else 6)
         return [window * bool((i + 1) % period) for i in range(count)]
@@ -243,16 +241,16 @@ def likely_faults(original: Config) -> list[Fault]:
     """Those that CTranslate2's converter would leave in this model, for weights out of sight."""
     config = text_config(original)
     family, rope = config.get("model_type", ""), _rope(config)
-    if family in ("gemma2", "gemma3_text") and rope["rope_type"] == "default":
-        return []
     settings: dict[str, Any] = {"decoder/alibi": family in ("bloom", "mpt") or config.get("alibi")}
     if family in _LLAMAS:
         settings["decoder/activation"] = _ACTIVATIONS["silu"]
-    layer = {
+    layer: dict[str, Any] = {
         "rotary_dim": 0,
         "merged_encoder_attention": original.get("model_type") == "t5gemma2",
-        "absolute_window": family in ("gemma2", "gemma3_text"),
     }
+    if family in ("gemma2", "gemma3_text"):  # it writes all that is particular to these
+        layer |= dict.fromkeys(["absolute_window", "queries_scale", "attn_logit_softcapping"], 1)
+        settings["decoder/final_logit_softcapping"] = 1
     if family == "phi3" and rope["rope_type"] == "longrope":
         layer |= {f"rotary_scaling_{n}_factor": rope[f"{n}_factor"] for n in ("short", "long")}
         layer[_ORIGINAL] = rope[_ORIGINAL]
@@ -260,7 +258,7 @@ def likely_faults(original: Config) -> list[Fault]:
     for side in ("encoder", "decoder"):
         for index in range(text_config(original, side).get("num_hidden_layers", 1)):
             scope = f"{side}/layer_{index}/self_attention"
-            settings |= _Attention(settings, scope).cure(**layer)
+            settings |= {f"{scope}/{name}": value for name, value in layer.items()}
             shapes[f"{scope}/linear_0/weight"] = ()
     spec = "TransformerSpec" if "encoder" in original else "TransformerDecoderSpec"
     return find_faults(Contents(spec, shapes, settings), original)

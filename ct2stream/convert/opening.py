@@ -5,7 +5,6 @@ import threading
 from typing import Any
 
 from ct2stream.convert.cache import locate, mended_copy
-from ct2stream.convert.faults import causes
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError
@@ -18,16 +17,14 @@ def open_folder(
 ) -> ModelFolder:
     """A stored model is never changed. If its weights need mending, a copy of it is opened."""
     folder = ModelFolder(locate(source, abandoned))
-    folder.review(tokenizer, fetch=True)
-    folder.check_context(context_length, mended=True)
-    if faults := folder.curable(context_length):
+    review = folder.review
+    review.consult_original(tokenizer, fetch=True)
+    review.check_context(context_length, mended=True)
+    if review.curable(context_length):
         try:
             return ModelFolder(mended_copy(folder, abandoned))
         except ModelLoadError as error:
-            if context_length or not folder.context_limit or abandoned.is_set():
+            if context_length or not review.context_limit or abandoned.is_set():
                 raise
-            logger.warning(
-                "%s has %s, so its context ends at %d tokens until it can be mended. %s",
-                *(folder.path, causes(faults), folder.context_limit, error),
-            )
+            logger.warning("%s could not be mended. %s", folder.path, error)
     return folder

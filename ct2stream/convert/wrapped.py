@@ -33,9 +33,9 @@ def _faults_and_windows(tokenizer: Any) -> tuple[list[Fault], list[int]] | None:
     home = home_of(tokenizer)
     if home is not None and is_converted(home):
         with suppress(ModelLoadError):
-            folder = ModelFolder(home)
-            folder.review(None)
-            return folder.faults, folder.windows
+            review = ModelFolder(home).review
+            review.consult_original(None)
+            return review.faults, review.windows
     if config := config_at(home):
         return likely_faults(config), windows(text_config(config))
     return None
