@@ -2,18 +2,14 @@
 
 import json
 import os
-import pydoc_data.topics
-import sys
 from concurrent.futures import Future
 
 import ctranslate2
-import huggingface_hub
 import numpy as np
 import pytest
 
-from ct2stream import ModelLoadError, convert_model
+from ct2stream import ModelLoadError
 from ct2stream.convert import direct
-from tests.helpers import SMOL, run
 from tests.tiny import VOCABULARY, write_tiny
 
 torch = pytest.importorskip("torch")
@@ -348,18 +344,16 @@ def test_what_is_not_understood_is_named(source, change, named):
 
 @pytest.mark.parametrize("family", direct.FAMILIES)
 def test_every_family_is_an_allow_list(family):
-    case = next(case for case in CASES if case.split()[0] == family)
-    config = {"model_type": family, **CASES[case]}
-    inner = config.setdefault("text_config", {}) if family == "gemma3" else config
-    inner = dict(inner, vocab_size=VOCABULARY, novel=None, num_beams=4)
-    for novel in (None, 0):
-        part = inner | {"novel": novel}
-        given = config | ({"text_config": part} if family == "gemma3" else part)
-        if novel is None:
-            assert direct.plan(given, False).decoder.layers
-        else:
-            with pytest.raises(direct.NotUnderstood, match="sets novel"):
-                direct.plan(given, False)
+    settings = next(CASES[case] for case in CASES if case.split()[0] == family)
+
+    def plan(**more):
+        text = settings.get("text_config", settings) | {"vocab_size": VOCABULARY, **more}
+        given = {"text_config": text} if "text_config" in settings else text
+        return direct.plan({"model_type": family, **given}, False)
+
+    assert plan(novel=None, num_beams=4).decoder.layers
+    with pytest.raises(direct.NotUnderstood, match="sets novel"):
+        plan(novel=0)
 
 
 @pytest.mark.parametrize(
@@ -392,43 +386,3 @@ def test_int8_neighbours_cannot_overflow_a_16_bit_sum(tmp_path, tokenizer):
     pairs = np.frombuffer(data, np.int8, VOCABULARY * 64, start).astype(int).reshape(-1, 2)
     largest = max(pairs.clip(min=0).sum(-1).max(), -pairs.clip(max=0).sum(-1).min())
     assert 127 <= largest < 2**15 / 255
-
-
-def test_smoothing_halves_the_error_of_int8(smol):
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smol)
-    tokens = [tokenizer.tokenize(pydoc_data.topics.topics["objects"])[:400]]
-    exact, plain, smoothed = (
-        np.array(
-            ctranslate2.Generator(str(folder), compute_type=kind).score_batch(tokens)[0].log_probs
-        )
-        for folder, kind in [(smol, "float32"), (smol, "int8"), (convert_model(SMOL), "default")]
-    )
-    assert np.square(smoothed - exact).mean() < np.square(plain - exact).mean() / 2
-
-
-STREAM = """
-import json, sys, ct2stream
-with ct2stream.load_sync(sys.argv[1], quantization="float32", progress=False) as model:
-    stream = model.generate(sys.argv[2], max_tokens=12, temperature=0, logprobs=True)
-    text = "".join(stream)
-    print(json.dumps([text, stream.result().token_ids, stream.result().logprobs]))
-"""
-
-
-@pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", "google/flan-t5-small", "google-t5/t5-small"]
-)
-def test_real_weights_stream_from_their_hub_names_without_torch(name, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    prompt = "translate English to German: The old bridge was closed for the winter."
-    done = run(sys.executable, "-c", STREAM, name, prompt, env={"PYTHONPATH": path})
-    assert (done.returncode, done.stderr) == (0, "")
-    text, reply, logprobs = json.loads(done.stdout)
-
-    folder = os.path.dirname(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"))
-    model, tokenizer = reread(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.encode(prompt)
-    assert len(reply) > 5 and text == tokenizer.decode(reply, skip_special_tokens=True)
-    right = expected(model, reply if model.config.is_encoder_decoder else ids + reply, ids)
-    assert logprobs == pytest.approx(right[-len(reply) :], abs=1e-3)

@@ -83,6 +83,6 @@ class Checkpoint:
     @staticmethod
     def to_float(view: np.ndarray) -> Array:
         if view.dtype == np.uint16:  # bfloat16, the upper half of a float32
-            widened: Array = np.left_shift(view, 16, dtype=np.uint32, order="C").view(np.float32)
+            widened: Array = np.left_shift(view, 16, dtype=np.uint32).view(np.float32)
             return widened
-        return view.astype(np.float32, order="C")
+        return view.astype(np.float32)

@@ -11,7 +11,7 @@ from ct2stream.convert.direct.checkpoint import Array, Checkpoint
 from ct2stream.convert.direct.config import NotUnderstood
 from ct2stream.convert.direct.rope import Rope
 
-_VALUES_AT_ONCE = 2**20
+_VALUES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True, slots=True, eq=False)

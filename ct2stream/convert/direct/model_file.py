@@ -84,7 +84,7 @@ class ModelFile:
             stored = np.rint(block, out=block).astype(np.int8) if self.int8 else self._cast(block)
             if not index:
                 self._begin(f"{scope}/weight", (rows, block.shape[1]), stored.dtype)
-            self._file.write(stored.view(np.uint8).data)
+            self._file.write(np.ascontiguousarray(stored).view(np.uint8).data)
         if self.int8:
             self.exact(f"{scope}/weight_scale", np.concatenate(scales))
 

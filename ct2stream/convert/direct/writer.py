@@ -123,7 +123,7 @@ class _Writer:
     def _layers(self, scope: str, stack: Stack, smoother: Smoother | None) -> None:
         # While a layer is smoothed, another thread stores the one before and reads the one after.
         layers = stack.layers
-        with ThreadPoolExecutor(1) as pool, threadpool_limits(max(1, usable_cores() - 1), "blas"):
+        with ThreadPoolExecutor(1) as pool:
             reading, storing = pool.submit(self._read, layers[0].tensors), None
             for index, layer in enumerate(layers):
                 tensors = reading.result()
@@ -210,6 +210,7 @@ def write(
     layers = len(decoder.layers) + (len(encoder.layers) if encoder else 0)
     with (
         (output / WEIGHTS).open("wb") as opened,
+        threadpool_limits(max(1, usable_cores() - 1), "blas"),  # one core reads and stores
         tqdm(total=layers, unit="layer", disable=None if progress else True) as bar,
     ):
         spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
