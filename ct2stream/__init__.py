@@ -6,6 +6,7 @@ from ct2stream.convert.manifest import verify_model
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import (
     ClosedError,
+    ConstraintError,
     ContextLengthError,
     Error,
     GenerationError,
@@ -13,13 +14,15 @@ from ct2stream.errors import (
     OverloadedError,
     PromptError,
 )
-from ct2stream.loading import LoadOptions, load, load_sync, wrap
+from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
+from ct2stream.loading import LoadOptions, load, load_sync, wrap, wrap_sync
 from ct2stream.model import Model
 from ct2stream.options import Options
 from ct2stream.results import Chunk, Result, Stats, Timings, Usage
 from ct2stream.stream import Stream
 from ct2stream.sync import SyncBatch, SyncModel, SyncStream
 from ct2stream.text.decoder import TextDecoder
+from ct2stream.text.parser import ReplyParser
 
 __version__ = "0.1.0"
 
@@ -28,8 +31,10 @@ __all__ = [
     "CachedModel",
     "Chunk",
     "ClosedError",
+    "ConstraintError",
     "ContextLengthError",
     "Error",
+    "Event",
     "GenerationError",
     "LoadOptions",
     "Model",
@@ -38,6 +43,8 @@ __all__ = [
     "Options",
     "OverloadedError",
     "PromptError",
+    "ReasoningDelta",
+    "ReplyParser",
     "Result",
     "Stats",
     "Stream",
@@ -45,7 +52,10 @@ __all__ = [
     "SyncModel",
     "SyncStream",
     "TextDecoder",
+    "TextDelta",
     "Timings",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "cached_models",
     "convert_model",
@@ -54,4 +64,5 @@ __all__ = [
     "remove_cached_model",
     "verify_model",
     "wrap",
+    "wrap_sync",
 ]

@@ -4,17 +4,33 @@ import operator
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
-from typing import Generic, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar, overload
 
 from ct2stream.engine.feed import Feed
 from ct2stream.engine.service import Handle
 from ct2stream.errors import Error
+from ct2stream.events import Event
 from ct2stream.results import Result
 from ct2stream.stream import AsyncView, BaseStream, Cursor, Stream, only_reader
 from ct2stream.waiting import PENDING, Pending, Poll
 
+T = TypeVar("T")
 S = TypeVar("S", bound=BaseStream)
 Ended = tuple[int, Result | Error]
+
+
+class _Way:
+    """Whether a batch is read as a whole or by its rows. Each would take the other's text."""
+
+    def __init__(self) -> None:
+        self._chosen: dict[None, bool] = {}
+
+    def choose(self, whole: bool) -> None:
+        if self._chosen.setdefault(None, whole) != whole:
+            raise RuntimeError(
+                "A batch takes one reader: iterate either the batch or its rows, not both. "
+                "result(), results() and text work with either."
+            )
 
 
 class BaseBatch(Generic[S]):
@@ -26,6 +42,7 @@ class BaseBatch(Generic[S]):
         self._feed, self._handle = feed, handle
         self._cursors: dict[int, Cursor] = {}
         self._streams: dict[int, S] = {}
+        self._way = _Way()
         self._reading = threading.Lock()
         self._handing_out = threading.Lock()
 
@@ -47,17 +64,25 @@ class BaseBatch(Generic[S]):
 
     def _cursor(self, index: int) -> Cursor:
         return self._cursors.get(index) or self._cursors.setdefault(
-            index, Cursor(self._feed.channel(index))
+            index, Cursor(self._feed.request(index), partial(self._way.choose, whole=False))
         )
 
     def _next_piece(self) -> tuple[int, str] | Pending | None:
+        item = self._next(Cursor.take)
+        return (item[0], item[1].text) if isinstance(item, tuple) else item
+
+    def _next_event(self) -> tuple[int, Event] | Pending | None:
+        return self._next(Cursor.take_event)
+
+    def _next(self, take: Callable[[Cursor], T | None]) -> tuple[int, T] | Pending | None:
         feed = self._feed
+        self._way.choose(whole=True)
         while not feed.cancelled:
             over = len(feed.finished) == feed.size
             if (index := feed.next_fresh()) is not None:
-                if chunk := self._cursor(index).take():
+                if item := take(self._cursor(index)):
                     feed.mark_fresh(index)  # it may have more, but the other rows come first
-                    return index, chunk.text
+                    return index, item
             elif over:
                 self._raise_failures()
                 break
@@ -89,7 +114,7 @@ class BaseBatch(Generic[S]):
         return poll
 
     def _outcome(self, index: int) -> Result | Error:
-        outcome = self._feed.channel(index).outcome
+        outcome = self._feed.request(index).channel.outcome
         assert outcome is not None
         return outcome
 
@@ -120,12 +145,19 @@ class Batch(BaseBatch[Stream]):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> tuple[int, str]:
+    async def _read(self, poll: Poll[T]) -> T:
         with only_reader(self._reading):
-            item = await self._feed.signal.wait(self._next_piece)
+            return await self._feed.signal.wait(poll)
+
+    async def __anext__(self) -> tuple[int, str]:
+        item = await self._read(self._next_piece)
         if item is None:
             raise StopAsyncIteration
         return item
+
+    def events(self) -> AsyncIterator[tuple[int, Event]]:
+        """`(index, event)` as they come, with each row's events as `Stream.events` gives them."""
+        return AsyncView(lambda: self._read(self._next_event))
 
     def completed(self) -> AsyncIterator[Ended]:
         """`(index, Result or Error)` for each row, in the order in which they end."""
@@ -146,3 +178,16 @@ class Batch(BaseBatch[Stream]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.cancel()
+
+    if not TYPE_CHECKING:  # a type checker must go on refusing these
+
+        def __await__(self):
+            raise TypeError(
+                "A batch is not awaited. Write `async for index, text in batch`, or "
+                "`results = await batch.results()`."
+            )
+
+        def __enter__(self):
+            raise TypeError("This batch is async. Write `async with`, or use `load_sync`.")
+
+        __exit__ = __aexit__

@@ -4,10 +4,13 @@ import ctypes
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_SAMPLE_SECONDS = 0.25  # the kernel counts in hundredths
 
 
 def _limits(controller: str, name: str, root: Path) -> Iterator[list[str]]:
@@ -40,6 +43,31 @@ def usable_cores(root: Path = Path("/")) -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):
         bounds.append(int(asked))
     return max(1, math.floor(min(bounds)))
+
+
+class Neighbours:
+    """Watches how much of this process's processors other programs take."""
+
+    def __init__(self) -> None:
+        self._cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        self._since, self._taken = time.monotonic(), self._read()
+        self._free = math.inf
+
+    def _read(self) -> float:
+        times = enumerate(psutil.cpu_times(percpu=True))
+        ours = [cpu for index, cpu in times if self._cpus is None or index in self._cpus]
+        self._count = len(ours)
+        busy = sum(cpu.user + cpu.system + getattr(cpu, "nice", 0.0) for cpu in ours)
+        return float(busy) - time.process_time()
+
+    def free_cores(self) -> float:
+        """On average, since the last time that this was worked out."""
+        now, since = time.monotonic(), self._since
+        if now - since >= _SAMPLE_SECONDS:
+            before, self._since = self._taken, now
+            self._taken = self._read()
+            self._free = self._count - (self._taken - before) / (now - since)
+        return self._free
 
 
 def free_memory(root: Path = Path("/")) -> int:

@@ -1,33 +1,30 @@
 """`load`, `load_sync` and `wrap`: the ways to get a model."""
 
-import copy
-import math
 import os
 import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from ct2stream.backend.backend import Backend
+from ct2stream.backend.opening import Engines, open_engines
+from ct2stream.backend.workers import Workers
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.opening import open_folder
-from ct2stream.convert.tokenizer import load_tokenizer
+from ct2stream.convert.tokenizer import copy_tokenizer, load_tokenizer, with_template
 from ct2stream.convert.wrapped import wrapped_facts
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.engine.backend import Backend
-from ct2stream.engine.service import Bounds, Service
-from ct2stream.engine.workers import OpenMP, Workers
-from ct2stream.errors import ModelLoadError
+from ct2stream.engine.bounds import LEAST_CACHE_MB, Bounds
+from ct2stream.engine.intake import Intake
+from ct2stream.engine.service import Handle, Service
 from ct2stream.host import usable_cores
 from ct2stream.model import Model
-from ct2stream.options import check_integer
+from ct2stream.options import check_integer, check_text
 from ct2stream.sync import SyncModel
+from ct2stream.text.formats import format_named
 from ct2stream.waiting import Outcome
-
-# A call cannot take in a new row, so a newcomer needs a replica to be spare. They share weights.
-_SPARE_REPLICAS = 4
-_MOST_BUSY_REPLICAS = 12
 
 
 class LoadOptions(TypedDict, total=False):
@@ -48,6 +45,8 @@ class LoadOptions(TypedDict, total=False):
     prefix_cache_mb: float | None
     batch_memory_mb: float | None
     speculate: bool | NgramCorpus | None
+    chat_template: str | None
+    reply_format: str | None
 
 
 def _corpus(speculate: Any) -> NgramCorpus | None:
@@ -56,6 +55,13 @@ def _corpus(speculate: Any) -> NgramCorpus | None:
     if not isinstance(speculate, bool):
         raise TypeError("speculate must be True, False or an NgramCorpus")
     return NgramCorpus() if speculate else None
+
+
+def _device_indexes(given: Any) -> list[int]:
+    indexes = given if isinstance(given, list | tuple | range) else [given]
+    if not indexes:
+        raise ValueError("device_index must name at least one GPU")
+    return [check_integer("device_index", index) for index in indexes]
 
 
 class _Loader:
@@ -67,6 +73,11 @@ class _Loader:
         given: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         for name in given.keys() & {"threads", "context_length"}:
             check_integer(name, given[name], 1)
+        for name in given.keys() & {"device", "compute_type", "chat_template"}:
+            check_text(name, given[name])
+        if "reply_format" in given:
+            format_named(given["reply_format"])
+        self._indexes = _device_indexes(given.get("device_index", 0))
         self._given = given
         self._bounds = Bounds(**{f.name: given[f.name] for f in fields(Bounds) if f.name in given})
         self._corpus = _corpus(given.get("speculate", False))
@@ -108,55 +119,31 @@ class _Loader:
             opening = pool.submit(self._open_engine, folder)
             try:
                 tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
-                workers, cores = opening.result()
-                compute_type = workers.engine.compute_type
+                tokenizer = with_template(tokenizer, given.get("chat_template"))
+                devices, cores = opening.result()
+                compute_type = devices[0].engine.compute_type
                 facts = folder.facts(tokenizer, compute_type, given.get("context_length"))
-                backend = Backend(workers, facts, cores, folder.is_unchanged)
-                return Service(backend, tokenizer, self._bounds, self._corpus)
+                intake = Intake(tokenizer, facts, self._corpus, given.get("reply_format"))
+                backend = Backend(devices, facts, cores, folder.is_unchanged)
+                return Service(backend, intake, self._bounds)
             except BaseException:
                 if opening.exception() is None:
-                    opening.result()[0].release_all(1, math.inf)
+                    opening.result().release()
                 raise
 
-    def _open_engine(self, folder: ModelFolder) -> tuple[Workers, int]:
-        import ctranslate2
-
+    def _open_engine(self, folder: ModelFolder) -> Engines:
         given = self._given
-        device = given.get("device", "auto")
-        if device == "auto":
-            device = "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
-        index = given.get("device_index", 0)
-        indexes = list(index) if isinstance(index, Sequence) else [index]
-        threads = given.get("threads") or usable_cores()
-        openmp = (OpenMP() or None) if device == "cpu" else None
-        if device == "cpu" and indexes != [0]:
-            raise ValueError("device_index chooses GPUs, and this model would run on the CPU.")
-        busy = min(threads, _MOST_BUSY_REPLICAS) if openmp else 1
-        kind = ctranslate2.Translator if folder.encoder_decoder else ctranslate2.Generator
-        try:
-            engine = kind(
-                str(folder.path),
-                device,
-                device_index=indexes,
-                compute_type=given.get("compute_type")
-                or folder.compute_type(self._source.quantization),
-                inter_threads=busy + _SPARE_REPLICAS,
-                intra_threads=threads,
-                max_queued_batches=-1,
-            )
-        except (RuntimeError, ValueError, TypeError, MemoryError) as error:
-            raise ModelLoadError(
-                f"The engine cannot open {folder.path} on {device}: {error}. Check device, "
-                "device_index and compute_type, and that there is memory for the model."
-            ) from error
-        # A Translator skips a source of special tokens, and those lie at either end.
-        workers = Workers(engine, openmp, folder.tokens[len(folder.tokens) // 2])
-        try:
-            workers.hold_all()
-        except Exception as error:
-            workers.release_all(1, math.inf)
-            raise ModelLoadError(f"The engine cannot run {folder.path}: {error}") from error
-        return workers, threads if openmp else len(indexes)
+        return open_engines(
+            folder.path,
+            encoder_decoder=folder.encoder_decoder,
+            # A Translator skips a source of special tokens, and those lie at either end.
+            bait=folder.tokens[len(folder.tokens) // 2],
+            device=given.get("device", "auto"),
+            indexes=self._indexes,
+            compute_type=given.get("compute_type")
+            or folder.compute_type(self._source.quantization),
+            threads=given.get("threads") or usable_cores(),
+        )
 
 
 class Loading:
@@ -172,7 +159,7 @@ class Loading:
             raise RuntimeError("This load has been used already. Call load again.")
         self._used = True
         try:
-            return Model(await self._loader.start().wait())
+            return Model(Handle(await self._loader.start().wait()))
         except BaseException:
             self._loader.abandon()
             raise
@@ -188,6 +175,20 @@ class Loading:
         if self._model is not None:
             await self._model.__aexit__(kind, *rest)
 
+    if not TYPE_CHECKING:  # a type checker must go on refusing these
+
+        def __enter__(self):
+            raise TypeError(
+                "load is async. Write `async with ct2stream.load(...) as model`, or "
+                "`with ct2stream.load_sync(...) as model`."
+            )
+
+        __exit__ = __aexit__
+
+        def __getattr__(self, name):
+            hint = " Write `model = await ct2stream.load(...)`, or use `load_sync`."
+            raise AttributeError(f"A load has no {name!r}.{hint * hasattr(Model, name)}")
+
 
 def load(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Loading:
     """Open a Hub id, a Hugging Face folder or a converted model, converting it once if need be."""
@@ -198,7 +199,7 @@ def load_sync(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) ->
     """`load` for threads. It works whether or not an event loop is running."""
     loader = _Loader(source, options)
     try:
-        return SyncModel(loader.start().block())
+        return SyncModel(Handle(loader.start().block()))
     except BaseException:
         loader.abandon()
         raise
@@ -212,13 +213,23 @@ def wrap(
     end_tokens: str | int | Sequence[str | int] | None = None,
     max_batch_size: int = Bounds().max_batch_size,
     max_queue: int = Bounds().max_queue,
-    prefix_cache_mb: float = Bounds().prefix_cache_mb,
+    prefix_cache_mb: float = LEAST_CACHE_MB,
     batch_memory_mb: float | None = None,
+    chat_template: str | None = None,
+    reply_format: str | None = None,
 ) -> Model:
     """Stream from your own `ctranslate2.Generator` or `Translator`, which is never unloaded."""
     if not hasattr(engine, "translate_batch") and not hasattr(engine, "generate_batch"):
         raise TypeError(f"engine must be a Generator or a Translator, not {type(engine).__name__}")
     bounds = Bounds(max_batch_size, max_queue, prefix_cache_mb, batch_memory_mb)
-    tokenizer = copy.deepcopy(tokenizer)  # one that two threads share can fail
+    if chat_template is not None:
+        check_text("chat_template", chat_template)
+    tokenizer = with_template(copy_tokenizer(tokenizer), chat_template)
     facts = wrapped_facts(engine, tokenizer, context_length, end_tokens)
-    return Model(Service(Backend(Workers(engine), facts), tokenizer, bounds, None))
+    intake = Intake(tokenizer, facts, None, reply_format)
+    return Model(Handle(Service(Backend([Workers(engine)], facts), intake, bounds)))
+
+
+def wrap_sync(engine: Any, tokenizer: Any, **options: Any) -> SyncModel:
+    """`wrap` for threads, with the same options."""
+    return SyncModel(wrap(engine, tokenizer, **options)._handle)

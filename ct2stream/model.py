@@ -1,24 +1,33 @@
 """A loaded model: where requests are made."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
 
 import anyio
 
 from ct2stream.batch import Batch
+from ct2stream.convert.tokenizer import copy_tokenizer
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.engine.feed import Feed
-from ct2stream.engine.service import Handle, Service
-from ct2stream.options import Options, Settings, check_number, resolve
-from ct2stream.results import Stats
+from ct2stream.engine.service import Handle
+from ct2stream.engine.settings import DEFAULT_MAX_TOKENS
+from ct2stream.errors import Error
+from ct2stream.options import Options, check_integer, check_number
+from ct2stream.results import Result, Stats
 from ct2stream.stream import Cursor, Stream
-from ct2stream.text.chat import Message, Messages, check_template_args
-from ct2stream.text.prompts import Chat, snapshot
+from ct2stream.text.chat import check_template_args
+from ct2stream.text.decoder import TextDecoder
+from ct2stream.text.messages import Messages
+from ct2stream.text.prompts import Chat, Plain, is_conversation, snapshot
+from ct2stream.text.tools import Tool, ToolChoice, Toolset, check_tools
 from ct2stream.waiting import Outcome
 
 Prompt = str | Sequence[int]
 TemplateArgs = Mapping[str, Any] | None
-Truncate = Literal["oldest"] | None
+Tools = Iterable[Tool] | None
+Truncate = Literal["oldest", "end"] | None
 S = TypeVar("S")
 B = TypeVar("B")
 
@@ -26,20 +35,30 @@ B = TypeVar("B")
 _INTERRUPTED_WAIT = 0.5
 
 
-def _as_chat(template_args: TemplateArgs, truncate: Truncate) -> Callable[[Any], Chat]:
+def _as_chat(
+    template_args: TemplateArgs, truncate: Truncate, toolset: Toolset | None
+) -> Callable[[Any], Chat]:
     if truncate not in (None, "oldest"):
-        raise ValueError(f"truncate must be 'oldest' or None, not {truncate!r}")
-    args = check_template_args(template_args)
-    return lambda messages: Chat(snapshot(messages), args, truncate is not None)
+        raise ValueError(f"For messages, truncate must be 'oldest' or None, not {truncate!r}")
+    args, tools = check_template_args(template_args), toolset.specs if toolset else ()
+    return lambda messages: Chat(snapshot(messages), args, truncate is not None, tools)
 
 
-def _text_or_chat(prompt: Any, template_args: TemplateArgs) -> Any:
-    prompt = snapshot(prompt)
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-        return _as_chat(template_args, None)(prompt)
-    if template_args is not None:
-        raise ValueError("template_args applies only to a list of messages")
-    return prompt
+def _as_plain(truncate: Truncate) -> Callable[[Any], Plain]:
+    if truncate not in (None, "oldest", "end"):
+        raise ValueError(f"truncate must be 'oldest', 'end' or None, not {truncate!r}")
+    return lambda prompt: Plain(snapshot(prompt), truncate)
+
+
+def _text_or_chat(
+    prompt: Any, template_args: TemplateArgs, tools: Tools, truncate: Truncate = None
+) -> Chat | Plain:
+    if is_conversation(prompt):
+        return _as_chat(template_args, truncate, check_tools(tools))(prompt)
+    if template_args is not None or tools is not None:
+        name = "tools" if template_args is None else "template_args"
+        raise ValueError(f"{name} applies only to a list of messages")
+    return _as_plain(truncate)(prompt)
 
 
 def _several(name: str, items: Iterable[Any]) -> Iterable[Any]:
@@ -54,9 +73,8 @@ class BaseModel(Generic[S, B]):
     _stream_type: Callable[[Cursor, Handle], S]
     _batch_type: Callable[[Feed, Handle], B]
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._handle = Handle(service)
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._service = handle, handle.service
 
     @property
     def context_length(self) -> int:
@@ -68,42 +86,87 @@ class BaseModel(Generic[S, B]):
         """Whether closing has begun, so that new requests are refused."""
         return self._service.closed
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> S:
+    @property
+    def healthy(self) -> bool:
+        """False once closed, and for as long as the model cannot be reloaded."""
+        return self._service.healthy
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A copy of the tokenizer, made on first use. Changing it does not change the model."""
+        return copy_tokenizer(self._service.intake.tokenizer)
+
+    def generate(
+        self, prompt: Prompt, *, truncate: Truncate = None, **options: Unpack[Options]
+    ) -> S:
         """Start to continue a text or a list of token ids, and return the stream at once."""
-        return self._submit(snapshot(prompt), options)
+        return self._submit(_as_plain(truncate)(prompt), options)
 
     def chat(
         self,
         messages: Messages,
         *,
         template_args: TemplateArgs = None,
-        truncate: Truncate = None,
+        truncate: Literal["oldest"] | None = None,
+        tools: Tools = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool | None = None,
         **options: Unpack[Options],
     ) -> S:
         """Start a reply to a conversation. A string is one message from the user."""
-        return self._submit(_as_chat(template_args, truncate)(messages), options)
+        toolset = check_tools(tools, tool_choice, parallel_tool_calls)
+        return self._submit(_as_chat(template_args, truncate, toolset)(messages), options, toolset)
 
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> B:
+    def generate_batch(
+        self, prompts: Iterable[Prompt], *, truncate: Truncate = None, **options: Unpack[Options]
+    ) -> B:
         """`generate` for any number of prompts. They enter the queue as it has room."""
-        return self._submit_batch(map(snapshot, _several("prompts", prompts)), options)
+        return self._submit_batch(map(_as_plain(truncate), _several("prompts", prompts)), options)
 
     def chat_batch(
         self,
         conversations: Iterable[Messages],
         *,
         template_args: TemplateArgs = None,
-        truncate: Truncate = None,
+        truncate: Literal["oldest"] | None = None,
+        tools: Tools = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool | None = None,
         **options: Unpack[Options],
     ) -> B:
         """`chat` for any number of conversations."""
-        chats = map(_as_chat(template_args, truncate), _several("conversations", conversations))
-        return self._submit_batch(chats, options)
+        toolset = check_tools(tools, tool_choice, parallel_tool_calls)
+        as_chat = _as_chat(template_args, truncate, toolset)
+        chats = map(as_chat, _several("conversations", conversations))
+        return self._submit_batch(chats, options, toolset)
+
+    def render_prompt(
+        self, messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
+    ) -> str:
+        """The text that the chat template makes of a conversation."""
+        chat = _as_chat(template_args, None, check_tools(tools))(messages)
+        return self._service.intake.prompts.render(chat)
+
+    def tokenize(
+        self, text_or_messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
+    ) -> list[int]:
+        """The ids that the engine would be given. They are worked out on the calling thread."""
+        prompt = _text_or_chat(text_or_messages, template_args, tools)
+        return self._service.intake.prompts.ids(prompt)
 
     def count_tokens(
-        self, text_or_messages: str | Sequence[Message], *, template_args: TemplateArgs = None
+        self, text_or_messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
     ) -> int:
         """How many tokens this takes as a prompt. It is tokenized on the calling thread."""
-        return self._service.intake.prompts.count(_text_or_chat(text_or_messages, template_args))
+        return len(self.tokenize(text_or_messages, template_args=template_args, tools=tools))
+
+    def detokenize(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The exact text of these ids."""
+        last = len(self._service.facts.tokens) - 1
+        ids = [check_integer("A token id", i, 0, last) for i in _several("token_ids", token_ids)]
+        vocabulary = self._service.intake.vocabulary
+        decoder = TextDecoder(vocabulary, boundary="token", skip_special_tokens=skip_special_tokens)
+        return "".join(map(decoder.push, ids)) + decoder.flush()
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that one token stands for, which may be part of a character."""
@@ -112,6 +175,17 @@ class BaseModel(Generic[S, B]):
     def stats(self) -> Stats:
         """The requests waiting and running now, and totals since the model was loaded."""
         return self._service.stats()
+
+    def on_result(self, callback: Callable[[Result | Error], object]) -> Callable[[], object]:
+        """Have `callback` told how each request ends. Call what this returns to stop that.
+
+        It runs on the thread that ends the request, often the engine's, so it must not block.
+        """
+        if not callable(callback):
+            raise TypeError(f"on_result takes a function, not {type(callback).__name__}")
+        listeners, key = self._service.listeners, object()
+        listeners[key] = callback
+        return partial(listeners.pop, key, None)
 
     def remove_corpus(self, name: str) -> None:
         """Stop drafting from a corpus. Raises KeyError if there is none of that name."""
@@ -127,23 +201,33 @@ class BaseModel(Generic[S, B]):
             raise ValueError("Corpora need a model that was loaded with speculate=True.")
         return self._service.intake.corpus
 
-    def _settings(self, options: Options) -> Settings:
-        service = self._service
-        service.check_open()
-        settings = resolve(options, service.facts.sampling, len(service.facts.tokens))
-        service.intake.check(settings)
-        return settings
+    def _submit(self, prompt: Any, options: Options, toolset: Toolset | None = None) -> S:
+        request = self._service.submit(prompt, self._service.settings(options, toolset))
+        return self._stream_type(Cursor(request), self._handle)
 
-    def _submit(self, prompt: Any, options: Options) -> S:
-        channel = self._service.submit(prompt, self._settings(options))
-        return self._stream_type(Cursor(channel), self._handle)
-
-    def _submit_batch(self, prompts: Iterable[Any], options: Options) -> B:
-        settings = self._settings(options)
+    def _submit_batch(
+        self, prompts: Iterable[Any], options: Options, toolset: Toolset | None = None
+    ) -> B:
+        settings = self._service.settings(options, toolset)
         return self._batch_type(self._service.submit_batch(list(prompts), settings), self._handle)
 
-    def _prefill(self, text_or_messages: Any, template_args: TemplateArgs) -> Outcome:
-        return self._service.prefill(_text_or_chat(text_or_messages, template_args))
+    @contextmanager
+    def _prefill(
+        self,
+        text_or_messages: Any,
+        template_args: TemplateArgs,
+        tools: Tools,
+        truncate: Truncate,
+        max_tokens: int | None,
+    ) -> Iterator[Outcome]:
+        prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
+        reserved = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
+        fitted = self._service.prefill(prompt, check_integer("max_tokens", reserved, 1))
+        try:
+            yield fitted
+        finally:
+            if not fitted.done:
+                self._service.withdraw(fitted)
 
     def _add_corpus(self, name: str, texts: str | Iterable[str]) -> Outcome:
         corpus = self._corpus()
@@ -164,14 +248,20 @@ class Model(BaseModel[Stream, Batch]):
     _batch_type = Batch
 
     async def prefill(
-        self, text_or_messages: Prompt | Sequence[Message], *, template_args: TemplateArgs = None
+        self,
+        text_or_messages: Prompt | Sequence[Any],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        max_tokens: int | None = None,
     ) -> bool:
-        """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
-        fitted = self._prefill(text_or_messages, template_args)
-        try:
+        """Cache a prefix of later prompts ahead of need, and say whether it fitted.
+
+        The other arguments are those that the later request will have.
+        """
+        with self._prefill(text_or_messages, template_args, tools, truncate, max_tokens) as fitted:
             return bool(await fitted.wait())
-        finally:
-            fitted.set(False)
 
     async def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""
@@ -191,3 +281,10 @@ class Model(BaseModel[Stream, Batch]):
         else:
             with anyio.move_on_after(_INTERRUPTED_WAIT, shield=True):
                 await closed.wait()
+
+    if not TYPE_CHECKING:  # a type checker must go on refusing this
+
+        def __enter__(self):
+            raise TypeError("This model is async. Write `async with model`, or use `load_sync`.")
+
+        __exit__ = __aexit__

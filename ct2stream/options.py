@@ -1,19 +1,17 @@
-"""The options of a request: their one declaration, their checks and their defaults."""
+"""The options of a request: their one declaration, and their checks."""
 
 import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from ct2stream.text.boundaries import Boundary, check_boundary
 from ct2stream.text.stops import check_stops
 
-DEFAULT_MAX_TOKENS = 512
 _LARGEST = 2**31 - 1
-# The engine multiplies by 1 / temperature, which overflows half precision long before zero.
-_COLDEST = 1e-3
+_MOST_TOP_LOGPROBS = 20
 
 
 class Options(TypedDict, total=False):
@@ -37,6 +35,16 @@ class Options(TypedDict, total=False):
     target_prefix: str | None
     source_lang: str | None
     target_lang: str | None
+    json_schema: Mapping[str, Any] | type | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    logit_bias: Mapping[int, float] | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    min_p: float | None
+    top_logprobs: int | None
+    ignore_eos: bool | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,26 +64,6 @@ class Sampling:
     @property
     def penalized(self) -> bool:
         return self.repetition_penalty != 1 or self.no_repeat_ngram_size > 0
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    """Options after checking, with the model's defaults filled in."""
-
-    sampling: Sampling
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    min_tokens: int = 0
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    seed: int | None = None
-    logprobs: bool = False
-    boundary: Boundary = "word"
-    skip_special_tokens: bool = True
-    priority: int = 0
-    prediction: str | None = None
-    target_prefix: str | None = None
-    source_lang: str | None = None
-    target_lang: str | None = None
 
 
 def check_integer(name: str, value: Any, low: float = 0, high: float = _LARGEST) -> int:
@@ -101,10 +89,22 @@ def _check_flag(name: str, value: Any) -> bool:
     return value
 
 
-def _check_text(name: str, value: Any) -> str:
+def check_text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
     return value
+
+
+def _check_bias(value: Any, vocabulary_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise TypeError("logit_bias must be a dict from token ids to numbers")
+    bias = {}
+    for key, amount in value.items():
+        # JSON's keys are strings.
+        token = int(key) if isinstance(key, str) and key.isdecimal() else key
+        token = check_integer("A token id in logit_bias", token, 0, vocabulary_size - 1)
+        bias[token] = check_number("A value of logit_bias", amount, -100, 100)
+    return bias
 
 
 def _check(name: str, value: Any, vocabulary_size: int) -> Any:
@@ -123,6 +123,16 @@ def _check(name: str, value: Any, vocabulary_size: int) -> Any:
             return check_number(name, value, 1e-9, 1)
         case "repetition_penalty":
             return check_number(name, value, 0.01, 100)
+        case "frequency_penalty" | "presence_penalty":
+            return check_number(name, value, -2, 2)
+        case "min_p":
+            return check_number(name, value, 0, 1)
+        case "top_logprobs":
+            return check_integer(name, value, 0, _MOST_TOP_LOGPROBS)
+        case "logit_bias":
+            return _check_bias(value, vocabulary_size)
+        case "json_schema" | "regex" | "choices" | "grammar":
+            return value  # these are checked together
         case "stop":
             return check_stops(value)
         case "stop_token_ids":
@@ -131,10 +141,10 @@ def _check(name: str, value: Any, vocabulary_size: int) -> Any:
             return frozenset(check_integer(name, i, 0, vocabulary_size - 1) for i in value)
         case "boundary":
             return check_boundary(value)
-        case "logprobs" | "skip_special_tokens":
+        case "logprobs" | "skip_special_tokens" | "ignore_eos":
             return _check_flag(name, value)
         case _:
-            return _check_text(name, value)
+            return check_text(name, value)
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,29 +158,16 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def resolve(
-    options: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary_size: int
-) -> Settings:
-    """Check a caller's options. Raises TypeError or ValueError."""
-    values = dict(defaults)
+def check_options(options: Mapping[str, Any], vocabulary_size: int) -> dict[str, Any]:
+    """The options that are set. Raises TypeError or ValueError."""
+    values = {}
     for name, value in options.items():
         if name not in Options.__annotations__:
             close = difflib.get_close_matches(name, Options.__annotations__, 1)
             hint = f"did you mean {close[0]}?" if close else "see ct2stream.Options."
+            if name in ("tools", "tool_choice", "parallel_tool_calls"):
+                hint = "only chat and chat_batch take tools."
             raise TypeError(f"Unknown option {name!r}: {hint}")
         if value is not None:
             values[name] = _check(name, value, vocabulary_size)
-
-    # All ways to say "greedy" become one, so that they share calls.
-    if values["temperature"] < _COLDEST or values["top_k"] == 1:
-        values.update(temperature=1.0, top_p=1.0, top_k=1, seed=None)
-    elif values["top_k"] >= vocabulary_size:
-        values["top_k"] = 0
-    sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
-    values.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, values.get("min_tokens", 0)))
-    settings = Settings(Sampling(**sampling), **values)
-    if settings.min_tokens > settings.max_tokens:
-        raise ValueError(
-            f"min_tokens ({settings.min_tokens}) must not exceed max_tokens ({settings.max_tokens})"
-        )
-    return settings
+    return values

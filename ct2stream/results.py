@@ -1,9 +1,11 @@
 """The plain values that a model hands back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "cancelled"]
+from ct2stream.events import ToolCall, TopLogprobs
+
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +17,10 @@ class Usage:
     cached_tokens: int
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,12 @@ class Result:
     stop_string: str | None
     usage: Usage
     timings: Timings
+    top_logprobs: TopLogprobs | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    message: dict[str, Any] = field(default_factory=dict)  # to append to the history
+    dropped_messages: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +58,7 @@ class Chunk:
     text: str
     token_ids: list[int]
     logprobs: list[float] | None
+    top_logprobs: TopLogprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +74,4 @@ class Stats:
     prefix_cache_hits: int
     prefix_cache_entries: int
     prefix_cache_mb: float
+    prefix_cache_flushes: int = 0

@@ -1,13 +1,15 @@
 """One reply, as its reader sees it."""
 
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from ct2stream.engine.channel import Channel
+from ct2stream.engine.request import Request
 from ct2stream.engine.service import Handle
 from ct2stream.errors import Error
+from ct2stream.events import Event, TextDelta
 from ct2stream.results import Chunk, Result
 from ct2stream.waiting import PENDING, Pending, Poll
 
@@ -25,24 +27,52 @@ def only_reader(lock: threading.Lock) -> Iterator[None]:
 
 
 class Cursor:
-    """A place in a channel. Its polls never wait, and return None at the end."""
+    """A place in a request's channel. Its polls never wait, and return None at the end.
 
-    __slots__ = ("channel", "lock", "place")
+    `claim` is called before each read through the request's own stream, and may refuse it.
+    """
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    __slots__ = ("_events", "_tokens", "channel", "claim", "lock", "place", "request")
+
+    def __init__(self, request: Request, claim: Callable[[], None] = lambda: None) -> None:
+        self.request, self.channel, self.claim = request, request.channel, claim
         self.lock = threading.Lock()
         self.place = 0
+        self._events: deque[Event] = deque()  # the rest of the last piece's
+        self._tokens = 0  # where the tokens of the next TextDelta start
 
     def take(self) -> Chunk | None:
         """The next piece, if one is there."""
         channel, start = self.channel, self.place
         for index in range(start, 0 if channel.cancelled else len(channel.pieces)):
             if text := channel.pieces[index]:
-                end = self.place = index + 1
-                logprobs = channel.logprobs[start:end] if channel.settings.logprobs else None
-                return Chunk(text, channel.token_ids[start:end], logprobs)
+                self.place = self._tokens = index + 1
+                return channel.chunk(text, start, index + 1)
         return None
+
+    def take_event(self) -> Event | None:
+        channel = self.channel
+        while not self._events and self.place < len(channel.pieces):
+            text, end = channel.pieces[self.place], self.place + 1
+            for event in channel.events.get(self.place, [TextDelta(text)] if text else []):
+                if isinstance(event, TextDelta):
+                    chunk, self._tokens = channel.chunk(event.text, self._tokens, end), end
+                    event = TextDelta(
+                        chunk.text,
+                        token_ids=chunk.token_ids,
+                        logprobs=chunk.logprobs,
+                        top_logprobs=chunk.top_logprobs,
+                    )
+                else:
+                    self._tokens = max(self._tokens, self.place)
+                self._events.append(event)
+            self._tokens = end if self._events else self._tokens
+            self.place = end
+        return self._events.popleft() if self._events and not channel.cancelled else None
+
+    def event(self) -> Event | Pending | None:
+        outcome = self.channel.outcome
+        return self.take_event() or self._nothing(outcome)
 
     def chunk(self) -> Chunk | Pending | None:
         outcome = self.channel.outcome  # read first: once it is set, every piece is there
@@ -59,8 +89,9 @@ class Cursor:
             return self._nothing(outcome)
         if self.place >= len(channel.steps):
             raise RuntimeError(
-                "The engine's steps were not kept for this token. With drafts, or in a large "
-                "batch, call steps() before the request starts."
+                "The engine has no step for this token. With drafts, or in a large batch, call "
+                "steps() before the request starts. Where a constraint, a bias or a penalty can "
+                "replace the engine's token, read chunks() instead."
             )
         self.place += 1
         return channel.steps[self.place - 1]
@@ -96,7 +127,7 @@ class BaseStream:
 
     def cancel(self) -> None:
         """End the request and its iteration. Any thread may call this, any number of times."""
-        self._channel.cancel()
+        self._cursor.request.cancel()
 
     def _want_steps(self) -> Poll[Any]:
         self._channel.wants_steps = self._channel.keeps_steps = True
@@ -105,7 +136,7 @@ class BaseStream:
     def __del__(self) -> None:
         if self._channel.outcome is None:
             self._channel.cancelled = True
-            self._handle.service.later(self._channel.cancel)
+            self._handle.service.later(self._cursor.request.cancel)
 
 
 class AsyncView(Generic[T]):
@@ -131,6 +162,7 @@ class Stream(BaseStream):
     """
 
     async def _read(self, poll: Poll[T]) -> T:
+        self._cursor.claim()
         with only_reader(self._cursor.lock):
             return await self._channel.signal.wait(poll)
 
@@ -146,6 +178,10 @@ class Stream(BaseStream):
     def chunks(self) -> AsyncIterator[Chunk]:
         """The same pieces, with their token ids and log-probs."""
         return AsyncView(lambda: self._read(self._cursor.chunk))
+
+    def events(self) -> AsyncIterator[Event]:
+        """The reply taken apart: its answer, its reasoning and its tool calls, as they come."""
+        return AsyncView(lambda: self._read(self._cursor.event))
 
     def steps(self) -> AsyncIterator[Any]:
         """The engine's `GenerationStepResult`s, unaltered."""
@@ -168,3 +204,23 @@ class Stream(BaseStream):
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.cancel()
+
+    if not TYPE_CHECKING:  # a type checker must go on refusing these
+
+        def __await__(self):
+            raise TypeError(
+                "A stream is not awaited. Write `async for text in model.chat(...)`, or "
+                "`result = await model.chat(...).result()`."
+            )
+
+        # `for` falls back on this. With __iter__, libraries would take it for a plain iterable.
+        def __getitem__(self, _):
+            raise TypeError(
+                "This stream is async. Write `async for text in stream`, or use `load_sync` for "
+                "streams that take a plain `for`."
+            )
+
+        def __enter__(self):
+            raise TypeError("This stream is async. Write `async with`, or use `load_sync`.")
+
+        __exit__ = __aexit__

@@ -5,10 +5,10 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from ct2stream.batch import BaseBatch, Ended
 from ct2stream.errors import Error
-from ct2stream.model import BaseModel, Prompt, TemplateArgs
+from ct2stream.events import Event
+from ct2stream.model import BaseModel, Prompt, TemplateArgs, Tools, Truncate
 from ct2stream.results import Chunk, Result
 from ct2stream.stream import BaseStream, only_reader
-from ct2stream.text.chat import Message
 from ct2stream.waiting import Poll
 
 T = TypeVar("T")
@@ -18,6 +18,7 @@ class SyncStream(BaseStream):
     """`Stream`, with `with` and `for`."""
 
     def _read(self, poll: Poll[T]) -> T:
+        self._cursor.claim()
         with only_reader(self._cursor.lock):
             return self._channel.signal.block(poll)
 
@@ -33,6 +34,10 @@ class SyncStream(BaseStream):
     def chunks(self) -> Iterator[Chunk]:
         """The same pieces, with their token ids and log-probs."""
         return iter(lambda: self._read(self._cursor.chunk), None)
+
+    def events(self) -> Iterator[Event]:
+        """The reply taken apart: its answer, its reasoning and its tool calls, as they come."""
+        return iter(lambda: self._read(self._cursor.event), None)
 
     def steps(self) -> Iterator[Any]:
         """The engine's `GenerationStepResult`s, unaltered."""
@@ -60,12 +65,19 @@ class SyncBatch(BaseBatch[SyncStream]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[int, str]:
+    def _read(self, poll: Poll[T]) -> T:
         with only_reader(self._reading):
-            item = self._feed.signal.block(self._next_piece)
+            return self._feed.signal.block(poll)
+
+    def __next__(self) -> tuple[int, str]:
+        item = self._read(self._next_piece)
         if item is None:
             raise StopIteration
         return item
+
+    def events(self) -> Iterator[tuple[int, Event]]:
+        """`(index, event)` as they come, with each row's events as `Stream.events` gives them."""
+        return iter(lambda: self._read(self._next_event), None)
 
     def completed(self) -> Iterator[Ended]:
         """`(index, Result or Error)` for each row, in the order in which they end."""
@@ -96,10 +108,17 @@ class SyncModel(BaseModel[SyncStream, SyncBatch]):
     _batch_type = SyncBatch
 
     def prefill(
-        self, text_or_messages: Prompt | Sequence[Message], *, template_args: TemplateArgs = None
+        self,
+        text_or_messages: Prompt | Sequence[Any],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        max_tokens: int | None = None,
     ) -> bool:
         """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
-        return bool(self._prefill(text_or_messages, template_args).block())
+        with self._prefill(text_or_messages, template_args, tools, truncate, max_tokens) as fitted:
+            return bool(fitted.block())
 
     def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""

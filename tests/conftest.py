@@ -91,7 +91,7 @@ def spied(tiny, tokenizer):
     yield make
     for model, spy in made:
         spy.allow()
-        ct2stream.SyncModel(model._service).close()  # Playwright keeps a loop running here
+        ct2stream.SyncModel(model._handle).close()  # Playwright keeps a loop running here
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,10 @@ async def until(condition):
     await anyio.to_thread.run_sync(wait_for, condition)
 
 
+def policy_of(model):
+    return model._service._driver.policy
+
+
 def run(*command, env=None, **options):
     options = {"capture_output": True, "encoding": "utf-8", "timeout": 2 * PATIENCE, **options}
     environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}

@@ -20,11 +20,11 @@ TALK = [
 
 def prompt_of(model, messages, **options):
     """The ids that reach the engine."""
-    seen, scheduler = [], model._service._scheduler
+    seen, scheduler = [], model._service._driver
     add = scheduler.add
-    scheduler.add = lambda requests: (seen.extend(requests), add(requests))
+    scheduler.add = lambda jobs: (seen.extend(jobs), add(jobs))
     model.chat(messages, **{"max_tokens": 1, **options}).result()
-    return seen[0].prompt
+    return seen[0].request.prompt
 
 
 def rendered(tokenizer, messages, **options):

@@ -6,11 +6,12 @@ import threading
 import pytest
 
 from ct2stream import NgramCorpus
-from ct2stream.draft.speculator import Speculator
-from ct2stream.engine.backend import Backend, Facts
-from ct2stream.engine.costs import CostModel
+from ct2stream.backend.backend import Backend
+from ct2stream.engine.speculator import Speculator
+from ct2stream.facts import Facts
+from ct2stream.scheduling.costs import CostModel
 from ct2stream.text.prompts import Prompts
-from tests.helpers import ids, wait_for
+from tests.helpers import ids, policy_of, wait_for
 
 PROMPT = ids(20)
 
@@ -100,7 +101,7 @@ def test_a_prediction_changes_nothing(drafting, wrong, limit):
     guess = [5 if place == wrong else token for place, token in enumerate(whole.token_ids)]
     plain = model.generate(PROMPT, **options)
     pieces = list(plain)
-    wait_for(lambda: not model._service._scheduler.calls)
+    wait_for(lambda: not policy_of(model).calls)
     drafted = model.generate(PROMPT, prediction=spelled(guess), **options)
     assert list(drafted) == pieces
     got, expected = drafted.result(), plain.result()
@@ -188,7 +189,7 @@ def test_finished_replies_are_learned_if_asked(drafting, batch):
     )
     first = stream.result()
     wait_for(lambda: after(corpus, first.token_ids[:9]).length == 9)
-    wait_for(lambda: not model._service._scheduler.calls)
+    wait_for(lambda: not policy_of(model).calls)
     second = model.generate(PROMPT, max_tokens=120).result()
     assert second.text == first.text and second.usage.accepted_prediction_tokens > 60
 

@@ -5,7 +5,7 @@ import threading
 import ctranslate2
 import pytest
 
-from ct2stream.engine.workers import OpenMP, Workers
+from ct2stream.backend.workers import OpenMP, Workers
 from tests.helpers import ids, wait_for
 
 
@@ -82,7 +82,7 @@ def test_a_seed_holds_for_every_replica_until_entropy_returns(steps):
 def test_a_held_worker_starts_its_next_call_with_the_threads_it_is_given(engine):
     openmp, counts = OpenMP(), []
     workers = Workers(engine, openmp, "a")
-    workers.hold_all()
+    workers.start_holding(idler=False)
 
     def on_step(_):
         assert threading.current_thread() is not threading.main_thread()

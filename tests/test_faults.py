@@ -215,7 +215,7 @@ def wrap(folder, tokenizer, **options):
     kind = ctranslate2.Translator if "T5" in str(folder) else ctranslate2.Generator
     engine = kind(str(folder), intra_threads=1)
     KEEP.append(ct2stream.wrap(engine, tokenizer, **options))
-    return ct2stream.SyncModel(KEEP[-1]._service)
+    return ct2stream.SyncModel(KEEP[-1]._handle)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from ct2stream.engine.cores import Claim, Cores, Width
-from ct2stream.engine.costs import CPU_GUESS, CostModel, Costs, Work
-from ct2stream.engine.planner import Group, Limits, Prefix, Running, Waiting, group_work, plan
 from ct2stream.host import free_memory, usable_cores
+from ct2stream.scheduling.costs import CPU_GUESS, CostModel, Costs, Work
+from ct2stream.scheduling.planner import Group, Limits, Prefix, Running, Waiting, group_work, plan
 
 CPU = Costs(Work(0.022, 0.01, 1e-5, 0.007), Work(0.5, 0.05, 0.05, 0.2))
 SERVER = Costs(Work(0.4, 0.03, 2e-5, 0.02), Work(0.1, 0.02, 0.02, 0.01))
@@ -129,9 +129,15 @@ def test_a_seeded_request_samples_alone_and_gets_its_turn():
 def test_memory_bounds_the_rows_in_flight():
     limits = Limits(6, 1, 32, memory=100)
     assert shapes(plan([row(memory=30) for _ in range(9)], [], GPU, limits)) == [[20] * 3]
-    large, small = row(memory=500), row(key=1, memory=1)
-    assert plan([large, small], [Running(Work(9), memory=1)], GPU, limits) == []
-    assert shapes(plan([large, small], [], GPU, limits)) == [[20]]
+    large, small = row(999, memory=500), row(key=1, memory=1)
+    assert plan([large, small], [Running(Work(9), memory=2, short=2)], GPU, limits) == []
+    assert shapes(plan([large, large], [], GPU, limits)) == [[999]]
+
+
+def test_a_short_request_starts_beside_one_that_takes_all_the_memory():
+    limits, huge = Limits(6, 1, 32, memory=100), Running(Work(9), memory=500, long=1)
+    waiting = [row(999, memory=500), row(key=1, memory=30), row(key=1, memory=30)]
+    assert shapes(plan(waiting, [huge], GPU, limits)) == [[20]]
 
 
 def test_bulk_leaves_replicas_free():

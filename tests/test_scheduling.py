@@ -5,12 +5,12 @@ import threading
 import time
 
 import anyio
-import ctranslate2
 import pytest
 
 import ct2stream
-from ct2stream.engine import request, scheduler
-from tests.helpers import ids, until, wait_for
+from ct2stream.engine import driver
+from ct2stream.scheduling import policy, queue
+from tests.helpers import ids, policy_of, until, wait_for
 
 SYSTEM = ids(200)
 
@@ -57,13 +57,13 @@ async def test_a_step_reaches_its_readers_before_the_next_begins(spied, callback
 @pytest.mark.anyio
 @pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (0, [2, 3, 4])])
 async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, head_start, order):
-    monkeypatch.setattr(request, "SECONDS_PER_PRIORITY", head_start)
+    monkeypatch.setattr(queue, "SECONDS_PER_PRIORITY", head_start)
     model, spy = spied(max_batch_size=1)
     spy.allow(0)
     streams = [model.generate(ids(9), max_tokens=1)]
     await until(lambda: spy.calls)
     streams += [model.generate(ids(n), priority=3 - n, max_tokens=1) for n in (2, 3, 4)]
-    await until(lambda: len(model._service._scheduler._waiting) == 3)
+    await until(lambda: len(policy_of(model).queue) == 3)
     spy.allow()
     for stream in streams:
         await stream.result()
@@ -71,9 +71,9 @@ async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, h
 
 
 def test_freed_memory_is_returned_once_idle(load, monkeypatch):
-    model, seen, trim = load(), [], scheduler.return_freed_memory
-    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0.05)
-    monkeypatch.setattr(scheduler, "return_freed_memory", lambda: seen.append(trim()))
+    model, seen, trim = load(), [], driver.return_freed_memory
+    monkeypatch.setattr(policy, "IDLE_BEFORE_FLUSH", 0.05)
+    monkeypatch.setattr(driver, "return_freed_memory", lambda: seen.append(trim()))
     model.generate(ids(9), max_tokens=9).result()
     assert wait_for(lambda: seen)
 
@@ -117,17 +117,18 @@ def test_prefill_leaves_only_the_new_message(load):
 
 
 def test_a_full_cache_is_flushed_when_idle(load, alone, monkeypatch):
-    model = load(prefix_cache_mb=1)  # 512 tokens
+    model = load(prefix_cache_mb=0.5)  # 512 tokens
     for seed in range(5):
         wait_for(lambda seed=seed: model.prefill(ids(200, seed)))
-        assert 0 < model.stats().prefix_cache_mb <= 1
+        assert 0 < model.stats().prefix_cache_mb <= 0.5
         result = model.generate(ids(200, seed) + ids(5), max_tokens=9).result()
         assert result.token_ids == alone(ids(200, seed) + ids(5), 9)
     assert not model.prefill(ids(600))
-    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0)
+    monkeypatch.setattr(policy, "IDLE_BEFORE_FLUSH", 0)
+    flushes = model.stats().prefix_cache_flushes
     for question in range(2):  # shared, but there is no room for it
         model.generate(ids(400) + ids(5, question), max_tokens=1).result()
-    wait_for(lambda: not model.stats().prefix_cache_entries)
+    wait_for(lambda: model.stats().prefix_cache_flushes > flushes)
     assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
 
 
@@ -140,18 +141,21 @@ async def test_a_wrapped_engine_is_never_flushed(spied):
 
 
 @pytest.mark.anyio
-async def test_requests_come_before_a_prefill(spied):
+@pytest.mark.parametrize(("patience", "order"), [(1000, [0, 0, 1]), (0, [0, 1, 0])])
+async def test_requests_come_before_a_prefill_for_a_while(spied, monkeypatch, patience, order):
+    monkeypatch.setattr(policy, "PREFILL_PATIENCE", patience)
     model, spy = spied()
     spy.allow(0)
     streams = [model.generate(ids(9), max_tokens=1)]
     await until(lambda: spy.calls)
-    fitted = model._prefill(SYSTEM, None)
-    await until(lambda: model._service._scheduler.prefills)
-    streams.append(model.generate(ids(5), max_tokens=1))
-    await until(lambda: model._service._scheduler._waiting)
-    spy.allow()
-    assert await fitted.wait()
-    assert [bool(options["static_prompt"]) for _, options in spy.calls] == [False, False, True]
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(model.prefill, SYSTEM)
+        await until(lambda: policy_of(model).asked)
+        streams.append(model.generate(ids(5), max_tokens=1))
+        await until(lambda: policy_of(model).queue)
+        spy.allow()
+    await streams[1].result()
+    assert [bool(options["static_prompt"]) for _, options in spy.calls] == order
 
 
 @pytest.mark.anyio
@@ -196,23 +200,10 @@ def test_sampling_options_reach_the_engine(load, alone):
     assert len(set(reply(no_repeat_ngram_size=1))) == 60 > len(set(greedy))
 
 
-def test_several_gpus_reach_the_engine(load, monkeypatch):
-    given, real = {}, ctranslate2.Generator
-
-    def generator(path, device, **options):
-        given.update(options, device=device)
-        return real(path, inter_threads=2)
-
-    monkeypatch.setattr(ctranslate2, "Generator", generator)
-    model = load(device="cuda", device_index=[0, 1])
-    assert (given["device"], given["device_index"]) == ("cuda", [0, 1])
-    assert model._service._scheduler._limits.cores == 2
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_mixed_arrivals_each_equal_their_output_alone(load, alone, tokenizer, monkeypatch, seed):
-    monkeypatch.setattr(scheduler, "_IDLE_BEFORE_FLUSH", 0)
-    model = load(prefix_cache_mb=0.5, max_batch_size=8, batch_memory_mb=8, speculate=True)
+    monkeypatch.setattr(policy, "IDLE_BEFORE_FLUSH", 0)
+    model = load(prefix_cache_mb=0.25, max_batch_size=8, batch_memory_mb=8, speculate=True)
     draw, checks, others = random.Random(seed), [], []
     for index in range(120):
         prompt = draw.choice([[], [], ids(60, 1), ids(90, 2), ids(150, 3)])

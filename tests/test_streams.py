@@ -12,7 +12,7 @@ import pytest
 
 import ct2stream
 from ct2stream.text.encoder import Encoder
-from tests.helpers import ids, until, wait_for
+from tests.helpers import ids, policy_of, until, wait_for
 
 pytestmark = pytest.mark.anyio
 
@@ -68,7 +68,7 @@ async def test_unrelated_tasks_share_a_call_with_their_own_limits(spied, alone, 
     async with anyio.create_task_group() as tasks:
         for index in range(3):
             tasks.start_soon(ask, index)
-        await until(lambda: len(model._service._scheduler._waiting) == 3)
+        await until(lambda: len(policy_of(model).queue) == 3)
         spy.allow()
     await blocker.result()
     assert [len(rows) for rows, _ in spy.calls] == [1, 3]
@@ -97,7 +97,7 @@ async def test_rows_that_may_not_end_early_share_a_call(spied, alone):
     streams = [
         model.generate(ids(9), min_tokens=n, max_tokens=n, stop_token_ids=ends) for n in (8, 20)
     ]
-    await until(lambda: len(model._service._scheduler._waiting) == 2)
+    await until(lambda: len(policy_of(model).queue) == 2)
     spy.allow()
     assert [len((await s.result()).token_ids) for s in (blocker, *streams)] == [1, 8, 20]
     assert len(spy.calls) == 2
@@ -113,6 +113,8 @@ async def test_max_tokens_is_cut_to_the_context(model):
 async def test_a_row_ends_at_its_next_token(spied, how):
     model, spy = spied()
     spy.allow(3)
+    ended = []
+    model.on_result(ended.append)
     stream = model.generate_batch([ids(9)]) if how == "drop the batch" else model.generate(ids(9))
     await until(lambda: spy.steps == 3)
     if how == "cancel":
@@ -126,12 +128,13 @@ async def test_a_row_ends_at_its_next_token(spied, how):
     else:
         stream = None
         gc.collect()
-        await until(lambda: not model.stats().running)
+        await until(lambda: ended)
     if stream:  # with the engine still held
         assert [piece async for piece in stream] == []
         assert (await stream.result()).finish_reason == "cancelled"
+    assert model.stats().running == 1  # until the engine lets go
     spy.allow()
-    await until(spy.idle)
+    await until(lambda: spy.idle() and not model.stats().running)
     assert spy.steps <= 4
 
 

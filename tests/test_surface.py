@@ -20,7 +20,8 @@ RELEASED_NAMES = """
 """
 # To export a name is to promise to keep it.
 ADDED_NAMES = """
-verify_model
+ConstraintError Event ReasoningDelta ReplyParser TextDelta ToolCall ToolCallDelta verify_model
+wrap_sync
 """
 
 _MODEL = """

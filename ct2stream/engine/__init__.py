@@ -1,1 +1,1 @@
-"""From an accepted request to its tokens: the only code that makes the engine generate."""
+"""Threads and clocks: it joins the policy, the rules and the backend, and feeds each queue."""

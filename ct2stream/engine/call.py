@@ -1,34 +1,20 @@
-"""One engine call: its callback routes each step to the channel of its `batch_id`."""
+"""One engine call: its callback routes each step to the row of its `batch_id`."""
 
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from ct2stream.draft.speculator import Speculator
-from ct2stream.engine.backend import Backend
+from ct2stream.backend.backend import Backend, Order
+from ct2stream.decoding.sampling import Scores
 from ct2stream.engine.cores import Claim, Cores
-from ct2stream.engine.costs import CostModel, Work
-from ct2stream.engine.planner import Group, Running, group_work
-from ct2stream.engine.request import Request
-from ct2stream.errors import GenerationError
-
-_STEPS_PER_SAMPLE = 8
-
-
-class Totals:
-    """Counters that many threads add to."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self._lock = threading.Lock()
-
-    def add(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self.counts[name] += amount
+from ct2stream.engine.pacer import Pacer
+from ct2stream.engine.row import Row
+from ct2stream.engine.speculator import Speculator
+from ct2stream.errors import Error, GenerationError
+from ct2stream.scheduling.costs import CostModel, Work
+from ct2stream.scheduling.jobs import Call, Job, Leg
+from ct2stream.scheduling.tokens import unpack
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,147 +25,182 @@ class Shared:
     cores: Cores
     cost_model: CostModel
     speculator: Speculator
-    totals: Totals
-    post: Callable[[Callable[[], object]], None]  # runs a function on the scheduler's thread
+    # Tells the scheduler the call's step, and the rows that have left with where each goes on.
+    progress: Callable[[Call, int, dict[Job, Leg | None]], None]
+    observe: Callable[[Work, int, float], None]  # and how long some work took on so many threads
 
 
-class Call:
-    def __init__(self, group: Group, building: bool, shared: Shared) -> None:
-        self.group = group
-        self.building = building  # the group's prefix is not in the engine's cache yet
-        self.requests: list[Request] = [row.request for row in group.rows]
-        self.error: Exception | None = None
-        self._shared = shared
+class Building:
+    """A call that only builds an entry of the prefix cache."""
+
+    def __init__(self, call: Call, shared: Shared) -> None:
+        self._call, self._shared = call, shared
+        self._idly = call.warming and shared.backend.has_idler
+        self._claim = Claim(background=True)
+        if not self._idly:
+            shared.cores.join(self._claim)
+
+    def run(self) -> None:
+        call, shared = self._call, self._shared
+        ids = unpack(call.entry.tokens) if call.entry else []
+        threads = shared.cores.width if self._idly else shared.cores.threads(self._claim)
+        order = Order([ids[-1:]], ids, device=call.device, idly=self._idly)
+        shared.backend.generate(order, self._on_step, threads if call.wide else 1, lambda: False)
+
+    def _on_step(self, _: Any) -> bool:
+        self._shared.progress(self._call, 0, {})
+        return True
+
+    def end(self) -> None:
+        self._shared.cores.leave(self._claim)
+
+
+class Serving:
+    """A call that serves a leg of each of its rows."""
+
+    def __init__(self, call: Call, shared: Shared) -> None:
+        self._call, self._shared = call, shared
         self._facts = shared.backend.facts
-        self._work = group_work(group, self._facts.encoder_decoder)
-        first = self.requests[0]
-        self._costs = shared.cost_model.costs
-        self.claim = Claim(self._costs.time(self._work), first.background, first.bulk)
-        self._hidden = [list(request.hidden) for request in self.requests]
-        self._live = len(self.requests)
+        self._jobs: list[Job] = [waiting.request for waiting in call.group.rows]
+        self._rows: list[Row] = [job.request for job in self._jobs]
+        self._replays = [row.replayed for row in self._rows]
+        self._live = len(self._rows)
+        self._pacer = Pacer(
+            call, shared.backend, shared.cores, shared.cost_model.costs, self._observe
+        )
         # A reader that is woken between two rows takes the GIL from the engine, so all are woken
         # after a step's last row.
-        self._streaming: set[int] = set()  # the rows past their prompts, and not yet done
+        self._streaming: set[int] = set()  # the rows past their prompts, and not yet gone
         self._awaited: set[int] = set()  # those of them still to come in this step
-        self._unannounced: list[Request] = []
+        self._unannounced: list[Row] = []
+        self._gone: dict[Job, Leg | None] = {}
+        self._has_news = False
         self._step = -1
-        self._threads = 1
-        self._on_prefilled: Callable[[], None] = lambda: None
-        # The stretch of work that is being timed for the cost model.
-        self._sample = Work()
-        self._since = self._sample_seconds = 0.0
-        self._clocks = (0.0, 0.0)  # when it began: the wall's, and the process's processor time
+        self._storage: Any = None  # this step's logits
+        self._logits: Any = None
+        self._place = 0
 
-    @property
-    def running(self) -> Running:
-        left = max(0.1, 1 - max(self._step, 0) / self._work.passes)
-        row = self.group.rows[0]
-        work = Work(*(amount * left for amount in self._work))
-        return Running(work, self.group.memory, row.samples, row.seeded, row.bulk)
+    def run(self) -> None:
+        """Run to the end, on a thread of its own."""
+        self._pacer.begin()
+        self._shared.backend.generate(
+            self._order(),
+            self._on_step,
+            self._pacer.threads,
+            unwanted=lambda: all(row.request.done for row in self._rows),
+        )
 
-    def run(self, on_prefilled: Callable[[], None]) -> None:
-        """Run to the end, on a thread of its own. A failure is left in `error`."""
-        shared = self._shared
-        self._on_prefilled = on_prefilled
-        self._threads = shared.cores.threads(self.claim)
-        self._since = time.perf_counter()
-        try:
-            cached = self.group.prefix.length
-            shared.backend.generate(self.requests, cached, self._on_step, self._threads)
-        except Exception as error:
-            self.error = error
-        finally:
-            self._announce()
-            shared.cores.leave(self.claim)
+    def end(self) -> None:
+        self._announce()
+        self._storage = self._logits = None
+        self._pacer.end()
+
+    def _order(self) -> Order:
+        rows, group = self._rows, self._call.group
+        first, cached = rows[0], group.prefix.length
+        least = max(row.least and row.least + len(row.replayed) for row in rows)
+        end_ids = frozenset() if first.request.settings.ignore_eos else self._facts.end_ids
+        return Order(
+            [row.ids[cached:] for row in rows],
+            prefix=first.ids[:cached],
+            forced=[row.forced for row in rows],
+            sampling=first.sampling,
+            seed=first.seed,
+            least=least,
+            most=max(w.steps + len(row.replayed) for w, row in zip(group.rows, rows, strict=True)),
+            end_ids=first.request.terms.end_ids if least else end_ids,
+            suppressed=first.suppressed,
+            scores=not first.needs_logits and any(row.request.settings.logprobs for row in rows),
+            logits=first.needs_logits,
+            device=self._call.device,
+        )
 
     def _on_step(self, step: Any) -> bool:
-        row = step.batch_id
-        request = self.requests[row]
+        index = step.batch_id
+        row = self._rows[index]
         try:
             if step.step != self._step:
-                self._announce()  # in case the engine has passed over a row
-                self._awaited = self._streaming.copy()
-                self._between_steps(step.step)
-            done = self._deliver(request, step)
+                self._begin_step(step)
+            self._place += 1
+            leaves = not self._deliver(row, step) or step.is_last
+            leg = row.leg() if leaves and not row.request.done else None
         except BaseException as error:  # one that escaped would fail every row
-            failure = GenerationError(f"A token could not be handled: {error!r}")
-            failure.__cause__ = error
-            request.channel.fail(failure)
-            done = True
-        self._live -= done
-        (self._streaming.discard if done else self._streaming.add)(row)
-        self._awaited.discard(row)
-        self._unannounced.append(request)
+            row.request.fail(_as_error(error))
+            leaves, leg = True, None
+        if leaves:
+            self._live -= 1
+            self._gone[self._jobs[index]] = leg
+        (self._streaming.discard if leaves else self._streaming.add)(index)
+        self._awaited.discard(index)
+        self._unannounced.append(row)
+        if not self._live:
+            self._pacer.end()  # now, so that a row's next leg starts with these cores
         if not self._awaited:
             self._announce()
-        return done
+        return leaves
+
+    def _begin_step(self, step: Any) -> None:
+        self._announce()  # in case the engine has passed over a row
+        self._awaited = self._streaming.copy()
+        before, self._step = self._step, step.step
+        if self._rows[0].needs_logits:
+            # Only a step's first callback has them. They are in the order of the callbacks, after
+            # those of the rows that are still being fed their prompts.
+            self._storage = step.logits
+            self._logits = self._shared.backend.array(self._storage)
+            group = self._call.group.rows
+            fed = sum(row.length - group[0].length > step.step for row in group)
+            self._place = 0 if self._facts.encoder_decoder else fed
+        self._pacer.between_steps(before, step.step, self._live)
+
+    def _observe(self, work: Work, threads: int, seconds: float) -> None:
+        self._shared.observe(work, threads, seconds)
+        self._has_news = True
 
     def _announce(self) -> None:
-        requests, self._unannounced = self._unannounced, []
-        for request in requests:
-            request.channel.announce()
+        rows, self._unannounced = self._unannounced, []
+        for row in rows:
+            row.request.announce()
+        if self._gone or self._has_news:
+            self._shared.progress(self._call, self._step, self._gone)
+            self._gone, self._has_news = {}, False
 
-    def _deliver(self, request: Request, step: Any) -> bool:
-        channel, token_id = request.channel, step.token_id
-        if channel.done:
-            return True
-        if hidden := self._hidden[step.batch_id]:
+    def _deliver(self, row: Row, step: Any) -> bool:
+        """Say whether the row stays."""
+        request, token_id = row.request, step.token_id
+        if request.done:
+            return False
+        if replay := self._replays[step.batch_id]:
             # A model with no start token takes the first of these as its start, unseen.
-            if token_id in hidden and not step.is_last:
-                del hidden[: hidden.index(token_id) + 1]
-                return False
-            hidden.clear()
-        tokens = self._facts.tokens
-        if not channel.token_ids and token_id < len(tokens) and step.token != tokens[token_id]:
-            channel.fail(
-                GenerationError(
-                    f"The tokenizer is not this model's: id {token_id} is {tokens[token_id]!r} in "
-                    f"one and {step.token!r} in the other. Pass the model's own tokenizer."
-                )
-            )
-            return True
-        if not request.background:
-            self._shared.totals.add("generated_tokens")
-        if channel.push(token_id, step.log_prob, step):
-            return True
-        if request.drafter is not None:
-            request.drafter.push(token_id)
+            if token_id in replay and not step.is_last:
+                del replay[: replay.index(token_id) + 1]
+                return True
+            replay.clear()
+        if not request.channel.token_ids:
+            self._check_tokenizer(step)
+        logits: Scores | None = None if self._logits is None else self._logits[self._place - 1]
+        stays = row.take(step, logits)
+        if stays and row.drafter is not None:
+            row.drafter.push(token_id)
             if self._live == 1:
-                channel.announce()  # a check takes a while
-                before = time.perf_counter()
-                request.interrupted = self._shared.speculator.skip_ahead(request, self._threads)
-                self._since += time.perf_counter() - before
-        return request.interrupted or bool(step.is_last)
+                request.announce()  # a check takes a while
+                started = time.perf_counter()
+                stays = not self._shared.speculator.skip_ahead(row, self._pacer.threads)
+                self._pacer.discount(time.perf_counter() - started)
+        return stays and not row.recalled
 
-    def _between_steps(self, step: int) -> None:
-        """Time the work just done, then take this call's share of the cores for the next."""
-        shared, first = self._shared, self._step < 0
-        passes, self._step = step - self._step, step
-        seconds = (time.perf_counter() - self._since) / shared.cores.crowding
-        rows = passes * self._live
-        context = rows * (self.group.rows[0].length + step)
-        prefill = self._work.prefill + self.building * self.group.prefix.length if first else 0
-        done = Work(passes + first, rows, context, prefill)
-        self._sample = Work(*map(sum, zip(self._sample, done, strict=True)))
-        self._sample_seconds += seconds
-        if first:
-            shared.cores.prefilled(self.claim)
-            self._on_prefilled()
-        elif shared.backend.scales:
-            shared.cores.give_way(self.claim, seconds / passes)
+    def _check_tokenizer(self, step: Any) -> None:
+        token_id, tokens = step.token_id, self._facts.tokens
+        if token_id < len(tokens) and step.token != tokens[token_id]:
+            raise GenerationError(
+                f"The tokenizer is not this model's: id {token_id} is {tokens[token_id]!r} in "
+                f"one and {step.token!r} in the other. Pass the model's own tokenizer."
+            )
 
-        threads = shared.cores.threads(self.claim)
-        if first or threads != self._threads or self._sample.passes >= _STEPS_PER_SAMPLE:
-            self._end_sample(steady=not first and threads == self._threads)
-            self._threads = shared.cores.threads(self.claim)
-            shared.backend.workers.set_threads(self._threads)
-        self._since = time.perf_counter()
 
-    def _end_sample(self, steady: bool) -> None:
-        shared, work, seconds = self._shared, self._sample, self._sample_seconds
-        before, self._clocks = self._clocks, (time.perf_counter(), time.process_time())
-        if steady and shared.backend.scales:
-            cores_got = (self._clocks[1] - before[1]) / (self._clocks[0] - before[0])
-            shared.cores.observe(self._threads, cores_got, seconds / self._costs.time(work))
-        shared.post(partial(shared.cost_model.observe, work, self._threads, seconds))
-        self._sample, self._sample_seconds = Work(), 0.0
+def _as_error(error: BaseException) -> Error:
+    if isinstance(error, Error):
+        return error.with_traceback(None)  # its frames hold the engine's step
+    failure = GenerationError(f"A token could not be handled: {error!r}")
+    failure.__cause__ = error
+    return failure

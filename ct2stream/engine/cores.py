@@ -4,10 +4,13 @@ import threading
 import time
 from dataclasses import dataclass
 
+from ct2stream.host import Neighbours
+
 # A call that gives way still takes a step this often, in multiples of its own step.
 _LONGEST_PAUSE = 3
 _STARVED = 0.8  # of the processor time that a call's threads should get
 _VERDICT_SECONDS = 5.0
+_TOLERATED = 0.35  # of a core, that other programs may take before it counts as theirs
 
 
 class Width:
@@ -49,12 +52,16 @@ class Claim:
 
 
 class Cores:
-    """`count` is in cores, or in devices or replicas where one call cannot use several."""
+    """`count` is in cores, or in devices or replicas where one call cannot use several.
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self._width = Width(count)
+    With `in_turns`, each call uses every core whatever we say, so the calls step one at a time.
+    """
+
+    def __init__(self, count: int, in_turns: bool = False) -> None:
+        self.count, self._in_turns = count, in_turns
+        self._width, self._neighbours = Width(count), Neighbours()
         self._claims: list[Claim] = []
+        self._turns: list[Claim] = []
         self._paused = 0
         self._changed = threading.Condition()
 
@@ -65,6 +72,7 @@ class Cores:
     def leave(self, claim: Claim) -> None:
         with self._changed:
             self._claims = [other for other in self._claims if other is not claim]
+            self._turns = [other for other in self._turns if other is not claim]
             self._changed.notify_all()
 
     def prefilled(self, claim: Claim) -> None:
@@ -72,11 +80,16 @@ class Cores:
             claim.prefilling = False
             self._changed.notify_all()
 
+    @property
+    def width(self) -> int:
+        """The cores that are ours to use now."""
+        free = self._neighbours.free_cores() + _TOLERATED
+        return max(1, int(min(self._width.at(time.monotonic()), free)))
+
     def threads(self, claim: Claim) -> int:
         claims = self._claims
         # A prefill cannot be narrowed later, so one made ahead of need leaves room for requests.
-        width = self._width.at(time.monotonic())
-        each, extra = divmod(width, max(len(claims), 1 + claim.background))
+        each, extra = divmod(self.width, max(len(claims), 1 + claim.background))
         return max(1, each + (claim in claims[:extra]))
 
     def observe(self, threads: int, cores_got: float, pace: float) -> None:
@@ -86,7 +99,15 @@ class Cores:
     @property
     def crowding(self) -> float:
         """How many calls are competing for each core; at least one."""
-        return max(1.0, (len(self._claims) - self._paused) / self.count)
+        return 1.0 if self._in_turns else max(1.0, (len(self._claims) - self._paused) / self.count)
+
+    def take_turn(self, claim: Claim) -> None:
+        """Between two steps, wait until the other calls have each taken one."""
+        if self._in_turns:
+            with self._changed:
+                self._turns = [*(other for other in self._turns if other is not claim), claim]
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._turns[0] is claim)
 
     def give_way(self, claim: Claim, step_seconds: float) -> None:
         """Pause between two steps, while a more urgent call lacks a core. No core goes idle."""

@@ -5,22 +5,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ct2stream.engine.channel import Channel
+from ct2stream.engine.request import Request
 from ct2stream.errors import Error
-from ct2stream.options import Settings
 from ct2stream.waiting import Signal
 
 
 class Feed:
-    """Owns the channels of a batch, and makes each only when it is first needed."""
+    """Owns the requests of a batch, and makes each only when it is first needed."""
 
     def __init__(
         self,
         prompts: list[Any],
-        settings: Settings,
+        make: Callable[["Feed", int], Request],
         window: int,
         refill: Callable[["Feed"], None],
-        on_row_end: Callable[[Channel], None],
         on_end: Callable[["Feed"], None],
     ) -> None:
         self.size = len(prompts)
@@ -29,44 +27,44 @@ class Feed:
         self.fresh: deque[int] = deque()  # rows with pieces that the batch's reader has not seen
         self.finished: list[int] = []  # rows in the order in which they ended
         self.cancelled = False
-        self._prompts, self._settings, self._window = prompts, settings, window
-        self._refill, self._on_row_end, self._on_end = refill, on_row_end, on_end
-        self._channels: dict[int, Channel] = {}
+        self._prompts, self._make, self._window = prompts, make, window
+        self._refill, self._on_end = refill, on_end
+        self._requests: dict[int, Request] = {}
         self._is_fresh: set[int] = set()
         self._queued: set[int] = set()
         self._dequeued = self._fed = self._settled = 0
         self._refilling = True
-        self._verdict: Callable[[Channel], None] | None = None
-        # Channels call in while they hold their own locks, so none is called under this one.
+        self._verdict: Callable[[Request], None] | None = None
+        # Requests call in while they hold their own locks, so none is called under this one.
         self._lock = threading.RLock()
 
     @property
     def waiting(self) -> int:
         return self.size - self._dequeued
 
-    def channel(self, index: int) -> Channel:
+    def request(self, index: int) -> Request:
         with self._lock:
-            channel = self._channels.get(index)
-            if channel is not None:
-                return channel
-            channel = self._channels[index] = Channel(self._settings, self, index)
-            channel.keeps_steps = not self.bulk
+            request = self._requests.get(index)
+            if request is not None:
+                return request
+            request = self._requests[index] = self._make(self, index)
+            request.channel.keeps_steps = not self.bulk
             verdict = self._verdict
         if verdict is not None:
-            verdict(channel)
-        return channel
+            verdict(request)
+        return request
 
-    def take(self) -> list[tuple[Channel, Any]]:
+    def take(self) -> list[tuple[Request, Any]]:
         """The next rows for which the window has room."""
         with self._lock:
             self._refilling = False
             end = min(self.size, self._fed + self._window - len(self._queued))
             indexes, self._fed = range(self._fed, end), end
             self._queued.update(indexes)
-        rows = [(self.channel(index), self._prompts[index]) for index in indexes]
-        for channel, _ in rows:
-            if channel.done:
-                self._vacate(channel.index)
+        rows = [(self.request(index), self._prompts[index]) for index in indexes]
+        for request, _ in rows:
+            if request.done:
+                self._vacate(request.index)
         return [row for row in rows if not row[0].done]
 
     def _vacate(self, index: int) -> None:
@@ -77,21 +75,20 @@ class Feed:
                 self._refilling = True
                 self._refill(self)
 
-    def dequeued(self, channel: Channel) -> None:
+    def dequeued(self, request: Request) -> None:
         with self._lock:
             self._dequeued += 1
-        self._vacate(channel.index)
+        self._vacate(request.index)
 
-    def produced(self, channel: Channel) -> None:
-        self.mark_fresh(channel.index)
+    def produced(self, request: Request) -> None:
+        self.mark_fresh(request.index)
         self.signal.notify()
 
-    def ended(self, channel: Channel) -> None:
+    def ended(self, request: Request) -> None:
         with self._lock:
-            self.mark_fresh(channel.index)
-            self.finished.append(channel.index)
+            self.mark_fresh(request.index)
+            self.finished.append(request.index)
             last = len(self.finished) == self.size
-        self._on_row_end(channel)
         if last:
             self._on_end(self)
         self.signal.notify()
@@ -114,24 +111,24 @@ class Feed:
         """After a cancel or a failure, end one more row that was never made, if any is left."""
         while self._verdict is not None and self._settled < self.size:
             index, self._settled = self._settled, self._settled + 1
-            if index not in self._channels:
-                self.channel(index)
+            if index not in self._requests:
+                self.request(index)
                 return True
         return False
 
     def cancel(self) -> None:
         self.cancelled = True
-        self._end_all(Channel.cancel)
+        self._end_all(Request.cancel)
 
     def fail(self, error: Error) -> None:
-        self._end_all(lambda channel: channel.fail(error))
+        self._end_all(lambda request: request.fail(error))
 
-    def _end_all(self, verdict: Callable[[Channel], None]) -> None:
+    def _end_all(self, verdict: Callable[[Request], None]) -> None:
         with self._lock:
             self._verdict = self._verdict or verdict
-            channels = list(self._channels.values())
-        for channel in channels:
-            verdict(channel)
+            requests = list(self._requests.values())
+        for request in requests:
+            verdict(request)
         self._on_end(self)
         self.signal.notify()
 
@@ -142,4 +139,4 @@ class Feed:
             return
         for index in range(self.size):
             if index not in indexes:
-                self.channel(index).cancel()
+                self.request(index).cancel()

@@ -1,61 +1,36 @@
-"""From a caller's prompt to a request, off the caller's thread."""
+"""From a caller's prompt to a row, off the caller's thread."""
 
-import logging
-import queue
-import threading
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from ct2stream.decoding.grammars import Grammars
+from ct2stream.decoding.rules import Rules
+from ct2stream.decoding.tool_grammar import reply_grammar
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, Record
-from ct2stream.engine.channel import Channel
-from ct2stream.engine.request import Request
+from ct2stream.engine.request import Request, Terms
+from ct2stream.engine.row import Row
+from ct2stream.engine.settings import Settings
 from ct2stream.errors import PromptError
 from ct2stream.facts import Facts
-from ct2stream.options import Settings
-from ct2stream.text.decoder import TextDecoder
-from ct2stream.text.prompts import Chat, Prompts
+from ct2stream.results import Result
+from ct2stream.text.dialect import Dialect
+from ct2stream.text.prompts import Chat, Prompts, continues
 from ct2stream.text.vocabulary import Vocabulary
 
 
-class Lane:
-    """A thread that runs functions in turn. Unlike an executor's, it does not hold up exit."""
-
-    def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.post = self._jobs.put  # safe even in a finalizer
-        self._working = self._stopping = False
-        self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
-        self._thread.start()
-
-    @property
-    def busy(self) -> bool:
-        return self._working or not self._jobs.empty()
-
-    def _loop(self) -> None:
-        while (job := self._jobs.get()) is not None and not self._stopping:
-            self._working = True
-            try:
-                job()
-            except Exception:
-                logging.getLogger("ct2stream").exception("A background job failed")
-            self._working = False
-            del job
-
-    def stop(self) -> None:
-        self._stopping = True
-        self.post(None)
-        self._thread.join()
-
-
 class Intake:
-    def __init__(self, tokenizer: Any, facts: Facts, corpus: NgramCorpus | None) -> None:
+    def __init__(
+        self, tokenizer: Any, facts: Facts, corpus: NgramCorpus | None, reply_format: str | None
+    ) -> None:
+        self.tokenizer, self.corpus = tokenizer, corpus
         self.vocabulary = Vocabulary(tokenizer, facts.end_ids)
         self.prompts = Prompts(
             tokenizer, self.vocabulary, facts.tokens, facts.context_length, facts.encoder_decoder
         )
         self.vocabulary.special |= self.prompts.language_ids
-        self.corpus = corpus
+        self._dialect = Dialect(tokenizer, self.vocabulary, reply_format)
+        self._grammars = Grammars(self.vocabulary, self.prompts.encoder.encode, len(facts.tokens))
         self._facts = facts
         self._record = Record()
 
@@ -68,49 +43,94 @@ class Intake:
             if value is not None and name != "target_prefix":
                 self.prompts.check_language(name, value)
 
-    def prepare(self, channel: Channel, prompt: Any, bulk: bool = False) -> Request | None:
-        """Open the channel and return its request, or end the channel with the reason why not."""
+    def prepare(self, request: Request, prompt: Any) -> Row | None:
+        """Accept the request and return its row, or end it with the reason why not."""
         try:
-            return None if channel.done else self._prepare(channel, prompt, bulk)
+            return None if request.done else self._prepare(request, prompt)
         except PromptError as error:
-            channel.fail(error)
+            request.fail(error)
         except Exception as error:
             failure = PromptError(f"The prompt could not be tokenized: {error!r}")
             failure.__cause__ = error
-            channel.fail(failure)
+            request.fail(failure)
         return None
 
-    def _prepare(self, channel: Channel, prompt: Any, bulk: bool) -> Request:
-        settings, facts = channel.settings, self._facts
-        # The default reply must not push out the whole history of a model with a short context.
-        reserved = settings.max_tokens
-        if reserved >= facts.context_length:
-            reserved = facts.context_length // 2
-        ids = self.prompts.encode(prompt, reserved, settings.source_lang, settings.target_lang)
-        request = Request(channel, ids, bulk=bulk)
-        if facts.encoder_decoder:
-            language = self.prompts.target_language(settings.target_lang)
-            request.hidden = language or list(facts.forced_start)
-            request.target_prefix = self.prompts.fragment(settings.target_prefix or "")
-            room = facts.context_length - len(request.hidden) - 1
-            if len(request.target_prefix) > min(room, settings.max_tokens):
-                raise PromptError(
-                    f"target_prefix takes {len(request.target_prefix)} tokens, more than the "
-                    f"{min(room, settings.max_tokens)} of the reply. Shorten it, or allow more."
-                )
-        else:
-            room = facts.context_length - len(ids)
-            request.drafter = self._drafter(settings, ids)
-        decoder = TextDecoder(
-            self.vocabulary,
-            prompt_ids=() if facts.encoder_decoder or isinstance(prompt, Chat) else ids,
+    def next_prefix(self, row: Row, result: Result) -> list[int]:
+        """What the prompt that goes on from this reply will start with; nothing if unknown."""
+        if row.chat is None:
+            return row.prompt + result.token_ids[:-1]  # the last may merge with what follows
+        messages = row.chat.messages
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        try:
+            grown = replace(row.chat, messages=[*messages, result.message])
+            return self.prompts.prefix(grown, row.request.settings.max_tokens)
+        except PromptError:
+            return []
+
+    def _prepare(self, request: Request, prompt: Any) -> Row:
+        settings, facts = request.settings, self._facts
+        ids, dropped = self.prompts.prepare(
+            prompt, settings.max_tokens, settings.source_lang, settings.target_lang
+        )
+        chat = None if continues(prompt) or not isinstance(prompt, Chat) else prompt
+        row = Row(request, ids, chat, facts.encoder_decoder)
+        room = self._start_reply(row) if facts.encoder_decoder else facts.context_length - len(ids)
+        end_ids = settings.stop_token_ids | (frozenset() if settings.ignore_eos else facts.end_ids)
+        follows = continues(prompt) and not facts.encoder_decoder
+        reply = self._dialect.open(
+            prompt_ids=() if facts.encoder_decoder else ids,
+            continues=follows,
             stop=settings.stop,
             boundary=settings.boundary,
             skip_special_tokens=settings.skip_special_tokens,
+            toolset=settings.toolset,
+            constrained=settings.constraint is not None,
         )
-        end_ids = facts.end_ids | settings.stop_token_ids
-        channel.accept(decoder, len(ids), min(settings.max_tokens, room), end_ids)
-        return request
+        if settings.needs_rules:
+            row.rules = self._rules(settings, ids, end_ids, follows)
+        if row.needs_logits:  # a step holds them
+            request.channel.keeps_steps = request.channel.wants_steps
+        elif row.rules is None and not facts.encoder_decoder:
+            row.drafter = self._drafter(settings, ids)
+        request.accept(reply, Terms(len(ids), dropped, min(settings.max_tokens, room), end_ids))
+        row.force()
+        request.announce()
+        return row
+
+    def _start_reply(self, row: Row) -> int:
+        """Set what an encoder-decoder's reply starts with, and return the room for the reply."""
+        settings, facts = row.request.settings, self._facts
+        row.hidden = self.prompts.target_language(settings.target_lang) or list(facts.forced_start)
+        row.target_prefix = self.prompts.fragment(settings.target_prefix or "")
+        room = facts.context_length - len(row.hidden) - 1
+        if len(row.target_prefix) > min(room, settings.max_tokens):
+            raise PromptError(
+                f"target_prefix takes {len(row.target_prefix)} tokens, more than the "
+                f"{min(room, settings.max_tokens)} of the reply. Shorten it, or allow more."
+            )
+        return room
+
+    def _rules(
+        self, settings: Settings, ids: list[int], end_ids: frozenset[int], follows: bool
+    ) -> Rules | None:
+        matcher = None
+        if settings.needs_grammar:
+            answer = settings.constraint.lark if settings.constraint else None
+            before = [] if self._facts.encoder_decoder else ids
+            if lark := reply_grammar(self._dialect, settings.toolset, before, answer):
+                matcher = self._grammars.matcher(lark, end_ids, ids if follows else ())
+        return Rules.create(
+            sampling=settings.sampling,
+            matcher=matcher,
+            seed=settings.seed,
+            logit_bias=settings.logit_bias,
+            frequency_penalty=settings.frequency_penalty,
+            presence_penalty=settings.presence_penalty,
+            min_p=settings.min_p,
+            logprobs=settings.logprobs,
+            top_logprobs=settings.top_logprobs,
+        )
 
     def _drafter(self, settings: Settings, ids: list[int]) -> Drafter | None:
         if not settings.sampling.greedy or settings.sampling.penalized:

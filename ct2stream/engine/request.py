@@ -1,56 +1,221 @@
-"""A tokenized request, as the scheduler holds it."""
+"""A request, from its making to its outcome. Any thread may end it."""
 
+import threading
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from ct2stream.draft.drafter import Drafter
+from ct2stream.decoding.constraints import Constraint
 from ct2stream.engine.channel import Channel
-from ct2stream.engine.prefixes import pack
+from ct2stream.engine.settings import Settings
+from ct2stream.engine.totals import Totals
+from ct2stream.errors import Error
+from ct2stream.events import Event, TextDelta
+from ct2stream.results import FinishReason, Result, Timings, Usage
+from ct2stream.text.reply import Output, Reply, message
 
-# One level of priority is a head start of this long, so a request that has waited gets its turn.
-SECONDS_PER_PRIORITY = 10.0
+
+class Owner(Protocol):
+    """Hears of a request's progress, on any thread. No method may block."""
+
+    def dequeued(self, request: "Request") -> None:
+        """The request waits no longer: it has started, or it ended first. Said once."""
+
+    def produced(self, request: "Request") -> None:
+        """There is a new piece."""
+
+    def ended(self, request: "Request") -> None:
+        """The channel's `outcome` is set. Said once."""
 
 
-@dataclass(eq=False, slots=True)
+class Office(Protocol):
+    """The model, which serves a batch's requests as it does the others."""
+
+    totals: Totals
+
+    def report(self, request: "Request", outcome: Result | Error) -> None:
+        """Said once, before any reader can know."""
+
+    def aside(self, function: Callable[[], object]) -> None:
+        """Run this soon, on a thread that no other request waits for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What became known when the prompt was tokenized."""
+
+    prompt_tokens: int = 0
+    dropped_messages: int = 0
+    max_tokens: int = 0
+    end_ids: frozenset[int] = frozenset()
+
+
 class Request:
-    channel: Channel
-    prompt: list[int]
-    # What an encoder-decoder's reply is made to start with: language tokens, then visible text.
-    hidden: list[int] = field(default_factory=list)
-    target_prefix: list[int] = field(default_factory=list)
-    drafter: Drafter | None = None
-    bulk: bool = False
-    background: bool = False  # only here to build a prefix
-    alone: bool = False  # a call that it shared has failed
-    interrupted: bool = False  # its row was ended to go on from further ahead
-    due: float = field(init=False)
-    packed: bytes = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.due = time.monotonic() + SECONDS_PER_PRIORITY * self.priority
-        self.packed = pack(self.prompt)
+    def __init__(self, settings: Settings, office: Office, owner: Owner, index: int = 0) -> None:
+        self.settings, self.index = settings, index
+        self.channel = Channel(settings.logprobs, settings.top_logprobs is not None)
+        self.terms = Terms()
+        self.cached_tokens = self.drafts_accepted = self.drafts_rejected = 0
+        self.complete = False  # the reply has reached its own end
+        self._office = office
+        self._owner: Owner | None = owner
+        self._lock = threading.RLock()
+        self._reply: Reply | None = None
+        self._has_news = False
+        self._created = time.perf_counter()
+        self._started: float | None = None
+        self._first_token: float | None = None
 
     @property
-    def priority(self) -> int:
-        return self.channel.settings.priority + self.bulk
+    def done(self) -> bool:
+        """Whether it takes no more tokens."""
+        return self.complete or self.channel.outcome is not None or self.channel.cancelled
 
     @property
-    def ids(self) -> list[int]:
-        """What a call starts from: the prompt, and the reply so far if this is not its first."""
-        return self.prompt + self.channel.token_ids
+    def tokens_left(self) -> int:
+        return self.terms.max_tokens - len(self.channel.token_ids)
 
-    @property
-    def min_tokens(self) -> int:
-        channel = self.channel
-        wanted = min(channel.settings.min_tokens, channel.max_tokens) - len(channel.token_ids)
-        return wanted + len(self.hidden) if wanted > 0 else 0
+    def accept(self, reply: Reply, terms: Terms) -> None:
+        with self._lock:
+            if self.channel.outcome is None:
+                self._reply, self.terms = reply, terms
+                self.channel.accepted = True
+        self.channel.signal.notify()
 
-    @property
-    def key(self) -> Hashable:
-        """Everything that the engine takes once for a whole call."""
-        # Rows that may never end early can share the longest one's minimum.
-        never = self.min_tokens >= self.channel.tokens_left + len(self.hidden)
-        # The engine must know of the stop tokens in order to hold them off.
-        minimum = self.min_tokens and (None if never else self.min_tokens, self.channel.end_ids)
-        return self.channel.settings.sampling, minimum, self.alone and id(self)
+    def start(self, cached_tokens: int) -> None:
+        with self._lock:
+            owner = self._owner
+            if self._started is not None or owner is None:
+                return
+            self._started = self._first_token or time.perf_counter() - self._created
+            self.cached_tokens = cached_tokens
+        owner.dequeued(self)
+
+    def commit(
+        self,
+        token_id: int,
+        logprob: float | None = None,
+        top: dict[int, float] | None = None,
+        step: Any = None,
+        last: bool = False,
+    ) -> bool:
+        """Take a token for good, and say if the request is over. If not, `announce` must follow."""
+        with self._lock:
+            reply = self._reply
+            if self.done or reply is None:
+                return True
+            if self._first_token is None:
+                self._first_token = time.perf_counter() - self._created
+            text, events = output = reply.push(token_id)
+            self.channel.add_token(token_id, logprob, top, step)
+            self._office.totals.add("generated_tokens")
+            stopped = last or reply.stopped or token_id in self.terms.end_ids
+            if stopped or not self.tokens_left:
+                self.finish("stop" if stopped else "length", output)
+                return True
+            self.channel.add_piece(text, events)
+            self._has_news |= bool(text or events)
+        return False
+
+    def announce(self) -> None:
+        """Wake the reader for what has been committed."""
+        news, self._has_news, owner = self._has_news, False, self._owner
+        if news or self.channel.wants_steps:
+            self.channel.signal.notify()
+        if news and owner:
+            owner.produced(self)
+
+    def finish(self, reason: FinishReason, last: Output = ("", None)) -> None:
+        with self._lock:
+            if self.complete or self.channel.outcome is not None:
+                return
+            self.complete = reason != "cancelled"
+            reply = self._flush(last)
+            result = self._result(reason, reply)
+            constraint = self.settings.constraint
+            if constraint is None or result.finish_reason != "stop":
+                self._end(result)
+            elif isinstance(constraint.value, type):  # pydantic runs the caller's own code
+                self._office.aside(lambda: self._end(_parsed(result, constraint)))
+            else:
+                self._end(_parsed(result, constraint))
+
+    def cancel(self) -> None:
+        self.channel.cancelled = True
+        self.finish("cancelled")
+        self.channel.signal.notify()
+
+    def fail(self, error: Error) -> None:
+        with self._lock:
+            if self.channel.outcome is None:
+                try:
+                    self._flush(("", None))
+                finally:
+                    self._end(error)
+
+    def _flush(self, last: Output) -> Reply | None:
+        """Hand over the text that was held for a boundary or a stop string."""
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            rest = reply.flush()
+            plain = last[1] is None and rest[1] is None
+            events = None if plain else [*_events(last), *_events(rest)]
+            self.channel.add_piece(last[0] + rest[0], events)
+        return reply
+
+    def _result(self, reason: FinishReason, reply: Reply | None) -> Result:
+        whole = self.channel.chunk("".join(self.channel.pieces))
+        stop_string, reasoning, calls, answer = (
+            (reply.stop_string, reply.reasoning, reply.tool_calls, reply.answer)
+            if reply
+            else (None, None, [], None)
+        )
+        if stop_string and reason == "length":
+            reason = "stop"
+        started = self._first_token if self._started is None else self._started
+        return Result(
+            whole.text,
+            whole.token_ids,
+            whole.logprobs,
+            "tool_calls" if calls and reason == "stop" else reason,
+            stop_string,
+            Usage(
+                self.terms.prompt_tokens,
+                len(whole.token_ids),
+                self.cached_tokens,
+                self.drafts_accepted,
+                self.drafts_rejected,
+            ),
+            Timings(started, self._first_token, time.perf_counter() - self._created),
+            top_logprobs=whole.top_logprobs,
+            reasoning=reasoning,
+            tool_calls=list(calls),
+            message=message(whole.text if answer is None else answer, reasoning, calls),
+            dropped_messages=self.terms.dropped_messages,
+        )
+
+    def _end(self, outcome: Result | Error) -> None:
+        with self._lock:
+            owner, self._owner = self._owner, None
+            if owner is None:
+                return
+            # Give up the place in the queue first: a reader may send its next request at once.
+            if self._started is None:
+                owner.dequeued(self)
+            self._office.report(self, outcome)
+            self.channel.outcome = outcome
+            owner.ended(self)
+        self.channel.signal.notify()
+
+
+def _parsed(result: Result, constraint: Constraint) -> Result | Error:
+    try:
+        return replace(result, parsed=constraint.parse(result.text))
+    except Error as error:
+        return error
+
+
+def _events(output: Output) -> Sequence[Event]:
+    text, events = output
+    return [TextDelta(text)] * bool(text) if events is None else events

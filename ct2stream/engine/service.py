@@ -1,73 +1,46 @@
 """The engine side of a model: it admits requests, keeps count of them, and shuts down."""
 
 import atexit
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.engine.backend import Backend
-from ct2stream.engine.channel import Channel
+from ct2stream.backend.backend import Backend
+from ct2stream.engine.bounds import Bounds, entry_mb
+from ct2stream.engine.driver import Driver
 from ct2stream.engine.feed import Feed
-from ct2stream.engine.intake import Intake, Lane
-from ct2stream.engine.planner import Limits
-from ct2stream.engine.prefixes import PrefixCache
+from ct2stream.engine.intake import Intake
+from ct2stream.engine.lane import Lane
 from ct2stream.engine.request import Request
-from ct2stream.engine.scheduler import Scheduler
-from ct2stream.errors import ClosedError, OverloadedError
-from ct2stream.host import free_memory
-from ct2stream.options import Sampling, Settings, check_integer, check_number
+from ct2stream.engine.row import Row
+from ct2stream.engine.settings import Settings, resolve
+from ct2stream.engine.totals import Totals
+from ct2stream.errors import ClosedError, Error, OverloadedError
+from ct2stream.options import Options
 from ct2stream.results import Result, Stats
-from ct2stream.text.decoder import TextDecoder
+from ct2stream.scheduling.history import History
+from ct2stream.scheduling.prefixes import PrefixCache
 from ct2stream.text.prompts import size_of
+from ct2stream.text.tools import Toolset
 from ct2stream.waiting import Outcome
 
-_MB = 2**20
-_GPU_BATCH_MB = 4096  # the engine cannot say what is free
 _LONG_PROMPT = 32_768  # characters; longer ones are tokenized where they delay no short one
 
-
-@dataclass(frozen=True, slots=True)
-class Bounds:
-    """The limits that a caller can set."""
-
-    max_batch_size: int = 32
-    max_queue: int = 1024
-    prefix_cache_mb: float = 1024
-    batch_memory_mb: float | None = None
-
-    def __post_init__(self) -> None:
-        check_integer("max_batch_size", self.max_batch_size, 1)
-        check_integer("max_queue", self.max_queue, 1)
-        check_number("prefix_cache_mb", self.prefix_cache_mb)
-        if self.batch_memory_mb is not None:
-            check_number("batch_memory_mb", self.batch_memory_mb)
+Listener = Callable[[Result | Error], object]
 
 
 class Service:
-    def __init__(
-        self, backend: Backend, tokenizer: Any, bounds: Bounds, corpus: NgramCorpus | None
-    ) -> None:
-        facts = self.facts = backend.facts
-        self.intake = Intake(tokenizer, facts, corpus)
+    def __init__(self, backend: Backend, intake: Intake, bounds: Bounds) -> None:
+        self.facts, self.intake, self.totals = backend.facts, intake, Totals()
+        self.listeners: dict[object, Listener] = {}
         self._backend, self._bounds = backend, bounds
-        if bounds.batch_memory_mb is not None:
-            memory = bounds.batch_memory_mb * _MB
-        else:
-            memory = free_memory() / 2 if backend.on_cpu else _GPU_BATCH_MB * _MB
-        limits = Limits(
-            backend.replicas, backend.cores, bounds.max_batch_size, memory, facts.encoder_decoder
-        )
-        capacity = int(bounds.prefix_cache_mb * _MB / facts.bytes_per_token) * facts.caches_prefixes
-        prefixes = PrefixCache(
-            0 if facts.encoder_decoder else capacity, self.intake.vocabulary.special
-        )
-        self._live: set[Channel | Feed] = set()
-        self._queued: set[Channel] = set()
+        self._cache = PrefixCache(bounds.cache_capacity(backend))
+        self._live: set[Request | Feed] = set()
+        self._queued: set[Request] = set()
         self._errands: set[Outcome] = set()
         self._lock = threading.RLock()
         self._deadline: float | None = None  # set once closing has begun
@@ -75,10 +48,23 @@ class Service:
         self._closed = Outcome()
         self._process = os.getpid()
         self._quick, self._slow = Lane("ct2stream-prompts"), Lane("ct2stream-batches")
-        self._scheduler = Scheduler(backend, limits, prefixes, lambda: self._quick.busy)
+        self._grammars = Lane("ct2stream-grammars")
+        self.aside = self._grammars.post
+        self._driver = Driver(
+            backend,
+            bounds.limits(backend),
+            History(self._cache, intake.vocabulary.special),
+            self.totals,
+            more_coming=lambda: self._quick.busy,
+            recurring=self._foresee,
+        )
         # For finalizers, which may run at any point of any thread and so can take no lock.
         self.later = self._quick.post
         _open.add(self)
+
+    @property
+    def healthy(self) -> bool:
+        return not self.closed and self._driver.healthy
 
     @property
     def closed(self) -> bool:
@@ -90,64 +76,77 @@ class Service:
         if self._process != os.getpid():
             raise ClosedError("A model cannot be used across a fork. Load it in each process.")
 
-    def submit(self, prompt: Any, settings: Settings) -> Channel:
-        channel = Channel(settings, self)
+    def settings(self, options: Options, toolset: Toolset | None = None) -> Settings:
+        self.check_open()
+        settings = resolve(options, self.facts, toolset, self._backend.widest_top_p)
+        self.intake.check(settings)
+        return settings
+
+    def submit(self, prompt: Any, settings: Settings) -> Request:
+        long = size_of(prompt) + len(settings.prediction or "") > _LONG_PROMPT
+        lane = self._grammars if settings.needs_grammar else self._slow if long else self._quick
+        request = Request(settings, self, self)
         with self._lock:
             self.check_open()
             full = len(self._queued) >= self._bounds.max_queue
             if not full:
-                self._queued.add(channel)
-                self._live.add(channel)
+                self._queued.add(request)
+                self._live.add(request)
         if full:
-            channel.fail(
+            request.fail(
                 OverloadedError(
                     f"{self._bounds.max_queue} requests are waiting already. Try again shortly, "
                     "or raise max_queue."
                 )
             )
         else:
-            size = size_of(prompt) + len(settings.prediction or "")
-            lane = self._slow if size > _LONG_PROMPT else self._quick
-            lane.post(lambda: self._enqueue([(channel, prompt)]))
-        return channel
+            lane.post(lambda: self._enqueue([(request, prompt)]))
+        return request
 
     def submit_batch(self, prompts: list[Any], settings: Settings) -> Feed:
-        window = 4 * self._bounds.max_batch_size
-        feed = Feed(prompts, settings, window, self._refill, self._learn, self._forget)
+        lane = self._grammars if settings.needs_grammar else self._slow
+
+        def refill(feed: Feed) -> None:
+            lane.post(lambda: self._enqueue(feed.take(), feed.bulk))
+
+        def make(feed: Feed, index: int) -> Request:
+            return Request(settings, self, feed, index)
+
+        feed = Feed(prompts, make, 4 * self._bounds.max_batch_size, refill, self._live.discard)
         with self._lock:
             self.check_open()
             if prompts:
                 self._live.add(feed)
-        self._refill(feed)
+        refill(feed)
         return feed
 
-    def _refill(self, feed: Feed) -> None:
-        self._slow.post(lambda: self._enqueue(feed.take(), feed.bulk))
+    def _enqueue(self, requests: list[tuple[Request, Any]], bulk: bool = False) -> None:
+        rows = [self.intake.prepare(request, prompt) for request, prompt in requests]
+        self._driver.add([row.job(bulk) for row in rows if row is not None])
 
-    def _enqueue(self, rows: list[tuple[Channel, Any]], bulk: bool = False) -> None:
-        requests = [self.intake.prepare(channel, prompt, bulk) for channel, prompt in rows]
-        self._scheduler.add([request for request in requests if request is not None])
+    def dequeued(self, request: Request) -> None:
+        self._queued.discard(request)
 
-    def _forget(self, feed: Feed) -> None:
-        self._live.discard(feed)
-        self._scheduler.sweep()
-
-    def dequeued(self, channel: Channel) -> None:
-        self._queued.discard(channel)
-
-    def produced(self, channel: Channel) -> None:
+    def produced(self, request: Request) -> None:
         """Only a batch needs to know: a stream waits on its channel."""
 
-    def ended(self, channel: Channel) -> None:
-        self._live.discard(channel)
-        if channel.cancelled:
-            self._scheduler.sweep()
-        self._learn(channel)
+    def ended(self, request: Request) -> None:
+        self._live.discard(request)
 
-    def _learn(self, channel: Channel) -> None:
-        result, corpus = channel.outcome, self.intake.corpus
-        if isinstance(result, Result) and not channel.cancelled and corpus and corpus.learn_tokens:
-            self._quick.post(lambda: corpus.learn(result.token_ids))
+    def report(self, request: Request, outcome: Result | Error) -> None:
+        self._driver.end(request, outcome)
+        corpus = self.intake.corpus
+        whole = isinstance(outcome, Result) and outcome.finish_reason != "cancelled"
+        if whole and corpus and corpus.learn_tokens:
+            self._quick.post(lambda: corpus.learn(request.channel.token_ids))
+        for listener in list(self.listeners.values()):
+            try:
+                listener(outcome)
+            except Exception:
+                logging.getLogger("ct2stream").exception("A callback of on_result failed")
+
+    def _foresee(self, row: Row, result: Result) -> None:
+        self._slow.post(lambda: self._driver.wish(self.intake.next_prefix(row, result)))
 
     def _errand(self) -> Outcome:
         """An outcome that fails if the model closes before it is set."""
@@ -163,22 +162,20 @@ class Service:
         threading.Thread(target=outcome.capture, args=(function,), name="ct2stream-errand").start()
         return outcome
 
-    def prefill(self, prompt: Any) -> Outcome:
-        """Cache a prefix. Setting the outcome before it starts withdraws the wish."""
+    def prefill(self, prompt: Any, max_tokens: int) -> Outcome:
+        """Cache a prefix. The outcome says whether it fitted."""
         fitted = self._errand()
 
         def prepare() -> None:
             try:
-                ids = self.intake.prompts.prefix(prompt)
+                ids = self.intake.prompts.prefix(prompt, max_tokens)
             except Exception as error:
                 fitted.set(error)
                 return
-            if not 0 < len(ids) <= self._scheduler.prefixes.capacity:
+            if 0 < len(ids) <= self._cache.capacity:
+                self._driver.wish(ids, fitted)
+            else:
                 fitted.set(False)
-                return
-            channel = Channel(Settings(Sampling()))
-            channel.accept(TextDecoder(self.intake.vocabulary), len(ids), 1, frozenset())
-            self._scheduler.prefill(Request(channel, [*ids, ids[-1]], background=True), fitted)
 
         if len(self._errands) > self._bounds.max_queue:
             fitted.set(False)
@@ -186,21 +183,26 @@ class Service:
             self._slow.post(prepare)
         return fitted
 
+    def withdraw(self, fitted: Outcome) -> None:
+        """Nobody waits for this prefill any more."""
+        fitted.set(False)
+        self._driver.withdraw(fitted)
+
     def stats(self) -> Stats:
-        scheduler = self._scheduler
-        totals, cached = scheduler.totals.counts, scheduler.prefixes.tokens
+        totals, entries = self.totals.counts, self._cache.held()
         feeds = [item for item in self._live.copy() if isinstance(item, Feed)]
-        rows = [request for call in scheduler.calls.copy() for request in call.requests]
         return Stats(
             waiting=len(self._queued) + sum(feed.waiting for feed in feeds),
-            running=sum(not (row.channel.done or row.background) for row in rows),
+            # One that was cancelled or closed still runs until the engine lets go of its row.
+            running=sum(not request.complete for request in self._driver.started.copy()),
             prompt_tokens=totals["prompt_tokens"],
             generated_tokens=totals["generated_tokens"],
             engine_calls=totals["engine_calls"],
             cached_tokens=totals["cached_tokens"],
             prefix_cache_hits=totals["prefix_cache_hits"],
-            prefix_cache_entries=len(scheduler.prefixes.entries),
-            prefix_cache_mb=cached * self.facts.bytes_per_token / _MB,
+            prefix_cache_entries=len(entries),
+            prefix_cache_mb=sum(entry.length for entry in entries) * entry_mb(self._backend),
+            prefix_cache_flushes=totals["prefix_cache_flushes"],
         )
 
     def close(self, drain: float = 0) -> Outcome:
@@ -229,9 +231,9 @@ class Service:
                 item.fail(error)
             for errand in self._errands:
                 errand.set(error)
-            self._quick.stop()
-            self._slow.stop()
-            self._scheduler.stop()
+            for lane in (self._quick, self._slow, self._grammars):
+                lane.stop()
+            self._driver.stop()
             self._closed.capture(self._backend.close)
             _open.discard(self)
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from operator import mul
 from typing import Any, NamedTuple
 
-from ct2stream.engine.costs import Costs, Work
+from ct2stream.scheduling.costs import Costs, Work
 
 # An extra call must save more than a reader would notice, and more than the costs may be off by.
 _WORTH_SECONDS = 0.02
 _WORTH_FRACTION = 0.05
 _BULK_MEMORY = 0.75
+_WORTH_REGROUPING = 0.25  # more, as it rests on a guess at how long replies will be
+_SHORT_PROMPT = 256  # tokens
 
 
 class Prefix(NamedTuple):
@@ -32,12 +34,23 @@ class Waiting:
     length: int  # of the prompt
     reply: int  # tokens expected
     memory: float = 0
+    logits: int = 0  # bytes that its call keeps for each of its steps
+    steps: int = 0  # the most tokens that it may take
     priority: int = 0
     prefixes: Sequence[Prefix] = ()  # cached prefixes that it can use, longest first
     same_length: bool = False  # can share a call only with prompts of its own length
     samples: bool = False
     seeded: bool = False
     bulk: bool = False
+
+    @property
+    def need(self) -> float:
+        """Its memory if it runs alone."""
+        return self.memory + self.logits * self.steps
+
+    @property
+    def short(self) -> bool:
+        return self.length <= _SHORT_PROMPT and not self.bulk
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +60,8 @@ class Running:
     samples: bool = False
     seeded: bool = False
     bulk: bool = False
+    short: int = 0  # rows
+    long: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +71,8 @@ class Limits:
     max_batch_size: int
     memory: float
     encoder_decoder: bool = False
+    devices: int = 1
+    idle_replica: bool = False  # one more, which runs only on cores that nothing else wants
 
     @property
     def bulk_calls(self) -> int:
@@ -68,9 +85,13 @@ class Group:
     rows: list[Waiting]  # shortest first
     prefix: Prefix = NO_PREFIX
 
+    def logits(self, row: Waiting) -> float:
+        """They are kept for the steps in which a row is fed its prompt too."""
+        return row.logits * (row.length - self.rows[0].length + row.steps)
+
     @property
     def memory(self) -> float:
-        return sum(row.memory for row in self.rows)
+        return sum(row.memory + self.logits(row) for row in self.rows)
 
 
 def plan(
@@ -79,10 +100,37 @@ def plan(
     """Return the groups to start now. `waiting` comes most urgent first, and is read lazily."""
     if len(running) >= limits.replicas or not (window := _window(waiting, running, limits)):
         return []
+    return _admit(_arrange(window, running, costs, limits), window, running, limits)
+
+
+def regrouping_pays(
+    calls: list[list[Waiting]], others: Sequence[Running], costs: Costs, limits: Limits
+) -> bool:
+    """Whether the rows of these running calls would end clearly sooner if they started afresh."""
+    groups = _arrange([row for rows in calls for row in rows], others, costs, limits)
+    going_on = [
+        Work(
+            max(row.reply for row in rows),
+            sum(row.reply for row in rows),
+            sum(row.reply * (row.length + row.reply / 2) for row in rows),
+        )
+        for rows in calls
+    ]
+    before, after = (
+        _finish_time(works, [call.work for call in others], costs, limits.cores)
+        for works in (going_on, [group_work(group) for group in groups])
+    )
+    return len(groups) < len(calls) and after < before * (1 - _WORTH_REGROUPING) - _WORTH_SECONDS
+
+
+def _arrange(
+    window: list[Waiting], running: Sequence[Running], costs: Costs, limits: Limits
+) -> list[Group]:
+    busy = [call.work for call in running if any(call.work)]
 
     def finish(groups: list[Group]) -> float:
         works = [group_work(group, limits.encoder_decoder) for group in groups]
-        return _finish_time(works, [call.work for call in running], costs, limits.cores)
+        return _finish_time(works, busy, costs, limits.cores)
 
     # Each request's longest prefix saves most prefill; a shorter one or none makes larger groups.
     choices = [_partition(window, lambda row: (*row.prefixes, NO_PREFIX)[0], costs, limits)]
@@ -92,7 +140,7 @@ def plan(
     groups = _best(choices, finish)
 
     # Separate calls use cores better than one call's threads do. One replica stays spare.
-    most = min(limits.replicas - 1, limits.cores) - len(running)
+    most = min(limits.replicas - 1, limits.cores) - len(busy)
     choices = [groups]
     while len(groups) < most and (divisible := [g for g in groups if len(g.rows) > 1]):
         heaviest = max(divisible, key=lambda g: costs.time(group_work(g, limits.encoder_decoder)))
@@ -100,7 +148,7 @@ def plan(
         groups = [group for group in groups if group is not heaviest]
         groups += [replace(heaviest, rows=r) for r in (heaviest.rows[:half], heaviest.rows[half:])]
         choices.append(groups)
-    return _admit(_best(choices, finish), window, running, limits)
+    return _best(choices, finish)
 
 
 def _best(choices: list[list[Group]], finish: Callable[[list[Group]], float]) -> list[Group]:
@@ -220,25 +268,32 @@ def _admit(
     """Take groups in order of their most urgent row, as far as replicas and memory go."""
     place = {id(row): index for index, row in enumerate(window)}
     used = sum(call.memory for call in running)
+    short, long = sum(call.short for call in running), sum(call.long for call in running)
     bulk_calls = sum(call.bulk for call in running)
     started: list[Group] = []
+    blocked = False
     for group in sorted(groups, key=lambda g: min(place[id(row)] for row in g.rows)):
         bulk = group.rows[0].bulk
         if bulk and bulk_calls >= limits.bulk_calls:
             continue
-        room = limits.memory * (_BULK_MEMORY if bulk else 1) - used
+        budget = limits.memory * (_BULK_MEMORY if bulk else 1)
         fitting: list[Waiting] = []
         for row in sorted(group.rows, key=lambda row: place[id(row)]):
-            if row.memory > room and (running or started or fitting):  # alone, anything runs
+            need = row.memory + group.logits(row)
+            fits = used + need <= budget and not blocked
+            # One short and one long row may run whatever they need, so neither kind shuts out
+            # the other.
+            excused = not short if row.short else not (long or blocked) and short <= 1
+            if fits or excused:
+                fitting.append(row)
+                used, short, long = used + need, short + row.short, long + (not row.short)
+            elif bulk and (bulk_calls or fitting):
                 break
-            room -= row.memory
-            fitting.append(row)
+            else:  # nothing else overtakes it, or it might wait for ever
+                blocked = True
         if fitting:
             started.append(replace(group, rows=sorted(fitting, key=lambda row: row.length)))
-            used += started[-1].memory
             bulk_calls += bulk
-        # Nothing overtakes a request that waits for memory, or it might wait for ever.
-        blocked = len(fitting) < len(group.rows) and not (bulk and bulk_calls)
-        if blocked or len(running) + len(started) == limits.replicas:
+        if len(running) + len(started) == limits.replicas:
             break
     return started

@@ -5,23 +5,18 @@ checks: after an early miss it simply goes on, and after a late one it is ended 
 from the end of the accepted text, which costs another prefill.
 """
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ct2stream.backend.backend import Backend
 from ct2stream.draft.drafter import Draft
-from ct2stream.engine.costs import CostModel, Work
+from ct2stream.engine.row import Row
+from ct2stream.engine.totals import Totals
+from ct2stream.scheduling.costs import CostModel, Work
 from ct2stream.text.prompts import common_length
-
-if TYPE_CHECKING:
-    from ct2stream.engine.backend import Backend
-    from ct2stream.engine.call import Totals
-    from ct2stream.engine.request import Request
 
 _LONGEST_DRAFT = 512
 _MARGIN = 1.2  # the saving expected must be this many times what it costs
@@ -34,44 +29,43 @@ class Speculator:
         self._backend, self._model, self._totals, self._is_quiet = backend, model, totals, is_quiet
         self._check_ratio = 1.3  # to a prefill of the same tokens, which computes no logits
 
-    def skip_ahead(self, request: Request, threads: int) -> bool:
-        """Deliver tokens from a draft if that pays. If so, the row must end."""
-        channel, drafter = request.channel, request.drafter
-        if drafter is None or channel.wants_steps or request.min_tokens:
+    def skip_ahead(self, row: Row, threads: int) -> bool:
+        """Deliver tokens from a draft if that pays. If so, the leg must end."""
+        request, channel, drafter = row.request, row.request.channel, row.drafter
+        if drafter is None or channel.wants_steps or row.least:
             return False
         if self._backend.replicas < 2 or not self._is_quiet():
             return False
-        context = len(request.prompt) + len(channel.token_ids)
+        context = len(row.prompt) + len(channel.token_ids)
         fits = self._backend.facts.longest_check - context
-        limit = min(_LONGEST_DRAFT, fits, channel.tokens_left - 1)
+        limit = min(_LONGEST_DRAFT, fits, request.tokens_left - 1)
         drafts = drafter.drafts(limit) if limit > 0 else []
         agreement = 1 if self._backend.exact else drafter.agreement.rate
-        options = [self._best_part(d, agreement, context, channel.tokens_left) for d in drafts]
+        options = [self._best_part(d, agreement, context, request.tokens_left) for d in drafts]
         gain, tokens = max(options, default=(0, []))
         if gain <= 0:
             return False
 
         try:
-            predicted, logprobs = self._check(request.ids, tokens, threads)
+            predicted, logprobs = self._check(row.ids, tokens, threads)
         except Exception:  # the row can do without
             logging.getLogger("ct2stream").exception("A draft could not be checked")
-            request.drafter = None
+            row.drafter = None
             return False
         right = common_length(tokens, predicted)
         drafter.agreement.count(right, right < len(tokens))
         gained = predicted[: right + 1]  # the check also knows the token after the last right one
-        ends = len(gained) == channel.tokens_left or not channel.end_ids.isdisjoint(gained)
+        ends = len(gained) == request.tokens_left or not request.terms.end_ids.isdisjoint(gained)
         step, restart, _ = self._prices(context, len(gained))
-        channel.drafts_rejected += len(tokens)
+        request.drafts_rejected += len(tokens)
         if channel.wants_steps or not (ends or len(gained) * step > _MARGIN * restart):
             drafter.rest(len(gained))
             return False
         for index, token_id in enumerate(gained):
             # The counts must be right before each token, since any may end the request.
-            channel.drafts_accepted += index < right
-            channel.drafts_rejected -= index < right
-            self._totals.add("generated_tokens")
-            if channel.push(token_id, logprobs[index]):
+            request.drafts_accepted += index < right
+            request.drafts_rejected -= index < right
+            if request.commit(token_id, logprobs[index]):
                 break
             drafter.push(token_id)
         return True

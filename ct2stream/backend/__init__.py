@@ -1,0 +1,1 @@
+"""The only code that generates with CTranslate2."""

@@ -1,0 +1,247 @@
+"""The scheduler's thread: it tells the policy what has happened, and carries out its commands.
+
+The policy is touched by that thread alone. Other threads `post` functions for it to run.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ct2stream.backend.backend import Backend
+from ct2stream.engine.call import Building, Serving, Shared
+from ct2stream.engine.cores import Cores
+from ct2stream.engine.request import Request
+from ct2stream.engine.row import Row
+from ct2stream.engine.speculator import Speculator
+from ct2stream.engine.totals import Totals
+from ct2stream.errors import Error, GenerationError
+from ct2stream.host import return_freed_memory
+from ct2stream.results import Result
+from ct2stream.scheduling import policy
+from ct2stream.scheduling.costs import CPU_GUESS, GPU_GUESS, CostModel, Work
+from ct2stream.scheduling.estimates import Estimates
+from ct2stream.scheduling.history import History
+from ct2stream.scheduling.jobs import (
+    Answer,
+    Call,
+    Command,
+    Fail,
+    Job,
+    Leg,
+    Recall,
+    Reload,
+    Start,
+    Trim,
+    Wish,
+)
+from ct2stream.scheduling.planner import Limits
+from ct2stream.scheduling.states import JobState, Phase
+from ct2stream.scheduling.tokens import pack
+from ct2stream.waiting import Outcome
+
+logger = logging.getLogger("ct2stream")
+
+
+class Driver:
+    """`more_coming` says whether prompts are being tokenized.
+
+    `recurring` is given each finished reply that a later prompt is likely to go on from.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        limits: Limits,
+        history: History,
+        totals: Totals,
+        more_coming: Callable[[], bool],
+        recurring: Callable[[Row, Result], None],
+    ) -> None:
+        self._backend, self._totals = backend, totals
+        self._more_coming, self._recurring = more_coming, recurring
+        model = self._model = CostModel(CPU_GUESS if backend.on_cpu else GPU_GUESS, backend.scales)
+        estimates = Estimates(backend.facts, limits, model)
+        self.policy = policy.Policy(limits, estimates, history, backend.can_flush)
+        self.healthy = True
+        self.started: set[Request] = set()  # until they have ended and the engine has let go
+        # Not a SimpleQueue: before Python 3.13, its get can miss its timeout and wait for ever.
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._silence = threading.Lock()  # released when there is news
+        in_turns = backend.owned and backend.on_cpu and not backend.scales
+        speculator = Speculator(backend, model, totals, self._has_one_call)
+        cores = Cores(limits.cores, in_turns)
+        self._shared = Shared(backend, cores, model, speculator, self._progress, self._observe)
+        self._jobs: dict[Request, Job] = {}
+        self._stopping = False
+        self._thread = threading.Thread(target=self._loop, name="ct2stream-scheduler", daemon=True)
+        self._thread.start()
+
+    def post(self, function: Callable[[], object]) -> None:
+        self._inbox.append(function)
+        with suppress(RuntimeError):  # released already
+            self._silence.release()
+
+    def add(self, jobs: list[Job]) -> None:
+        self.post(partial(self._add, jobs))
+
+    def end(self, request: Request, outcome: Result | Error) -> None:
+        self.post(partial(self._end, request, outcome))
+
+    def wish(self, ids: list[int], asker: Outcome | None = None) -> None:
+        """Cache a prefix. With no `asker`, only if that costs the requests nothing."""
+        wish = Wish(pack(ids), asker, time.monotonic() + policy.PREFILL_PATIENCE)
+        self.post(lambda: None if asker and asker.done else self.policy.wished(wish))
+
+    def withdraw(self, asker: Outcome) -> None:
+        self.post(partial(self.policy.withdrawn, asker))
+
+    def stop(self) -> None:
+        """Wait for the calls to end. Their requests must have been ended first."""
+        self.post(lambda: setattr(self, "_stopping", True))
+        self._backend.hurry()
+        self._thread.join()
+
+    def _has_one_call(self) -> bool:
+        busy = sum(bool(call.rows) for call in self.policy.calls.copy())
+        return busy == 1 and not self.policy.queue and not self._more_coming()
+
+    def _loop(self) -> None:
+        wake = math.inf
+        while not self._stopping or self.policy.calls or self.policy.phase is Phase.RELOADING:
+            if not self._inbox:
+                timeout = -1 if wake == math.inf else max(0, wake - time.monotonic())
+                self._silence.acquire(timeout=timeout)
+            try:
+                wake = math.inf
+                for _ in range(len(self._inbox)):
+                    self._inbox.popleft()()
+                if not self._stopping:
+                    commands, wake = self.policy.advance(time.monotonic(), self._more_coming())
+                    self._carry_out(commands)
+            except Exception as error:  # every stream must end, whatever went wrong
+                logger.exception("The scheduler failed")
+                for request in list(self._jobs):
+                    request.fail(_failure(error))
+
+    def _carry_out(self, commands: list[Command]) -> None:
+        # All calls claim their cores before any starts, so that each sees its true share.
+        runs = [self._open(command.call) for command in commands if isinstance(command, Start)]
+        for command in commands:
+            match command:
+                case Recall(job):
+                    job.request.recalled = True
+                case Fail(job, cause):
+                    job.request.request.fail(_failure(cause))
+                case Answer(asker, outcome):
+                    asker.set(outcome if isinstance(outcome, bool) else _failure(outcome))
+                case Reload():
+                    _spawn("ct2stream-reload", self._backend.flush, self._reload_ender())
+                case Trim():
+                    return_freed_memory()
+        for run, end in runs:
+            _spawn("ct2stream-call", run, end)
+
+    def _add(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if not (request := job.request.request).done:
+                self._jobs[request] = job
+                self.policy.arrived(job, time.monotonic())
+
+    def _end(self, request: Request, outcome: Result | Error) -> None:
+        if (job := self._jobs.pop(request, None)) is None:
+            return
+        self.policy.ended(job)
+        if not any(job in call.rows for call in self.policy.calls):
+            self.started.discard(request)
+        if isinstance(outcome, Result) and outcome.finish_reason != "cancelled":
+            length = outcome.usage.completion_tokens
+            self.policy.estimates.learn_length(length, outcome.finish_reason != "length")
+            if job.recurs:
+                self._recurring(job.request, outcome)
+
+    def _open(self, call: Call) -> tuple[Callable[[], None], Callable[[Exception | None], None]]:
+        self._totals.add("engine_calls")
+        cached = 0 if call.building else call.group.prefix.length
+        for job in call.rows:
+            row: Row = job.request
+            row.recalled = False
+            if row.request not in self.started:
+                self.started.add(row.request)
+                self._totals.add("prompt_tokens", len(row.prompt))
+                self._totals.add("cached_tokens", min(cached, len(row.prompt)))
+                self._totals.add("prefix_cache_hits", cached > 0)
+                row.request.start(min(cached, len(row.prompt)))
+        runner = (Building if call.wish else Serving)(call, self._shared)
+
+        def end(error: Exception | None) -> None:
+            runner.end()
+            self.post(partial(self._finished, call, error))
+
+        return runner.run, end
+
+    def _observe(self, work: Work, threads: int, seconds: float) -> None:
+        self._inbox.append(partial(self._model.observe, work, threads, seconds))  # no hurry
+
+    def _progress(self, call: Call, step: int, gone: dict[Job, Leg | None]) -> None:
+        def tell() -> None:
+            self.policy.stepped(call, step)
+            for job, leg in gone.items():
+                self.policy.left(call, job, leg, time.monotonic())
+                self._let_go(job)
+
+        self.post(tell)
+
+    def _finished(self, call: Call, error: Exception | None) -> None:
+        legs = {job: job.request.leg() for job in call.rows}
+        self.policy.finished(call, error, legs)
+        for job in legs:
+            if error is None:  # the engine passes over a source that has only special tokens
+                job.request.request.finish("stop")
+            self._let_go(job)
+
+    def _let_go(self, job: Job) -> None:
+        if job.state is JobState.ENDED:
+            self.started.discard(job.request.request)
+
+    def _reload_ender(self) -> Callable[[Exception | None], None]:
+        began = time.monotonic()
+
+        def end(error: Exception | None) -> None:
+            now = time.monotonic()
+            if error is not None:
+                if self.healthy:
+                    logger.error("The model could not be reloaded", exc_info=error)
+                error = RuntimeError(f"the model could not be loaded again: {error}")
+            self._totals.add("prefix_cache_flushes", error is None)
+            self.healthy = error is None
+            self.post(partial(self.policy.reloaded, now - began, error, now))
+
+        return end
+
+
+def _spawn(name: str, run: Callable[[], None], end: Callable[[Exception | None], None]) -> None:
+    """Run something on a thread of its own. `end` follows, whatever happens."""
+
+    def work() -> None:
+        try:
+            run()
+        except Exception as error:
+            end(error)
+        else:
+            end(None)
+
+    try:
+        threading.Thread(target=work, name=name, daemon=True).start()
+    except RuntimeError as error:
+        end(error)
+
+
+def _failure(cause: Exception) -> GenerationError:
+    error = GenerationError(f"The engine failed: {cause}")
+    error.__cause__ = cause
+    return error

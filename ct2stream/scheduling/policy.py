@@ -1,0 +1,394 @@
+"""The scheduler's policy. Each method but `advance` takes an event; `advance` gives commands."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+from ct2stream.scheduling import recalls
+from ct2stream.scheduling.costs import Work
+from ct2stream.scheduling.estimates import Estimates
+from ct2stream.scheduling.history import MIN_SHARED, History
+from ct2stream.scheduling.jobs import (
+    Answer,
+    Call,
+    Command,
+    Fail,
+    Job,
+    Leg,
+    Recall,
+    Reload,
+    Start,
+    Trim,
+    Wish,
+)
+from ct2stream.scheduling.planner import Group, Limits, Prefix, Waiting, plan
+from ct2stream.scheduling.prefixes import Entry
+from ct2stream.scheduling.queue import Queue
+from ct2stream.scheduling.states import EntryState, JobEvent, JobState, Phase
+from ct2stream.scheduling.tokens import count
+
+_GATHER_SECONDS = (0.002, 0.010)  # the pause in arrivals that ends a gathering: least and most
+_LONGEST_GATHER = 0.08
+_MERGE_INTERVAL = 0.25
+PREFILL_PATIENCE = 1.0  # how long `prefill` lets requests go first
+IDLE_BEFORE_FLUSH = 2.0
+_RETRY_SECONDS = 2.0
+_WARMINGS = 64
+_IDLE_BEFORE_WARMING = 0.05  # a program that answers at once would only interrupt it
+_SLOW_PREFILL = 1.0
+_LONGEST_LULL = 30.0
+
+
+class Policy:
+    """`can_flush` says whether the model could be reloaded now."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        estimates: Estimates,
+        history: History,
+        can_flush: Callable[[], bool],
+    ) -> None:
+        self.cache, self.estimates = history.cache, estimates
+        self.queue = Queue()
+        self.calls: list[Call] = []
+        self.asked: deque[Wish] = deque()  # by `prefill`
+        self.phase = Phase.SERVING
+        self._limits, self._history, self._can_flush = limits, history, can_flush
+        self._expected: deque[Wish] = deque(maxlen=_WARMINGS)
+        self._commands: list[Command] = []
+        self._merging: dict[Job, Call] = {}  # these wait until all have left their calls
+        self._gather_until = self._gather_limit = self._merge_at = self._retry_at = 0.0
+        self._idle_since: float | None = None
+        self._trimmed = True
+        self._lull = 4.0  # how long the model usually stays idle
+        self._reload_seconds = 0.0
+
+    def arrived(self, job: Job, now: float) -> None:
+        self._gather(now)
+        self._history.observe(job)
+        # Its reply will bring a longer wish.
+        for wish in [w for w in self._expected if job.recurs and job.leg.tokens.startswith(w[0])]:
+            self._expected.remove(wish)
+        job.since = now
+        self.queue.add(job)
+
+    def ended(self, job: Job) -> None:
+        """The request is over, though the engine may still hold its row."""
+        if job.state in (JobState.WAITING, JobState.ISOLATED):
+            self.queue.remove(job)
+        job.change("end")
+
+    def stepped(self, call: Call, step: int) -> None:
+        """The call has come this far, so its prefill is over."""
+        if call.step < 0 and call.building and call.entry is not None:
+            self.cache.built(call.entry, call.device)
+        call.step = step
+
+    def left(self, call: Call, job: Job, leg: Leg | None, now: float) -> None:
+        """The engine has let go of a row. `leg` is where it goes on, or None if it is over."""
+        row = call.rows.pop(job)
+        call.kept += row.logits * (call.step + 1)
+        if leg is None:
+            job.change("end")
+        elif job.state is JobState.RECALLED and job not in self._merging:
+            job.since = now  # or it would take back at once what it has given up
+        self._requeue(job, "leave", leg)
+
+    def finished(self, call: Call, error: Exception | None, legs: dict[Job, Leg]) -> None:
+        """The call is over. `legs` are those of the rows that it still held."""
+        self.calls.remove(call)
+        self._trimmed = False
+        unbuilt = call.building and call.step < 0
+        if unbuilt and call.entry is not None and (error or not call.wish):
+            call.entry.change("fail" if error else "skip")
+        if call.wish is not None and call.wish.asker is not None:
+            self._commands.append(Answer(call.wish.asker, error or True))
+        for job in call.rows:
+            # Whose fault it was shows when each runs alone, and builds no entry.
+            suspect = len(call.group.rows) > 1 or unbuilt
+            again = suspect and (job.resumable or legs[job].left == job.leg.left)
+            if error and not again and job.state is not JobState.ENDED:
+                self._commands.append(Fail(job, error))
+            if not (error and again):
+                job.change("end")
+            self._requeue(job, "fail", legs[job])
+        call.rows = {}
+
+    def wished(self, wish: Wish) -> None:
+        (self._expected if wish.asker is None else self.asked).append(wish)
+
+    def withdrawn(self, asker: object) -> None:
+        self.asked = deque(wish for wish in self.asked if wish.asker is not asker)
+
+    def reloaded(self, seconds: float, error: Exception | None, now: float) -> None:
+        self.phase = Phase.BROKEN if error else Phase.SERVING
+        if error is None:
+            self._reload_seconds = seconds
+            return
+        self._retry_at = now + _RETRY_SECONDS
+        self.fail_all(error)
+
+    def fail_all(self, error: Exception) -> None:
+        """End whatever waits."""
+        for job in self.queue.all():
+            self.ended(job)
+            self._commands.append(Fail(job, error))
+        self._commands += [Answer(wish.asker, error) for wish in self.asked]
+        self.asked.clear()
+
+    def advance(self, now: float, more_coming: bool = False) -> tuple[list[Command], float]:
+        """What to do now, and when to ask again if nothing happens."""
+        wake = self._advance(now, more_coming)
+        commands, self._commands = self._commands, []
+        return commands, wake
+
+    def _requeue(self, job: Job, event: JobEvent, leg: Leg | None) -> None:
+        job.change(event)
+        if job.state is not JobState.ENDED and leg is not None:
+            job.refed += job.leg.length - self.cache.use(job.leg.tokens)
+            job.leg = leg
+            self.queue.add(job)
+
+    def _gather(self, now: float) -> None:
+        # A quarter of a step goes unnoticed. With no core idle, a fuller group is worth more.
+        step = self.estimates.costs.time(Work(1, 1), self._limits.cores)
+        pause = min(max(step / 4, _GATHER_SECONDS[0]), _GATHER_SECONDS[1])
+        if len(self._serving) >= self._limits.cores:
+            pause *= 3
+        elif not self.queue and not self._serving:
+            pause = _GATHER_SECONDS[0]
+        self._gather_until = now + pause
+        self._gather_limit = self._gather_limit or now + _LONGEST_GATHER
+
+    @property
+    def _serving(self) -> list[Call]:
+        """The calls that take a replica which a request could use."""
+        return [call for call in self.calls if not (call.warming and self._limits.idle_replica)]
+
+    def _advance(self, now: float, more_coming: bool) -> float:
+        self._watch_idleness(now)
+        if self.phase is Phase.BROKEN:
+            if now < self._retry_at and not self.queue and not self.asked:
+                return self._retry_at
+            self._reload()
+        if self.phase is Phase.SERVING and self.queue and self._flush_pays():
+            self.phase = Phase.DRAINING
+        if self.phase is Phase.RELOADING or (self.phase is Phase.DRAINING and self._drain()):
+            return math.inf
+        if now < self._gather_limit and (now < self._gather_until or more_coming):
+            return max(min(self._gather_until, self._gather_limit), now + 0.001)
+        self._gather_limit = 0.0
+
+        if self._start_asked(now):
+            self._reload()
+            return math.inf
+        self._start_requests()
+        self._recall(now)
+        if not self.queue:
+            self.cache.withdraw()
+        if self.calls or self.queue:
+            return self.asked[0].due if self.asked and self.asked[0].due > now else math.inf
+        return self._use_idleness(now)
+
+    def _watch_idleness(self, now: float) -> None:
+        if any(call.group.rows[0].bulk for call in self.calls):
+            self.queue.bulk_served = now
+        if not self.queue and all(call.warming for call in self.calls):
+            self._idle_since = now if self._idle_since is None else self._idle_since
+        elif self._idle_since is not None:
+            self._lull += (min(now - self._idle_since, _LONGEST_LULL) - self._lull) / 4
+            self._idle_since = None
+
+    def _candidates(self) -> Iterator[Waiting]:
+        rows = [call.group.rows[0] for call in self.calls]
+        ready = self.queue.ready(
+            bulk=sum(row.bulk for row in rows) < self._limits.bulk_calls,
+            sampled=not any(row.seeded for row in rows),
+        )
+        for job in islice(ready, 16 * self._limits.max_batch_size):
+            plain = job.seeded or job.state is JobState.ISOLATED
+            entries = [] if plain else self.cache.matches(job.leg.tokens)
+            # To wait for a prefix that is being built is quicker than to build it again.
+            if job in self._merging or (entries and entries[0].state is EntryState.BUILDING):
+                continue
+            row = self.estimates.waiting(job, entries)
+            cached = entries[0].length if entries else 0
+            if self.phase is Phase.SERVING or self._leaves_soon(job, row.length - cached):
+                yield row
+
+    def _leaves_soon(self, job: Job, prefill: int) -> bool:
+        return job.resumable and self.estimates.prefill_seconds(prefill) < _SLOW_PREFILL
+
+    def _start_requests(self) -> None:
+        if not any(call.rows for call in self._merging.values()):
+            self._merging = {}
+        while self.queue:
+            serving = self._serving
+            warming = (call.group.memory for call in self.calls if call not in serving)
+            limits = replace(self._limits, memory=self._limits.memory - sum(warming))
+            running = [self.estimates.running(call) for call in serving]
+            groups = plan(self._candidates(), running, self.estimates.costs, limits)
+            if not sum(map(self._start_group, groups)):
+                return
+
+    def _start_group(self, group: Group) -> bool:
+        entry = group.prefix.key if isinstance(group.prefix.key, Entry) else None
+        if entry is not None and entry.state is EntryState.BUILDING:
+            return False
+        job: Job = group.rows[0].request
+        unpromised = entry is None or entry.state is EntryState.BUILT
+        if len(group.rows) == 1 and job.state is JobState.WAITING and unpromised:
+            own = self._history.own_entry(job, group.prefix.length) if self._may_guess() else None
+            if own is not None and own.state is EntryState.PROMISED:
+                entry, group = own, replace(group, prefix=Prefix(own, own.length))
+        rows = {row.request: row for row in group.rows}
+        for job in rows:
+            self.queue.remove(job)
+            job.change("start")
+        self._start(Call(group, entry, rows=rows))
+        return True
+
+    def _may_guess(self) -> bool:
+        """A cache that can never be emptied keeps half its room for prefixes known to be shared."""
+        return self.cache.size < self.cache.capacity / 2 or self._can_flush()
+
+    def _start(self, call: Call) -> None:
+        holders = call.entry.devices if call.entry else set()
+        load = [0] * self._limits.devices
+        for other in self._serving:
+            load[other.device] += 1
+        call.device = min(range(len(load)), key=lambda i: (load[i], i not in holders))
+        if call.entry is not None and call.device not in holders:
+            call.building = True
+            call.entry.change("warm" if call.warming else "build")
+        self.calls.append(call)
+        self._commands.append(Start(call))
+
+    def _recall(self, now: float) -> None:
+        """Pre-empt for the most urgent request, or else merge small calls."""
+        estimates, limits, serving = self.estimates, self._limits, self._serving
+        urgent = next(self._candidates(), None) if self.queue else None
+        jobs = recalls.to_preempt(urgent, serving, estimates, limits) if urgent else []
+        if not jobs and not self._merging and now >= self._merge_at:
+            self._merge_at = now + _MERGE_INTERVAL
+            merged = recalls.to_merge(serving, self.cache, estimates, limits)
+            self._merging = {job: call for call in merged for job in call.rows}
+            jobs = list(self._merging)
+        for job in jobs:
+            job.recalls += 1
+            job.change("recall")
+            self._commands.append(Recall(job))
+
+    def _start_asked(self, now: float) -> bool:
+        """Build what `prefill` waits for. Say if a flush should first make room for it."""
+        while self.asked and not any(call.wish and not call.warming for call in self.calls):
+            wish, serving = self.asked[0], self._serving
+            entry = self.cache.entries.get(wish.tokens)
+            if entry is not None and entry.state is EntryState.BUILT:
+                self._commands.append(Answer(self.asked.popleft().asker, True))
+                continue
+            # Requests come first, but on a model that is never quiet its turn must still come.
+            quiet = not self.queue and len(serving) < self._limits.cores
+            state, late = entry and entry.state, now >= wish.due
+            if (
+                state is EntryState.BUILDING
+                or (state is EntryState.WARMING and not (late and any(c.rows for c in serving)))
+                or len(serving) >= self._limits.replicas
+                or not (quiet or late)
+            ):
+                break
+            if (entry := self.cache.admit(wish.tokens)) is not None:
+                self._build(entry, self.asked.popleft())
+            elif self._idle_since is not None and self.cache.size and self._can_flush():
+                return not self.calls
+            else:
+                self._commands.append(Answer(self.asked.popleft().asker, False))
+        return False
+
+    def _build(self, entry: Entry, wish: Wish, wide: bool = True) -> None:
+        group = Group([self.estimates.build(entry.length)], Prefix(entry, entry.length))
+        self._start(Call(group, entry, wish=wish, wide=wide))
+
+    def _use_idleness(self, now: float) -> float:
+        """Warm the cache, then flush it if it has refused something, then give memory back."""
+        since = self._idle_since = now if self._idle_since is None else self._idle_since
+        if self._expected and now < since + _IDLE_BEFORE_WARMING:
+            return since + _IDLE_BEFORE_WARMING
+        while self._expected:
+            if self._warm(self._expected.popleft()):
+                return math.inf
+        rest = since + IDLE_BEFORE_FLUSH
+        if not self._trimmed:
+            if now < rest:
+                return rest
+            self._trimmed = True
+            self._commands.append(Trim())
+        if self.cache.refused and self._can_flush():
+            rest += self.estimates.prefill_seconds(sum(e.length for e in self.cache.live()))
+            if now < rest:
+                return rest
+            self._reload()
+        return math.inf
+
+    def _warm(self, wish: Wish) -> bool:
+        limits, length = self._limits, count(wish.tokens)
+        tail = length - max((entry.length for entry in self.cache.matches(wish.tokens)), default=0)
+        # Several threads that are stopped midway would slow the call that stops them.
+        wide = self.estimates.prefill_seconds(length) <= self._lull
+        if (
+            tail < max(MIN_SHARED, 0 if wide else length // 8)
+            or wish.tokens in self.cache.entries
+            or limits.replicas + limits.idle_replica < 2
+            or self.estimates.build(length).memory > limits.memory / 2
+            or not self._may_guess()
+            or (entry := self.cache.admit(wish.tokens)) is None
+        ):
+            return False
+        self._build(entry, wish, wide)
+        return True
+
+    def _flush_pays(self) -> bool:
+        """Whether a full cache has cost more than emptying it under load would."""
+        cache = self.cache
+        if not cache.regret:
+            return False
+        live = sum(entry.length for entry in cache.live())
+        if cache.capacity - live < max(cache.refused, cache.capacity // 4):
+            return False
+        running = sum(
+            row.length + max(call.step, 0)
+            for call in self.calls
+            for row in (call.group.rows if call.wish else call.rows.values())
+        )
+        gain = self.estimates.prefill_seconds(cache.regret - live - running)
+        return gain >= self._reload_seconds and self._can_flush()
+
+    def _drain(self) -> bool:
+        """Say whether starts must stop. They go on while a row that is slow to leave runs."""
+        rows = {job: call for call in self.calls for job in call.rows}
+        for job, call in rows.items():
+            cached = 0 if call.building else call.group.prefix.length
+            if not self._leaves_soon(job, (job.leg.length - cached) * (call.step < 0)):
+                return False
+        self._merging |= rows
+        for job in rows:
+            if job.state is JobState.RUNNING:
+                job.change("recall")
+                self._commands.append(Recall(job))
+        if not self.calls:
+            self._reload()
+        return True
+
+    def _reload(self) -> None:
+        live, room = self.cache.live(), self.cache.capacity // 2
+        self.cache.clear()
+        for entry in live:
+            if (room := room - entry.length) >= 0:
+                self._expected.append(Wish(entry.tokens))
+                if self.queue:
+                    self.cache.admit(entry.tokens)
+        self.phase = Phase.RELOADING
+        self._commands.append(Reload())

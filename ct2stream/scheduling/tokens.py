@@ -1,0 +1,28 @@
+"""Token ids as bytes, which compare, sort and hash quickly."""
+
+from array import array
+from collections.abc import Iterable
+
+from ct2stream.text.prompts import common_length
+
+_WIDTH = array("i").itemsize
+
+
+def pack(ids: Iterable[int]) -> bytes:
+    return array("i", ids).tobytes()
+
+
+def unpack(tokens: bytes) -> list[int]:
+    return array("i", tokens).tolist()
+
+
+def count(tokens: bytes) -> int:
+    return len(tokens) // _WIDTH
+
+
+def first(tokens: bytes, length: int) -> bytes:
+    return tokens[: length * _WIDTH]
+
+
+def shared_length(one: bytes, other: bytes) -> int:
+    return common_length(one, other) // _WIDTH
