@@ -123,6 +123,8 @@ def test_a_template_cannot_be_led_to_put_a_control_token_together(control, turn,
 
 def test_brackets_that_forge_nothing_reach_the_template_as_they_are(render):
     assert "a &lt; b" in render(chatml("{{ m.content | e }}"), [say("user", "a < b")])
+    template = chatml("{{ m.content.split('<<<text>>>')[1].strip() }}")
+    assert "user\nHi<|im_end|>" in render(template, [say("user", "<<<text>>> Hi")])
 
 
 def test_an_assistant_may_write_its_own_tags(control):

@@ -10,6 +10,7 @@ from ct2stream.text.vocabulary import Vocabulary
 
 # Tags such as <think> are part of what an assistant writes, and templates look for them there.
 _TAG = re.compile(r"</?\w+>")
+_QUOTED_MARKUP = re.compile(r"""['"]([<\[]+/?\w[\w:]*[>\]]+)""")
 _BRACKETS = "<>[]|\uff5c"
 # Some templates build a turn's control token from its role.
 _ROLES = frozenset("system user assistant tool function ipython observation".split())
@@ -47,8 +48,14 @@ class Masker:
             for text, i in self.control.items()
             if i not in vocabulary.special and _TAG.fullmatch(text)
         ]
-        self._risky = re.compile(f"(?P<tag>(?!))|{risky}")
-        self._risky_in_reply = re.compile(f"(?P<tag>{_any_of(tags)})|{risky}")
+        # Markup of the template's own that is no token, and that it may look for in a message.
+        markup = [
+            text
+            for text in set(_QUOTED_MARKUP.findall(source))
+            if not self.spells_control(text) and not any(text in token for token in self.control)
+        ]
+        self._risky = re.compile(f"(?P<kept>{_any_of(markup)})|{risky}")
+        self._risky_in_reply = re.compile(f"(?P<kept>{_any_of(markup + tags)})|{risky}")
         # A word that the template compares with, or looks up, has to reach it as it is.
         read = set(re.findall(r"""[.'"](/?\w+)""", source)) | _ROLES
         self._names = {text.strip(_BRACKETS) for text in self.control} - read - {""}
@@ -72,7 +79,7 @@ class Masker:
     def _text(self, text: str, risky: re.Pattern[str]) -> str:
         if (name := text.strip()).lower() in self._names or name in self._names:
             return text.replace(name, _hide(name))
-        return risky.sub(lambda found: found["tag"] or _hide(found[0]), text)
+        return risky.sub(lambda found: found["kept"] or _hide(found[0]), text)
 
     def split(self, rendering: str) -> list[str]:
         """Unmasked text and control tokens by turns, starting and ending with text."""
