@@ -98,11 +98,11 @@ CASES = {
 }
 
 
-def build(case, folder, tokenizer):
+def build(case, folder, tokenizer, **changes):
     """Save the model, and give it as transformers reads it back."""
     family = case.split()[0]
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-    settings = json.loads(json.dumps(({} if family == "gemma3" else ids) | CASES[case]))
+    settings = json.loads(json.dumps(({} if family == "gemma3" else ids) | CASES[case] | changes))
     config = transformers.AutoConfig.for_model(family, **settings)
     model = kind_of(config).from_config(config)
     # As initialized, norms are all ones, biases zero and attention even, which would hide faults.
@@ -211,6 +211,17 @@ def test_a_family_equals_transformers_over_its_whole_context(case, tmp_path, tok
     assert 0 < np.abs(error).mean() < 0.15
 
 
+def test_past_where_the_engine_rebuilds_its_rotations(tmp_path, tokenizer):
+    """That is at 2,048 positions, and it then chooses between LongRoPE's two sets of factors."""
+    lengths = {"original_max_position_embeddings": 2100, "max_position_embeddings": 9000}
+    model = build("phi3 partial", tmp_path, tokenizer, sliding_window=2047, **lengths)
+    engine, ids = Engine(convert(tmp_path, tokenizer)), (IDS * 29)[:2040]
+    (steps,) = engine.generate([ids[2000:]], 60, cached=ids[:2000])
+    right = expected(model, ids + [step.token_id for step in steps])
+    assert [step.log_prob for step in steps] == pytest.approx(right[-60:], abs=1e-3)
+    assert engine.score(ids[:50]) == pytest.approx(right[:49], abs=1e-3)
+
+
 def test_every_family_has_a_case():
     assert {case.split()[0] for case in CASES} == set(direct.FAMILIES)
 
@@ -306,6 +317,12 @@ def test_torch_s_own_format(case, form, tmp_path, tokenizer):
         os.truncate(path, size)
         with pytest.raises(ModelLoadError, match="damaged or incomplete"):
             direct.Checkpoint(tmp_path)
+
+
+def test_a_start_token_outside_the_vocabulary(tmp_path, tokenizer):
+    build("t5", tmp_path, tokenizer)
+    with pytest.raises(direct.NotUnderstood, match="decoder_start_token_id"):
+        plan_of(tmp_path, decoder_start_token_id=-1).check(direct.Checkpoint(tmp_path))
 
 
 def test_a_pickle_runs_no_code(tmp_path):

@@ -131,6 +131,8 @@ class Plan:
             if name and checkpoint.shapes[name] != tensor.shape:
                 raise NotUnderstood(f"its tensor {name} is not as its configuration says")
             unexpected -= set(tensor.names)
+        if self.encoder and self.start_id not in range(self.decoder.tensors["output"].shape[0]):
+            raise NotUnderstood("its decoder_start_token_id is not in its vocabulary")
         for name in sorted(unexpected):
             if not re.fullmatch(self.unused, name):
                 raise NotUnderstood(f"its configuration has no place for its tensor {name}")
