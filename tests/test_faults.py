@@ -207,15 +207,11 @@ def test_alibi_ends_where_the_engine_s_table_does(made, load):
         load(folder, tokenizer=source, context_length=3000)
 
 
-KEEP = []
-
-
 def wrap(folder, tokenizer, **options):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
     kind = ctranslate2.Translator if "T5" in str(folder) else ctranslate2.Generator
     engine = kind(str(folder), intra_threads=1)
-    KEEP.append(ct2stream.wrap(engine, tokenizer, **options))
-    return ct2stream.SyncModel(KEEP[-1]._handle)
+    return ct2stream.wrap_sync(engine, tokenizer, **options)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -250,7 +246,6 @@ def test_a_wrapped_engine_of_unknown_make_caches_no_prefix(made, tmp_path):
         asyncio.run(main(*sys.argv[1:]))"""
     done = run(sys.executable, "-c", program, folder, source / "tokenizer.json")
     assert (done.returncode, done.stdout) == (0, "0\n0\n0\n"), done.stderr
-    assert "no prefix is cached" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source, check_flag, run_job
-from ct2stream.convert.job import check_quantization as check_quantization
 from ct2stream.convert.manifest import write_manifest
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.convert.weights import copy_with

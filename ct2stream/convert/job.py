@@ -36,12 +36,6 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def check_quantization(quantization: str | None) -> str | None:
-    if quantization is not None and quantization not in QUANTIZATIONS:
-        raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {quantization!r}")
-    return quantization
-
-
 @dataclass(frozen=True, slots=True)
 class Source:
     """What a caller has asked for."""
@@ -57,7 +51,8 @@ class Source:
             raise TypeError(f"source must be a string or a path, not {type(self.name).__name__}")
         if not isinstance(self.revision, str | None):
             raise TypeError(f"revision must be a string, not {type(self.revision).__name__}")
-        check_quantization(self.quantization)
+        if (kind := self.quantization) is not None and kind not in QUANTIZATIONS:
+            raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {kind!r}")
         check_flag("trust_remote_code", self.trust_remote_code)
         check_flag("progress", self.progress)
 

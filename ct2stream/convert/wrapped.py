@@ -64,7 +64,7 @@ def wrapped_facts(
         context_length = check_integer("context_length", context_length, 1)
     known = _faults_and_windows(tokenizer)
     if known is None and not encoder_decoder:
-        logging.getLogger("ct2stream").warning(
+        logging.getLogger("ct2stream").info(
             "This tokenizer was not loaded from its model's folder or Hub id, so the model cannot "
             "be checked for a sliding window, and no prefix is cached. Load it from there."
         )
