@@ -107,10 +107,13 @@ class Request:
                 return True
             if self._first_token is None:
                 self._first_token = time.perf_counter() - self._created
-            text, events = output = reply.push(token_id)
+            ends = token_id in self.terms.end_ids
+            # An end token that is shown would spoil the match of a constraint.
+            unseen = ends and self.settings.constraint is not None
+            text, events = output = ("", None) if unseen else reply.push(token_id)
             self.channel.add_token(token_id, logprob, top, step)
             self._office.totals.add("generated_tokens")
-            stopped = last or reply.stopped or token_id in self.terms.end_ids
+            stopped = last or ends or reply.stopped
             if stopped or not self.tokens_left:
                 self.finish("stop" if stopped else "length", output)
                 return True
