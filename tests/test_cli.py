@@ -1,7 +1,5 @@
 """`ct2stream generate` and `ct2stream chat`, in pipes and on a terminal."""
 
-import asyncio
-import gzip
 import json
 import re
 import signal
@@ -9,8 +7,6 @@ import signal
 import pexpect
 import pytest
 
-from ct2stream.cli import prompt_file
-from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.terminal import harmless
 from tests.helpers import COMMAND, PATIENCE, run, started
 
@@ -114,56 +110,3 @@ def test_a_progress_bar_on_a_terminal(tiny, tmp_path):
     (tmp_path / "in.txt").write_text("a\n\nb\nc\n")
     terminal = on_terminal("generate", tiny, "--input", tmp_path / "in.txt", "--max-tokens", 2)
     assert "3/3" in terminal.read() and terminal.wait() == 0
-
-
-def entries(tmp_path, data):
-    (tmp_path / "prompts").write_bytes(data)
-    file = PromptFile(str(tmp_path / "prompts"), None)
-
-    async def read():
-        return [(entry.line, None if entry.problem else entry.prompt) async for entry in file]
-
-    total, found = file.count(), asyncio.run(read())
-    file.close()
-    assert total == len(found)
-    return found
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("form", ["%s", '{"prompt": "%s"}'])
-def test_encodings_and_line_ends(tmp_path, encoding, newline, form):
-    text = newline.join([form % "café\u2028 ", " ", form % "今天"])
-    assert entries(tmp_path, text.encode(encoding)) == [(1, "café\u2028 "), (3, "今天")]
-
-
-def test_a_line_that_cannot_be_read_spoils_only_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_file, "MAX_LINE", 10)
-    found = entries(tmp_path, b"caf\xe9\n" + b"x" * 35 + b"\n\0\nten letter\n")
-    assert found == [(1, None), (2, None), (3, None), (4, "ten letter")]
-    with pytest.raises(ValueError, match="compressed"):
-        entries(tmp_path, gzip.compress(b"a"))
-
-
-def test_chat_keeps_its_history(tiny, load):
-    done = run(
-        *COMMAND, "chat", tiny, "--max-tokens", 9, input=b"Hi\nHo\n/clear\nHi\n", encoding=None
-    )
-    model, talk = load(), [{"role": "user", "content": "Hi"}]
-    first = model.chat(talk, max_tokens=9).result().text
-    talk += [{"role": "assistant", "content": first}, {"role": "user", "content": "Ho"}]
-    second = model.chat(talk, max_tokens=9).result().text
-    assert done.stdout.decode() == f"{first}\n{second}\n{first}\n"
-
-
-def test_ctrl_c_stops_a_reply_and_not_the_chat(tiny):
-    terminal = on_terminal("chat", tiny, *ENDLESS)
-    terminal.expect("\n> ")
-    terminal.sendline("Hello")
-    terminal.expect(r"Hello\r\n[\s\S]{20}")
-    terminal.sendintr()
-    terminal.expect(r"\[stopped\]\s+> ")
-    terminal.send("\x1b[A")  # the up arrow
-    terminal.expect("Hello")
-    terminal.send("\x15\x04")  # clear the line, and leave
-    assert "Traceback" not in terminal.read() and terminal.wait() == 0

@@ -5,17 +5,64 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import ct2stream
-from ct2stream.cli.terminal import error_line
+from ct2stream.cli import files
+from ct2stream.cli.terminal import describe, error_line
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_HELP = "a Hub id, a Hugging Face folder, or a converted model"
 Flags = dict[str, tuple[Callable[[str], Any] | None, str]]  # a type of None makes a switch
+
+CHAT_OPTIONS = {"tools", "tool_choice", "parallel_tool_calls", "template_args"}
+REQUEST_OPTIONS = {*ct2stream.Options.__annotations__, *CHAT_OPTIONS, "truncate"}
 
 
 def integers(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
 
+def text_file(name: str) -> str:
+    try:
+        return files.read_text(name)
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(describe(error)) from error
+
+
+def json_or_file(text: str) -> Any:
+    inline = text.lstrip().startswith(("{", "["))
+    try:
+        return files.parse_json(text, "It") if inline else files.parse_json(text_file(text), text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def words(text: str) -> Any:
+    return json_or_file(text) if text.startswith("[") else [w.strip() for w in text.split(",")]
+
+
+def biases(text: str) -> dict[int, float]:
+    pairs = (part.split("=") for part in text.split(","))
+    return {int(token): float(bias) for token, bias in pairs}
+
+
+def tool_choice(text: str) -> Any:
+    named = {"type": "function", "function": {"name": text}}
+    return text if text in ("auto", "none", "required") else named
+
+
+def boolean(text: str) -> bool:
+    return bool(["false", "true"].index(text.lower()))
+
+
+_METAVARS: dict[Any, str] = {
+    str: "TEXT",
+    integers: "N,N",
+    text_file: "FILE",
+    json_or_file: "JSON|FILE",
+    words: "A,B",
+    biases: "ID=N,ID=N",
+    tool_choice: "CHOICE",
+    boolean: "true|false",
+}
 CONVERTING: Flags = {
     "quantization": (str, "int8 (the default when converting), float32, float16, ..."),
     "revision": (str, "a branch, tag or commit on the Hub"),
@@ -28,6 +75,8 @@ LOADING: Flags = {
     "compute_type": (str, "what to compute in, if not the stored type"),
     "tokenizer": (str, "a Hub id or folder, for a converted model that carries none"),
     "context_length": (int, "if not the model's own"),
+    "chat_template": (text_file, "a Jinja template to use in place of the model's"),
+    "reply_format": (str, "how it writes tool calls, such as hermes (default: as its template)"),
     "threads": (int, "cores to use (default: all that are allowed)"),
     "max_batch_size": (int, "rows in one engine call"),
     "max_queue": (int, "requests that may wait"),
@@ -41,15 +90,32 @@ SAMPLING: Flags = {
     "temperature": (float, "0 is greedy (default: the model's own)"),
     "top_p": (float, "sample from the likeliest tokens that have this much probability"),
     "top_k": (int, "sample from this many tokens; 0 is all"),
+    "min_p": (float, "leave out tokens under this share of the likeliest one's probability"),
+    "frequency_penalty": (float, "above 0 discourages a token for each time that it came"),
+    "presence_penalty": (float, "above 0 discourages a token that came at all"),
+    "logit_bias": (biases, "add to these tokens' logits, such as 13=-100,198=2.5"),
     "repetition_penalty": (float, "above 1 discourages tokens that were generated already"),
     "no_repeat_ngram_size": (int, "never repeat a run of this many tokens"),
     "seed": (int, "makes sampling repeatable"),
     "stop_token_ids": (integers, "end at any of these ids, such as 13,198"),
+    "ignore_eos": (None, "go on past the model's end tokens"),
     "boundary": (str, "where pieces are cut: word, sentence or token"),
     "prediction": (str, "what the reply is likely to be"),
     "target_prefix": (str, "what an encoder-decoder's reply starts with"),
     "source_lang": (str, "the prompt's language, for a multilingual translation model"),
     "target_lang": (str, "the reply's language"),
+}
+CONSTRAINTS: Flags = {
+    "json_schema": (json_or_file, "the reply is JSON that fits this schema"),
+    "regex": (str, "the reply matches this"),
+    "choices": (words, "the reply is one of these, which may also be a JSON array"),
+    "grammar": (text_file, "the reply follows this Lark grammar"),
+}
+CHATTING: Flags = {
+    "tools": (json_or_file, "a list of OpenAI-shaped tools that the model may call"),
+    "tool_choice": (tool_choice, "auto, none, required, or a tool's name"),
+    "parallel_tool_calls": (boolean, "whether a reply may hold several calls (default: true)"),
+    "template_args": (json_or_file, 'template variables, such as {"enable_thinking": false}'),
 }
 
 
@@ -79,9 +145,15 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
         if kind is None:
             group.add_argument(flag, action="store_true", help=about)
         else:
-            group.add_argument(flag, type=kind, metavar="TEXT" if kind is str else "N", help=about)
+            group.add_argument(flag, type=kind, metavar=_METAVARS.get(kind, "N"), help=about)
     if flags is SAMPLING:
         group.add_argument("--stop", action="append", metavar="TEXT", help="end here; may repeat")
+
+
+def add_request_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, "sampling", SAMPLING)
+    add_flags(parser, "structured output (one at most)", CONSTRAINTS)
+    add_flags(parser, "tools and the template", CHATTING)
 
 
 def load_options(args: argparse.Namespace) -> Any:
@@ -89,8 +161,19 @@ def load_options(args: argparse.Namespace) -> Any:
 
 
 def request_options(args: argparse.Namespace) -> Any:
-    return {k: v for k, v in vars(args).items() if k in ct2stream.Options.__annotations__}
+    return {k: v for k, v in vars(args).items() if k in REQUEST_OPTIONS and v is not None}
 
 
-def conversation(system: str | None, *turns: Any) -> list[Any]:
-    return [*([] if system is None else [{"role": "system", "content": system}]), *turns]
+def has_system(messages: Any) -> bool:
+    match messages:
+        case [{"role": "system" | "developer"}, *_]:
+            return True
+    return False
+
+
+def conversation(system: str | None, prompt: Any) -> Any:
+    """A user's message, or a list of messages, after `system` if there is one."""
+    if system is None or prompt == "":  # which is refused as an empty message
+        return prompt
+    turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    return [{"role": "system", "content": system}, *turns]

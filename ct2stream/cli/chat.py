@@ -1,16 +1,36 @@
 """`ct2stream chat`: a conversation in the terminal."""
 
+import os
+import re
 import sys
 import threading
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ct2stream
 from ct2stream.cli import arguments
+from ct2stream.cli.conversation import Conversation, Message
 from ct2stream.cli.terminal import complain, write
+from ct2stream.cli.transcript import ReplyView, note, show_messages
 
-_GREETING = "Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves."
+_HELP = """\
+/system TEXT  Set the system message. Alone it shows it, and "/system -" removes it.
+/retry        Ask again for the last reply.
+/save FILE    Save the conversation as JSON. /save! also replaces a file that holds another.
+/load FILE    Go on with a saved conversation.
+/clear        Start again, with the same system message.
+/undo         Take back the last turn, or what any of these commands did.
+/help         Show this.
+/exit         Leave, as Ctrl-D does.
+
+Enter sends, and Alt-Enter starts a new line. Ctrl-C stops a reply. Up recalls a message."""
+_COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
+_COMMAND = re.compile(r"(/[^\s/*]*)(?:\s+(.*))?", re.DOTALL)  # but not /usr/bin, // or /*
+_RETRY_TEMPERATURE = 0.7  # many models are greedy by default, and would say the same again
 
 
 def add_commands(commands: Any) -> None:
@@ -23,62 +43,212 @@ def add_commands(commands: Any) -> None:
         help=f"{arguments.MODEL_HELP} (default: {arguments.DEFAULT_MODEL})",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    arguments.add_flags(parser, "sampling", arguments.SAMPLING)
+    arguments.add_request_flags(parser)
     arguments.add_flags(parser, "model", arguments.LOADING)
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> int:
     interactive = sys.stdin.isatty()
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives input() its editing keys and its history)
-    options = arguments.request_options(args)
     with ct2stream.load_sync(args.model, **arguments.load_options(args)) as model:
-        history = arguments.conversation(args.system)
-        # A bad flag, or a model with no template, is better told before anything is typed.
-        model.chat_batch([], **options)
-        model.count_tokens([*history, {"role": "user", "content": "Hi"}])
+        chat = Chat(model, args.system, arguments.request_options(args), interactive)
+        ask: Callable[[str], str] = lambda _: input()  # noqa: E731
         if interactive:
-            print(_GREETING)
+            from ct2stream.cli.editor import open_editor
+
+            ask = open_editor(_COMMANDS).prompt
+            note("Ctrl-C stops a reply, and Ctrl-D leaves. /help lists the commands.")
         while True:
             try:
-                if history and interactive:
-                    threading.Thread(target=_prefill, args=(model, history), daemon=True).start()
-                line = input("\n> " if interactive else "")
-                if line.strip() == "/exit":
-                    return 0
-                if line.strip() == "/clear":
-                    history = arguments.conversation(args.system)
-                elif line.strip():
-                    history = _reply(model, history, line, options)
+                if interactive:
+                    note("")
+                chat.take(ask(chat.label()))
             except EOFError:
-                write("\n" * interactive)
                 return 0
             except KeyboardInterrupt:
                 if not interactive:
                     raise
-                print()
-            except ct2stream.Error as error:
-                if not interactive:
+            except (ct2stream.Error, ValueError, TypeError, OSError) as error:
+                # A terminal that has gone gives OSErrors for ever, and they name no file.
+                if not interactive or (isinstance(error, OSError) and not error.filename):
                     raise
                 complain(error)
 
 
-def _prefill(model: ct2stream.SyncModel, history: list[Any]) -> None:
-    with suppress(ct2stream.Error):  # the next turn only takes longer
-        model.prefill(history)
+class Chat:
+    def __init__(
+        self, model: ct2stream.SyncModel, system: str | None, options: Any, interactive: bool
+    ) -> None:
+        self._model, self._options, self._interactive = model, options, interactive
+        self._tools = {"tools": options["tools"]} if "tools" in options else {}
+        self._now = Conversation([], self._tools).with_system(system)
+        self._past: list[Conversation] = []
+        self._failed: Message | None = None  # what was sent last, if it got no reply
+        self._retries = self._dropped = 0
+        # A bad flag, or a model with no template, is better told before anything is typed.
+        self._check(self._now)
+        self._prefill()
 
+    def label(self) -> str:
+        """ct2stream runs no tool, so after a call it is the user who says what came back."""
+        call = self._now.unanswered_call()
+        return "> " if call is None else f"{call['function']['name']} returned> "
 
-def _reply(model: ct2stream.SyncModel, history: list[Any], line: str, options: Any) -> list[Any]:
-    """Stream a reply, and return the history with this turn in it, even if it was cut short."""
-    asked = [*history, {"role": "user", "content": line}]
-    with model.chat(asked, truncate="oldest", **options) as stream:
+    def take(self, line: str) -> None:
+        """Act on what was typed. Raises EOFError to leave."""
+        found = _COMMAND.fullmatch(line.strip())
+        match found and (found[1].lower(), found[2]):
+            case "/exit" | "/quit" | "/bye", None:
+                raise EOFError
+            case "/help" | "/?", _:
+                write(_HELP + "\n")
+            case "/system", text:
+                self._system(text)
+            case "/retry", None:
+                self._retry()
+            case "/save" | "/save!" as command, name:
+                self._save(name, force=command == "/save!")
+            case "/load", name:
+                self._load(name)
+            case "/clear", None:
+                self._change(Conversation(self._now.system, self._tools), "Cleared.")
+            case "/undo", None:
+                self._undo()
+            case command, _ if not line[0].isspace():
+                fault = "takes nothing after it" if command in _COMMANDS else "is not a command"
+                raise ValueError(
+                    f"{command} {fault}: see /help. To send it to the model, put a space before it."
+                )
+            case _ if line.strip():
+                self._say(line)
+
+    def _change(self, conversation: Conversation, news: str | None = None) -> None:
+        self._past.append(self._now)
+        self._now, self._failed = conversation, None
+        if news:
+            self._tell(news)
+            self._prefill()
+
+    def _tell(self, news: str) -> None:
+        if self._interactive:
+            note(news)
+
+    def _system(self, text: str | None) -> None:
+        if text is None:
+            show_messages(self._now.system)
+            if not self._now.system:
+                note("There is no system message. Set one with /system TEXT.")
+            return
+        changed = self._now.with_system(None if text == "-" else text)
+        self._check(changed)
+        failed = self._failed
+        self._change(changed, f"The system message is {'gone' if text == '-' else 'set'}.")
+        self._failed = failed
+
+    def _undo(self) -> None:
+        if not self._past:
+            raise ValueError("There is nothing to undo.")
+        self._now, self._failed = self._past.pop(), None
+        self._tell(f"Undone. Messages now: {len(self._now.messages)}.")
+
+    def _save(self, name: str | None, force: bool) -> None:
+        path = self._now.file[0] if self._now.file and not name else _path("/save", name)
+        self._now = self._now.save(path, force)
+        self._tell(f"Saved to {path}.")
+
+    def _load(self, name: str | None) -> None:
+        path = _path("/load", name)
+        loaded = Conversation.load(path)
+        loaded = replace(loaded, extra=self._tools | loaded.extra)
         try:
-            for piece in stream:
-                write(piece)
-        except KeyboardInterrupt:
-            if not sys.stdin.isatty():
-                raise
-            write(" [stopped]")
-    write("\n")
-    return [*asked, {"role": "assistant", "content": stream.text}] if stream.text else history
+            self._check(loaded)
+        except (ct2stream.Error, TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from error
+        if self._interactive:
+            show_messages(loaded.messages)
+        self._change(loaded, f"\nLoaded {path}. /undo brings back the conversation before it.")
+
+    def _options_for(self, conversation: Conversation, *only: str) -> Any:
+        options = self._options | {"tools": conversation.extra.get("tools") or None}
+        return {name: value for name, value in options.items() if not only or name in only}
+
+    def _check(self, conversation: Conversation) -> None:
+        self._model.chat_batch([], **self._options_for(conversation))
+        if len(conversation.messages) == len(conversation.system):
+            conversation = conversation.adding({"role": "user", "content": "Hi"})
+        options = self._options_for(conversation, "tools", "template_args")
+        self._model.count_tokens(conversation.messages, **options)
+
+    def _prefill(self) -> None:
+        """While the user types. After a reply, the model does this by itself."""
+        messages = self._now.messages
+        options = self._options_for(self._now, "tools", "template_args", "max_tokens")
+
+        def prefill() -> None:
+            with suppress(ct2stream.Error):  # the next turn only takes longer
+                self._model.prefill(messages, truncate="oldest", **options)
+
+        if messages and self._interactive:
+            threading.Thread(target=prefill, daemon=True).start()
+
+    def _say(self, text: str) -> None:
+        message = {"role": "user", "content": text}
+        if call := self._now.unanswered_call():
+            message |= {"role": "tool", "tool_call_id": call.get("id", "")}
+        asked = self._now.adding(message)
+        if asked.unanswered_call():
+            self._change(asked)
+        else:
+            self._failed = message
+            self._reply(asked, {})
+
+    def _retry(self) -> None:
+        asked = self._now.adding(self._failed) if self._failed else self._now
+        if asked.messages and asked.messages[-1]["role"] == "assistant":
+            asked = replace(asked, messages=asked.messages[:-1])
+        if len(asked.messages) == len(asked.system):
+            raise ValueError("There is nothing to retry yet. Send a message first.")
+        self._retries += 1
+        changes = {"temperature": self._options.get("temperature", _RETRY_TEMPERATURE)}
+        if "seed" in self._options:
+            changes["seed"] = self._options["seed"] + self._retries
+        self._reply(asked, changes)
+
+    def _reply(self, asked: Conversation, changes: dict[str, Any]) -> None:
+        """Stream a reply. What was seen of one that is stopped, or that fails, is kept."""
+        view, result = ReplyView(), None
+        options = self._options_for(asked) | changes
+        with self._model.chat(asked.messages, truncate="oldest", **options) as stream:
+            try:
+                # A pipe gets the text as the model wrote it, reasoning and all.
+                apart = sys.stdout.isatty() or options["tools"]
+                for event in stream.events() if apart else map(ct2stream.TextDelta, stream):
+                    view.show(event)
+                result = stream.result()
+            except KeyboardInterrupt:
+                if not self._interactive:
+                    raise
+                write(" [stopped]")
+            finally:
+                if message := result.message if result else view.message:
+                    self._change(asked.adding(dict(message)))
+                write("\n")
+        if result:
+            self._report(result)
+
+    def _report(self, result: ct2stream.Result) -> None:
+        if result.finish_reason == "length":
+            self._tell("[cut off: the reply reached --max-tokens, or the end of the context]")
+        if result.dropped_messages and result.dropped_messages != self._dropped:
+            note(
+                f"[The context is full, so the model no longer sees the {result.dropped_messages} "
+                "oldest messages. /save keeps them.]"
+            )
+        self._dropped = result.dropped_messages
+
+
+def _path(command: str, name: str | None) -> Path:
+    if not name:
+        raise ValueError(f"Name a file, as in: {command} chat.json")
+    # A file that is dragged onto a terminal comes in quotes.
+    return Path(os.path.expanduser(name.strip("'\"")))

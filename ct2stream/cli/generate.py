@@ -5,30 +5,35 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from tqdm import tqdm
 
 import ct2stream
 from ct2stream.cli import arguments
-from ct2stream.cli.prompt_file import Entry, PromptFile
+from ct2stream.cli.entries import Entry
+from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.terminal import complain, error_line, write
 
 _LINES_IN_FLIGHT = 256
+_RECORD_KEYS = {"line", "index", "error", *(f.name for f in fields(ct2stream.Result))}
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("generate", help="stream replies to several prompts at once")
     parser.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
     parser.add_argument("prompts", metavar="PROMPT", nargs="*", default=[])
-    parser.add_argument("--chat", action="store_true", help="each prompt is a user's message")
-    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each result")
-    parser.add_argument("--logprobs", action="store_true", help="add log-probs; implies --json")
-    parser.add_argument("--input", metavar="FILE", help="a prompt a line, or - for standard input")
-    parser.add_argument("--format", choices=["text", "jsonl"], help="of --input (default: a guess)")
-    arguments.add_flags(parser, "sampling", arguments.SAMPLING)
+    add = parser.add_argument
+    add("--chat", action="store_true", help="each prompt is a user's message")
+    add("--system", metavar="TEXT", help="a system message; implies --chat")
+    add("--json", action="store_true", help="print a line of JSON for each result")
+    add("--logprobs", action="store_true", default=None, help="add log-probs; implies --json")
+    add("--top-logprobs", metavar="N", type=int, help="add the N likeliest tokens; implies --json")
+    add("--truncate", choices=["oldest", "end"], help="what to cut from a prompt that is too long")
+    add("--input", metavar="FILE", help="a file of prompts, or - for standard input")
+    add("--format", choices=["text", "jsonl", "json"], help="of --input (default: a guess)")
+    arguments.add_request_flags(parser)
     arguments.add_flags(parser, "model", arguments.LOADING)
     parser.set_defaults(run=run)
 
@@ -36,7 +41,7 @@ def add_commands(commands: Any) -> None:
 def run(args: Namespace) -> int:
     if bool(args.prompts) == (args.input is not None):
         raise ValueError("Give either prompts or --input FILE.")
-    args.chat |= args.system is not None
+    args.chat |= args.system is not None or _needs_chat(arguments.request_options(args))
     if args.input is None:
         if args.format:
             raise ValueError("--format describes --input FILE, and there is none.")
@@ -48,21 +53,25 @@ def run(args: Namespace) -> int:
             raise group.exceptions[0] from None
 
 
-def _as_chat(args: Namespace, prompt: Any) -> Any:
-    if prompt == "":
-        return prompt  # which is refused as an empty message
-    return arguments.conversation(args.system, {"role": "user", "content": prompt})
+def _needs_chat(options: dict[str, Any]) -> bool:
+    return not arguments.CHAT_OPTIONS.isdisjoint(options)
 
 
 def _record(outcome: ct2stream.Result | Exception) -> dict[str, Any]:
-    return {"error": str(outcome)} if isinstance(outcome, Exception) else asdict(outcome)
+    if isinstance(outcome, Exception):
+        return {"error": str(outcome)}
+    record = asdict(outcome)
+    record["usage"]["total_tokens"] = outcome.usage.total_tokens
+    return record
 
 
 def _run_prompts(args: Namespace) -> int:
-    options, as_json = arguments.request_options(args), args.json or args.logprobs
+    options = arguments.request_options(args)
+    as_json = args.json or any(options.get(name) for name in ("logprobs", "top_logprobs", "tools"))
     with ct2stream.load_sync(args.model, **arguments.load_options(args)) as model:
         if args.chat:
-            batch = model.chat_batch([_as_chat(args, p) for p in args.prompts], **options)
+            chats = [arguments.conversation(args.system, prompt) for prompt in args.prompts]
+            batch = model.chat_batch(chats, **options)
         else:
             batch = model.generate_batch(args.prompts, **options)
         plain = not as_json and (len(batch) == 1 or not sys.stdout.isatty())
@@ -90,34 +99,52 @@ def _run_prompts(args: Namespace) -> int:
         return status
 
 
+def _start(model: ct2stream.Model, args: Namespace, entry: Entry) -> ct2stream.Stream:
+    """What an entry says overrides the flags."""
+    if entry.problem:
+        raise ValueError(entry.problem)
+    options = arguments.request_options(args)
+    if not entry.options.keys().isdisjoint(arguments.CONSTRAINTS):
+        options = {k: v for k, v in options.items() if k not in arguments.CONSTRAINTS}
+    options |= entry.options
+    if not (entry.is_chat or args.chat or _needs_chat(options)):
+        return model.generate(entry.prompt, **options)
+    system = None if arguments.has_system(entry.prompt) else args.system
+    return model.chat(arguments.conversation(system, entry.prompt), **options)
+
+
+def _with_extra(entry: Entry, record: dict[str, Any]) -> dict[str, Any]:
+    extra = {}
+    for key, value in entry.extra.items():
+        name = key
+        while name in _RECORD_KEYS or (name != key and name in entry.extra):
+            name = f"input_{name}"
+        extra[name] = value
+    return entry.place | extra | record
+
+
 async def _run_file(args: Namespace, file: PromptFile) -> int:
-    options, status = arguments.request_options(args), 0
+    status = 0
     room = asyncio.Semaphore(min(_LINES_IN_FLIGHT, args.max_queue or _LINES_IN_FLIGHT))
 
     async def answer(entry: Entry) -> None:
         nonlocal status
         outcome: ct2stream.Result | Exception
         try:
-            if entry.problem:
-                raise ValueError(entry.problem)
-            chosen: Any = options | entry.options
-            if entry.is_chat or args.chat:
-                stream = model.chat(
-                    entry.prompt if entry.is_chat else _as_chat(args, entry.prompt), **chosen
-                )
-            else:
-                stream = model.generate(entry.prompt, **chosen)
-            outcome = await stream.result()
+            outcome = await _start(model, args, entry).result()
         except (ct2stream.Error, TypeError, ValueError) as error:
             outcome, status = error, 1
-            bar.write(error_line(f"line {entry.line}: {error}"), file=sys.stderr)
-        bar.write(json.dumps({"line": entry.line, **entry.label, **_record(outcome)}))
+            place = " ".join(f"{unit} {number}" for unit, number in entry.place.items())
+            bar.write(error_line(f"{place}: {error}"), file=sys.stderr)
+        bar.write(json.dumps(_with_extra(entry, _record(outcome))))
         sys.stdout.flush()
         bar.update()
         room.release()
 
     async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
-        model.generate_batch([], **options)  # a bad flag is one error, not one a line
+        # A bad flag is one error, not one a line.
+        start = model.chat_batch if args.chat else model.generate_batch
+        start([], **arguments.request_options(args))
         total = file.count() if sys.stderr.isatty() else None
         with tqdm(total=total, unit="prompt", disable=None) as bar:
             async with asyncio.TaskGroup() as tasks:

@@ -1,57 +1,29 @@
-"""A text or JSON Lines file of prompts, read a line at a time."""
+"""A file of prompts: text or JSON Lines, read a line at a time, or one JSON array."""
 
 import asyncio
-import codecs
 import io
 import json
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TextIO
+
+from ct2stream.cli import files
+from ct2stream.cli.entries import Entry
 
 MAX_LINE = 4 * 2**20  # characters
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_LIKE_JSON = re.compile(r'\s*\{\s*"')
-
-# Marks bytes that do not decode, in any encoding, so that only their own line is lost.
-codecs.register_error("ct2stream-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-
-
-@dataclass(slots=True)
-class Entry:
-    line: int
-    prompt: Any = None
-    is_chat: bool = False
-    options: dict[str, Any] = field(default_factory=dict)
-    label: dict[str, Any] = field(default_factory=dict)  # the line's id, if it has one
-    problem: str | None = None
+_LIKE_JSON_LINES = re.compile(r'\s*\{\s*"')
+_LIKE_JSON = re.compile(r'\s*(\[\s*(["\]]|\[*\{\s*("|$)|$)|\{\s*$)')  # but not "[INST]"
 
 
 class PromptFile:
     """Blank lines are skipped. A bad line becomes an entry with a `problem`."""
 
     def __init__(self, name: str, kind: str | None) -> None:
-        # Not sys.stdin: a thread that waits on its buffer would abort the interpreter's exit.
-        source = sys.stdin.fileno() if name == "-" else name
-        raw = open(source, "rb", closefd=name != "-")  # noqa: SIM115
-        start = raw.peek(4)
-        if start.startswith(_ARCHIVES):
-            raw.close()
-            raise ValueError(f"{name} is compressed. Unpack it, or pipe it in with --input -.")
-        encoding = next((e for mark, e in _MARKS.items() if start.startswith(mark)), "utf-8")
-        self._file = io.TextIOWrapper(raw, encoding, "ct2stream-mark")
-        self._kind = kind or ("jsonl" if name.lower().endswith((".jsonl", ".ndjson")) else None)
-        self._entries = (self._parse(*line) for line in self._lines())
+        self._name, self._kind = name, kind
+        self._file = files.open_text(name)
+        self._entries = self._read()
         self._reading = threading.Lock()
 
     def close(self) -> None:
@@ -63,7 +35,7 @@ class PromptFile:
         if not self._file.seekable():
             return None
         start = self._file.tell()
-        total = sum(1 for _ in self._lines())
+        total = sum(1 for _ in self._pieces())
         self._file.seek(start)
         return total
 
@@ -88,45 +60,82 @@ class PromptFile:
             raise StopAsyncIteration
         return entry
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(iter(lambda: self._file.readline(MAX_LINE + 1), ""), 1):
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = self._file.readline(MAX_LINE)
-            # Files that were joined have a byte order mark in the middle too.
-            text = line.removesuffix("\n")
-            if len(text) > MAX_LINE or (text := text.lstrip("\ufeff")).strip():
-                yield number, text
-
-    def _parse(self, number: int, text: str) -> Entry:
-        self._kind = self._kind or ("jsonl" if _LIKE_JSON.match(text) else "text")
-        entry = Entry(number, text)
-        if len(text) > MAX_LINE:
-            entry.prompt, entry.problem = None, f"It has over {MAX_LINE} characters. Shorten it."
-        elif _NOT_TEXT.search(text):
-            entry.problem = "It holds bytes that are not UTF-8 text. Save the file as UTF-8."
-        elif self._kind == "jsonl":
+    def _read(self) -> Iterator[Entry]:
+        for kind, number, value in self._pieces():
+            entry = Entry({"index" if kind == "json" else "line": number})
             try:
-                _fill(entry, json.loads(text, parse_constant=_refuse_constant))
-            except (ValueError, RecursionError) as error:
-                why = getattr(error, "msg", error)
-                entry.problem = f"It is not valid JSON ({why}). Put one whole value on each line."
-        return entry
+                entry.fill(value if kind == "json" else _parse_line(value, kind))
+            except ValueError as error:
+                entry.problem = str(error)
+            yield entry
+
+    def _pieces(self) -> Iterator[tuple[str, int, Any]]:
+        """The format, and each line with its number or each item with its index."""
+        file, head = self._file, ""
+        while not (first := file.readline(MAX_LINE + 1)).lstrip("\ufeff").strip() and first:
+            head += first
+        head += first
+        first = first.lstrip("\ufeff")
+        kind = self._kind or self._line_format(first)
+        if kind == "json" or (not self._kind and _LIKE_JSON.match(first)):
+            head += file.read()
+            if self._kind or not _is_one_line_of_several(first, head):
+                for index, item in enumerate(self._items(head)):
+                    yield "json", index, item
+                return
+            kind = "jsonl" if kind == "json" else kind
+        for number, line in _lines(head, file):
+            yield kind, number, line
+
+    def _line_format(self, first: str) -> str:
+        name = self._name.lower()
+        if name.endswith((".jsonl", ".ndjson")) or _LIKE_JSON_LINES.match(first):
+            return "jsonl"
+        return "json" if name.endswith(".json") and first else "text"
+
+    def _items(self, text: str) -> list[Any]:
+        text = files.check_text(text, self._name)
+        try:
+            value = files.parse_json(text, self._name)
+        except ValueError as error:
+            if self._kind or self._name.lower().endswith(".json"):
+                raise
+            raise ValueError(f"{error} If each line is a prompt, give --format text.") from error
+        return value if isinstance(value, list) else [value]
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
+def _is_one_line_of_several(first: str, whole: str) -> bool:
+    """Whether a value ends within the first line, and yet the file goes on."""
+    try:
+        end = json.JSONDecoder().raw_decode(first.lstrip())[1]
+    except (ValueError, RecursionError):
+        return False
+    return len(whole.lstrip("\ufeff").strip()) > end
 
 
-def _fill(entry: Entry, value: Any) -> None:
-    fields = {"prompt": value} if isinstance(value, str) else value
-    fields = {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else {}
-    if "id" in fields:
-        entry.label = {"id": fields.pop("id")}
-    # A data frame writes 20 as 20.0 when its column has gaps.
-    fields |= {k: int(v) for k, v in fields.items() if isinstance(v, float) and v.is_integer()}
-    entry.is_chat = "messages" in fields
-    if entry.is_chat == ("prompt" in fields):
-        entry.problem = 'It must be a string, or an object with either "prompt" or "messages".'
-    else:
-        entry.prompt, entry.options = fields.pop("messages" if entry.is_chat else "prompt"), fields
+def _lines(head: str, file: TextIO) -> Iterator[tuple[int, str]]:
+    """The lines of `head`, which was read from `file`, and of the rest. Long ones are cut."""
+    start = io.StringIO(head)
+
+    def read() -> str:
+        return start.readline(MAX_LINE + 1) or file.readline(MAX_LINE + 1)
+
+    for number, line in enumerate(iter(read, ""), 1):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = read()
+        # Files that were joined have a byte order mark in the middle too.
+        text = line.removesuffix("\n")
+        if len(text) > MAX_LINE or (text := text.lstrip("\ufeff")).strip():
+            yield number, text
+
+
+def _parse_line(text: str, kind: str) -> Any:
+    if len(text) > MAX_LINE:
+        raise ValueError(f"It has over {MAX_LINE} characters. Shorten it.")
+    if files.NOT_TEXT.search(text):
+        raise ValueError("It holds bytes that are not UTF-8 text. Save the file as UTF-8.")
+    try:
+        return files.parse_json(text, "It") if kind == "jsonl" else text
+    except ValueError as error:
+        raise ValueError(f"{error} Put one whole value on each line.") from error

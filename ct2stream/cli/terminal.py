@@ -16,10 +16,14 @@ def write(text: str) -> None:
     print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def error_line(error: object) -> str:
+def describe(error: object) -> str:
     if isinstance(error, OSError) and error.filename:
-        error = f"{error.filename}: {error.strerror}"
-    return f"ct2stream: {harmless(' '.join(str(error).split()))}"
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def error_line(error: object) -> str:
+    return f"ct2stream: {harmless(' '.join(describe(error).split()))}"
 
 
 def complain(error: object) -> None:

@@ -1,0 +1,89 @@
+"""A terminal chat's conversation, and the file that it is saved in."""
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from ct2stream.cli import files
+from ct2stream.cli.arguments import has_system
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A change makes a new one, so that it can be undone."""
+
+    messages: list[Message]
+    extra: dict[str, Any] = field(default_factory=dict)  # "tools", and whatever a file held
+    # The file that it was last saved to or loaded from, with what that held then.
+    file: tuple[Path, bytes] | None = None
+
+    @property
+    def system(self) -> list[Message]:
+        return self.messages[:1] if has_system(self.messages) else []
+
+    def with_system(self, text: str | None) -> Self:
+        system = [] if text is None else [{"role": "system", "content": text}]
+        return replace(self, messages=system + self.messages[len(self.system) :])
+
+    def adding(self, message: Message) -> Self:
+        return replace(self, messages=[*self.messages, message])
+
+    def unanswered_call(self) -> Message | None:
+        """The first of the last reply's tool calls that has no result yet."""
+        for answered, message in enumerate(reversed(self.messages)):
+            if message["role"] != "tool":
+                return next(iter((message.get("tool_calls") or [])[answered:]), None)
+        return None
+
+    def save(self, path: Path, force: bool) -> Self:
+        path = path.resolve()
+        if path.exists() and not (force or self.file == (path, path.read_bytes())):
+            raise ValueError(f"{path} holds something else. Name another, or replace it: /save!")
+        document = {**self.extra, "messages": self.messages}
+        # That is also how JSON spells half a character, which UTF-8 cannot hold.
+        data = json.dumps(document, ensure_ascii=False, indent=2).encode(errors="backslashreplace")
+        _write_whole(path, data + b"\n")
+        return replace(self, file=(path, data + b"\n"))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        document = files.parse_json(files.read_text(str(path.absolute())), str(path))
+        match {"messages": document} if isinstance(document, list) else document:
+            case {"messages": list(messages), **extra}:
+                for number, message in enumerate(messages):
+                    _check_message(message, f"Message {number} of {path}")
+                return cls(messages, extra, (path.resolve(), path.read_bytes()))
+        raise ValueError(f'{path} must hold a list of messages, or an object with "messages".')
+
+
+def _check_message(message: Any, name: str) -> None:
+    """As much as the chat itself reads. The model checks the rest."""
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f'{name} must be like {{"role": "user", "content": "Hi"}}.')
+    calls = message.get("tool_calls") or []
+    for call in calls if isinstance(calls, list) else [None]:
+        match call:
+            case {"function": {"name": str()}}:
+                continue
+        raise ValueError(f'{name} must list its tool_calls like {{"function": {{"name": "f"}}}}.')
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """A full disk or Ctrl-C leaves the old file as it was."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a file. Name one.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ct2stream-") as folder:
+            new = Path(folder, path.name)
+            new.write_bytes(data)
+            if path.exists():
+                shutil.copymode(path, new)
+            os.replace(new, path)
+    except OSError as error:
+        raise ValueError(f"Cannot save to {path}: {error.strerror}. Name another file.") from error

@@ -1,0 +1,132 @@
+"""What one JSON value in a file of prompts asks for."""
+
+import difflib
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ct2stream.cli.arguments import REQUEST_OPTIONS, SAMPLING, conversation
+
+_OPTIONS = {*REQUEST_OPTIONS, "system", "max_completion_tokens", "response_format", "n"}
+_KEYS = {*_OPTIONS, "prompt", "messages", "id", "custom_id", "method", "url", "body"}
+# Other libraries' options. To take one for the user's data would be to ignore it in silence.
+_FOREIGN = {
+    "chat_template_kwargs": "template_args",
+    "do_sample": "temperature",
+    "functions": "tools",
+    "max_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "temp": "temperature",
+}
+_NEAR = 0.81  # "max_token" is a near miss, and "tokens", "source" and "topic" are data
+_NUMBERS = {name: kind for name, (kind, _) in SAMPLING.items() if kind is int or kind is float}
+_BATCH_URLS = ("/chat/completions", "/completions")
+# Fields of OpenAI's requests that change nothing in a reply.
+_LABELS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier"}
+
+
+@dataclass(slots=True)
+class Entry:
+    place: dict[str, int]  # its line in the file, or its index in the array
+    prompt: Any = None
+    is_chat: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # the user's own keys, for the output
+    problem: str | None = None
+
+    def fill(self, value: Any) -> None:
+        """Raises ValueError, but takes the extra keys first, so that an error has its id."""
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = {"messages": value}
+        fields = _respell(value) if isinstance(value, dict) else {"prompt": value}
+        if isinstance(fields.get("body"), dict) and fields.keys().isdisjoint(
+            ["prompt", "messages"]
+        ):
+            self.extra = {k: v for k, v in fields.items() if k not in ("method", "url", "body")}
+            fields = _batch_body(fields)
+        else:
+            asked = {"prompt", "messages", *_OPTIONS}
+            self.extra = {k: v for k, v in fields.items() if k not in asked}
+            fields = {k: v for k, v in fields.items() if k in asked}
+        for key in self.extra:
+            _refuse_near_miss(key)
+
+        fields = {k: v for k, v in fields.items() if v is not None}
+        self.is_chat = "messages" in fields
+        if self.is_chat == ("prompt" in fields) or not isinstance(value, str | dict):
+            raise ValueError(
+                'It must be a string, or an object with either "prompt" or "messages".'
+            )
+        self.prompt = fields.pop("messages" if self.is_chat else "prompt")
+        if "system" in fields:
+            self.prompt, self.is_chat = conversation(fields.pop("system"), self.prompt), True
+        self.options = _as_options(fields)
+
+
+def _letters(key: str) -> str:
+    return re.sub(r"[\W_]", "", key).lower()
+
+
+_SPELLINGS = {_letters(key): key for key in _KEYS}
+_MEANINGS = {_letters(key): _FOREIGN.get(key, key) for key in [*_OPTIONS, *_FOREIGN]}
+
+
+def _respell(fields: dict[str, Any]) -> dict[str, Any]:
+    """Read "Prompt", "max-tokens" and "maxTokens" as ours, unless ours is there too."""
+    respelled = {}
+    for key, value in fields.items():
+        ours = _SPELLINGS.get(_letters(key), key) if key[:1] != "_" else key
+        respelled[key if ours in fields or ours in respelled else ours] = value
+    return respelled
+
+
+def _refuse_near_miss(key: str) -> None:
+    if close := difflib.get_close_matches(_letters(key), _MEANINGS, 1, _NEAR):
+        raise ValueError(
+            f"Unknown option {key!r}: did you mean {_MEANINGS[close[0]]}? If it is your own data, "
+            'put it under "metadata".'
+        )
+
+
+def _batch_body(line: dict[str, Any]) -> dict[str, Any]:
+    """The request in a line of OpenAI's batch format. An unknown key in it is a bad option."""
+    if not str(line.get("url") or _BATCH_URLS[0]).strip().rstrip("/").endswith(_BATCH_URLS):
+        raise ValueError("Its url must be /v1/chat/completions or /v1/completions.")
+    return {k: v for k, v in _respell(line["body"]).items() if k not in _LABELS}
+
+
+def _as_options(fields: dict[str, Any]) -> dict[str, Any]:
+    """Turn JSON's and OpenAI's ways to say a thing into the library's, which checks the rest."""
+    options = {}
+    for name, value in fields.items():
+        if isinstance(value, str) and name in _NUMBERS:  # as from a CSV file
+            with suppress(ValueError):
+                value = _NUMBERS[name](value)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # a data frame writes 20 as 20.0 when its column has gaps
+        match name, value:
+            case ("n", 1) | ("response_format", {"type": "text"}):
+                pass
+            case "n", _:
+                raise ValueError("n must be 1. For several replies, repeat the prompt.")
+            case "max_completion_tokens", _:
+                options["max_tokens"] = value
+            case "logprobs", int() if not isinstance(value, bool):
+                options |= {"logprobs": True, "top_logprobs": value or None}
+            case "logit_bias", dict():
+                options[name] = {int(k) if k.isdecimal() else k: v for k, v in value.items()}
+            case "prediction", {"content": content}:
+                options[name] = content
+            case "response_format", {"type": "json_object"}:
+                options["json_schema"] = {"type": "object"}
+            case "response_format", {"type": "json_schema", "json_schema": {"schema": schema}}:
+                options["json_schema"] = schema
+            case "response_format", _:
+                raise ValueError("response_format must be text, json_object or a json_schema.")
+            case _:
+                options[name] = value
+    return options
