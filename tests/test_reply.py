@@ -100,7 +100,11 @@ def test_a_constrained_answer_is_left_as_it_is(kind):
     ],
 )
 def test_a_prompt_can_open_the_reasoning(kind, prompt, reasoning):
-    assert say(kind, "a</think>b", prompt)[0].reasoning == reasoning
+    assert say(kind, "a</think>b", prompt, template="<think>")[0].reasoning == reasoning
+
+
+def test_a_users_tag_opens_nothing_where_turns_have_no_special_tokens():
+    assert say("added", "a</think>b", "[INST] Explain\n<think> [/INST]")[0].reasoning is None
 
 
 @every_kind

@@ -19,7 +19,7 @@ from ct2stream.text.vocabulary import Vocabulary
 
 # How many of a prompt's last tokens may belong to the reply's own turn.
 _LOOK_BACK = 512
-_OPENS_REASONING = re.compile(rf"^\s*{THINK}", re.MULTILINE)
+_OPENS_REASONING = re.compile(rf"^ *{THINK}", re.MULTILINE)
 
 
 class Dialect:
@@ -56,9 +56,9 @@ class Dialect:
         # An earlier turn, which a special token ends, may have any tags in it.
         turn = self._text(list(takewhile(lambda i: i not in special or i in tags, back))[::-1])
         _, closed, rest = turn.rpartition(END_THINK)
-        if THINK in rest and (_OPENS_REASONING.search(rest) or rest.rstrip().endswith(THINK)):
-            return "open"
         known = THINK in self.template or END_THINK in self.template
+        if rest.rstrip().endswith(THINK) or (known and _OPENS_REASONING.search(rest)):
+            return "open"
         return "likely" if known and not closed else "unlikely"
 
     def open(

@@ -1,5 +1,6 @@
 """One request's tokens to its text and its events."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def message(content: str, reasoning: str | None, tool_calls: Sequence[ToolCall])
     return shaped
 
 
-class Reply:
+class Reply(ABC):
     """`markers` are the hidden tokens that the parser must see, with their spellings."""
 
     def __init__(
@@ -66,11 +67,13 @@ class Reply:
         """The joined TextDeltas, or None if that is the text."""
         return None
 
+    @abstractmethod
     def push(self, token_id: int) -> Output:
-        raise NotImplementedError
+        """Take one token, and return what is now ready."""
 
+    @abstractmethod
     def flush(self) -> Output:
-        raise NotImplementedError
+        """Return all that is held. Call it when no more tokens will come."""
 
     def _marker(self, token_id: int) -> str:
         marker = self._markers.get(token_id, "")
@@ -136,7 +139,8 @@ class WholeReply(Reply):
             parsed += self._parser.flush()
             self._plain = True
         if self._parser.reasoned:
-            return [cut for event in [*parsed, *[None] * last] for cut in self._cut(event)]
+            events = [cut for event in parsed for cut in self._cut(event)]
+            return events + self._cut(None) if last else events
         self._undecided.append(text)
         if not (last or self._parser.answering):
             return []
