@@ -9,6 +9,8 @@ PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --di
 # These need only the `server` and `test` extras.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,\
 	chat cli packaging planner streams surface sync text))
+# With it, each of the many processes that the tests start would compile transformers anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest test-newest lint families lock bench
 
@@ -39,7 +41,7 @@ test-newest: $(UV)
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict ct2stream
 
 families: .venv/dev

@@ -54,12 +54,12 @@ class Conversation:
     @classmethod
     def load(cls, path: Path) -> Self:
         document = files.parse_json(files.read_text(str(path.absolute())), str(path))
-        match {"messages": document} if isinstance(document, list) else document:
-            case {"messages": list(messages), **extra}:
-                for number, message in enumerate(messages):
-                    _check_message(message, f"Message {number} of {path}")
-                return cls(messages, extra, (path.resolve(), path.read_bytes()))
-        raise ValueError(f'{path} must hold a list of messages, or an object with "messages".')
+        extra = document if isinstance(document, dict) else {"messages": document}
+        if not isinstance(messages := extra.pop("messages", None), list):
+            raise ValueError(f'{path} must hold a list of messages, or an object with "messages".')
+        for number, message in enumerate(messages):
+            _check_message(message, f"Message {number} of {path}")
+        return cls(messages, extra, (path.resolve(), path.read_bytes()))
 
 
 def _check_message(message: Any, name: str) -> None:
