@@ -123,13 +123,17 @@ def test_m2m100_with_its_own_tokenizer(stream, tmp_path):
     assert logprobs == pytest.approx(right[1:], abs=1e-3)
 
 
-def test_smoothing_halves_the_error_of_int8(smol):
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(smol)
-    tokens = [tokenizer.tokenize(PROSE)[:400]]
+@pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2", "google/flan-t5-small"])
+def test_smoothing_halves_the_error_of_int8(name):
+    folder = convert_model(name, quantization="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    engine, sides = ctranslate2.Generator, [[tokenizer.tokenize(PROSE)[:200]]]
+    if "t5" in name:
+        source = "translate English to German: We took the train, as the old bridge was closed."
+        texts = [f"{source}</s>", "Wir nahmen den Zug, da die alte Brücke geschlossen war."]
+        engine, sides = ctranslate2.Translator, [[tokenizer.tokenize(text)] for text in texts]
     exact, plain, smoothed = (
-        np.array(
-            ctranslate2.Generator(str(folder), compute_type=kind).score_batch(tokens)[0].log_probs
-        )
-        for folder, kind in [(smol, "float32"), (smol, "int8"), (convert_model(SMOL), "default")]
+        np.array(engine(str(path), compute_type=kind).score_batch(*sides)[0].log_probs)
+        for path, kind in [(folder, "float32"), (folder, "int8"), (convert_model(name), "default")]
     )
     assert np.square(smoothed - exact).mean() < np.square(plain - exact).mean() / 2

@@ -106,6 +106,7 @@ class Plan:
     encoder: Stack | None = None
     start_id: int | None = None  # the token from which an encoder-decoder's reply starts
     unused: str = r".*\.inv_freq"  # a pattern of the tensors that play no part
+    smoothed: bool = True  # in int8; it needs pre-norm layers
 
     @property
     def context_limit(self) -> int | None:

@@ -7,7 +7,8 @@ SmoothQuant's (Xiao et al., 2022). The sizes of the channels come from running a
 through each layer as it is converted.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -103,12 +104,36 @@ def _centre(tensors: Tensors, norm: str, x: Array) -> Array | None:
     return mean
 
 
-class Smoother:
-    """Carries the calibration text through a pre-norm decoder, one layer at a time."""
+def _buckets(count: int, buckets: int, max_distance: int, causal: bool) -> Any:
+    """T5's, for each query and key: one for each short distance, then ever wider ones."""
+    ahead = np.arange(count) - np.arange(count)[:, None]
+    one_way, distance = buckets if causal else buckets // 2, np.abs(ahead)
+    exact = one_way // 2
+    growth = np.log(np.maximum(distance, exact) / exact) / np.log(max_distance / exact)
+    far = np.minimum(exact + (growth * (one_way - exact)).astype(int), one_way - 1)
+    return np.where(distance < exact, distance, far) + (0 if causal else one_way * (ahead > 0))
 
-    def __init__(self, stack: Stack, epsilon: float, embedded: Array) -> None:
-        self._stack, self._epsilon, self._hidden = stack, epsilon, embedded
-        self._mask = np.triu(np.full((len(embedded),) * 2, -np.inf, np.float32), 1)
+
+def _smooth_input(tensors: Tensors, norm: str, x: Array, roles: Sequence[str]) -> None:
+    """Between a norm, whose output is `x`, and the linear layers that read it."""
+    if (mean := _centre(tensors, norm, x)) is not None:
+        tensors |= {f"{role}_bias": _linear(tensors, role, mean) for role in roles}
+    scales = _scales(_sizes(x), _sizes(*(tensors[role] for role in roles)))
+    _divide(tensors, norm, scales)
+    for role in roles:
+        tensors[role] *= scales
+
+
+class Smoother:
+    """Carries the calibration text through a pre-norm stack, one layer at a time.
+
+    Each step runs a part of a layer, then rescales its tensors in place.
+    """
+
+    def __init__(self, stack: Stack, epsilon: float, embedded: Array, causal: bool) -> None:
+        self._stack, self._epsilon, self._hidden, self._causal = stack, epsilon, embedded, causal
+        self.encoder: Smoother | None = None  # that has run, for a decoder that attends to one
+        self.scales = np.ones(embedded.shape[1], np.float32)  # of the stack's output
 
     def _norm(self, tensors: Tensors, role: str, x: Array) -> Array:
         if role not in tensors:
@@ -119,62 +144,80 @@ class Smoother:
         normed: Array = x * tensors[role] + tensors.get(f"{role}_bias", 0)
         return normed
 
-    def _attend(self, layer: Layer, tensors: Tensors, x: Array) -> Array:
+    def _score_bias(self, tensors: Tensors) -> Array:
         """No real window is as short as the text."""
-        shape = (len(x), -1, self._stack.head_size)
-        q, k, v = (_linear(tensors, role, x).reshape(shape).transpose(1, 0, 2) for role in "qkv")
+        count, distance = len(self._hidden), self._stack.max_distance
+        bias = np.triu(np.full((count, count), -np.inf if self._causal else 0, np.float32), 1)
+        if distance:
+            table = tensors["relative_positions"]
+            bias = bias + table.T[:, None, _buckets(count, len(table), distance, self._causal)]
+        return bias
+
+    def _attend(self, layer: Layer, tensors: Tensors, memory: Array | None = None) -> None:
+        stack = self._stack
+        prefix, norm = ("", "attention_norm") if memory is None else ("cross_", "cross_norm")
+        x = self._norm(tensors, norm, self._hidden)
+        other = x if memory is None else memory
+        q, k, v = (
+            _linear(tensors, prefix + role, y).reshape(len(y), -1, stack.head_size).swapaxes(0, 1)
+            for role, y in zip("qkv", (x, other, other), strict=True)
+        )
         q, k = self._norm(tensors, "q_norm", q), self._norm(tensors, "k_norm", k)
         if layer.rope:
             q, k = _rotate(layer.rope, q), _rotate(layer.rope, k)
-        q = q.reshape(len(k), -1, *k.shape[1:]) * layer.attention_scale
+        q = q.reshape(len(k), -1, *q.shape[1:]) * layer.attention_scale
         scores = q @ k[:, None].swapaxes(-1, -2)
         if layer.softcap:
             scores = np.tanh(scores / layer.softcap) * layer.softcap
-        scores += self._mask
+        if memory is None:
+            scores += self._score_bias(tensors)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed = weights @ v[:, None] / weights.sum(-1, keepdims=True)
-        merged: Array = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1)
-        return merged
+        merged, o = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1), f"{prefix}o"
+        self._hidden += self._norm(tensors, "after_attention_norm", _linear(tensors, o, merged))
 
-    def smooth(self, layer: Layer, tensors: Tensors) -> None:
-        """Run the layer, then rescale its tensors in place."""
-        stack, gated = self._stack, "gate" in tensors
-        before_attention = self._norm(tensors, "attention_norm", self._hidden)
-        attended = self._attend(layer, tensors, before_attention)
-        self._hidden += self._norm(tensors, "after_attention_norm", _linear(tensors, "o", attended))
-        before_mlp = self._norm(tensors, "mlp_norm", self._hidden)
-        inner = _activate(stack.activation, _linear(tensors, "gate" if gated else "up", before_mlp))
-        if gated:
-            inner *= _linear(tensors, "up", before_mlp)
-        self._hidden += self._norm(tensors, "after_mlp_norm", _linear(tensors, "down", inner))
-
-        for norm, x, roles in (
-            ("attention_norm", before_attention, ("q", "k", "v")),
-            ("mlp_norm", before_mlp, ("gate", "up") if gated else ("up",)),
-        ):
-            if (mean := _centre(tensors, norm, x)) is not None:
-                tensors |= {f"{role}_bias": _linear(tensors, role, mean) for role in roles}
-            scales = _scales(_sizes(x), _sizes(*(tensors[role] for role in roles)))
-            _divide(tensors, norm, scales)
-            for role in roles:
-                tensors[role] *= scales
+        _smooth_input(tensors, norm, x, ("q", "k", "v") if memory is None else ("cross_q",))
         # Heads that share their values must share their scales.
         shape = (stack.kv_heads, -1, stack.head_size)
-        by_head = (_sizes(m).reshape(shape) for m in (attended, tensors["o"]))
+        by_head = (_sizes(m).reshape(shape) for m in (merged, tensors[o]))
         shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
-        tensors["o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
-        _divide(tensors, "v", shared.ravel())
-        if gated:  # a scale cannot pass through the activation itself
+        tensors[o] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
+        _divide(tensors, f"{prefix}v", shared.ravel())
+
+    def _feed_forward(self, tensors: Tensors) -> None:
+        roles = ("gate", "up") if "gate" in tensors else ("up",)
+        x = self._norm(tensors, "mlp_norm", self._hidden)
+        inner = _activate(self._stack.activation, _linear(tensors, roles[0], x))
+        if "gate" in tensors:
+            inner *= _linear(tensors, "up", x)
+        self._hidden += self._norm(tensors, "after_mlp_norm", _linear(tensors, "down", inner))
+
+        _smooth_input(tensors, "mlp_norm", x, roles)
+        if "gate" in tensors or self._stack.activation == "relu":  # no other lets a scale through
             scales = _inner_scales(_sizes(inner), _sizes(tensors["down"]))
             tensors["down"] *= scales
             _divide(tensors, "up", scales)
 
-    def smooth_output(self, tensors: Tensors, blocks: Callable[[], Iterable[Array]]) -> Array:
-        """After the last layer: rescale the last norm, and give the output matrix's scales."""
+    def smooth(self, layer: Layer, tensors: Tensors) -> None:
+        self._attend(layer, tensors)
+        if self.encoder:
+            for role in ("cross_k", "cross_v"):
+                tensors[role] *= self.encoder.scales
+            self._attend(layer, tensors, self.encoder._hidden)
+        self._feed_forward(tensors)
+
+    def smooth_output(self, tensors: Tensors, blocks: Callable[[], Iterable[Array]] | None) -> None:
+        """After the last layer. Whatever reads the stack's output must then take on `scales`.
+
+        `blocks` gives the matrix that does, unless this is an encoder, which has many.
+        """
         x = self._norm(tensors, "norm", self._hidden)
-        if (mean := _centre(tensors, "norm", x)) is not None:
-            moved = np.concatenate([block @ mean for block in blocks()])
-            tensors["output_bias"] = moved + tensors.get("output_bias", 0)
-        scales = _scales(_sizes(x), _sizes(np.stack([_sizes(block) for block in blocks()])))
-        _divide(tensors, "norm", scales)
-        return scales
+        sizes = np.ones_like(self.scales)
+        if blocks:
+            sizes = _sizes(np.stack([_sizes(block) for block in blocks()]))
+            if (mean := _centre(tensors, "norm", x)) is not None:
+                moved = np.concatenate([block @ mean for block in blocks()])
+                tensors["output_bias"] = moved + tensors.get("output_bias", 0)
+        self.scales = _scales(_sizes(x), sizes)
+        _divide(tensors, "norm", self.scales)
+        self._hidden = x / self.scales

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ct2stream.host import usable_cores
 from ct2stream.text.vocabulary import Vocabulary
 
 _CALIBRATION_TOKENS = 256
+_TABLES = ("embeddings", "output")
 # The roles of a layer's tensors, and the engine's names for them. Each may have a ROLE_bias too.
 # Without a gate, the activation follows "up". There is one more role, T5's "relative_positions".
 _LINEARS = {
@@ -74,9 +76,10 @@ def _attention_variables(stack: Stack, layer: Layer) -> dict[str, Any]:
 class _Writer:
     def __init__(self, file: ModelFile, checkpoint: Checkpoint, advance: Callable[[], Any]) -> None:
         self._file, self._checkpoint, self._advance = file, checkpoint, advance
-        self._tables: dict[str, Weight] = {}
+        self._outputs: dict[str, Weight] = {}
+        self._embeddings: dict[str, Weight] = {}
 
-    def stack(self, scope: str, stack: Stack, smoother: Smoother | None = None) -> None:
+    def stack(self, scope: str, stack: Stack, smoother: Smoother | None) -> None:
         file = self._file
         file.exact(f"{scope}/num_heads", np.int16(stack.heads))
         file.exact(f"{scope}/pre_norm", np.int8(stack.pre_norm))
@@ -88,15 +91,15 @@ class _Writer:
             file.exact("encoder/embeddings_merge", np.int8(0))
         self._layers(scope, stack, smoother)
 
-        large = {role: w for role, w in stack.tensors.items() if role in ("embeddings", "output")}
-        small = self._read({role: w for role, w in stack.tensors.items() if role not in large})
+        output = stack.tensors.get("output")
+        small = self._read({r: w for r, w in stack.tensors.items() if r not in _TABLES})
         if smoother:
-            scales = smoother.smooth_output(small, lambda: large["output"].blocks(self._checkpoint))
-            large["output"] = large["output"].times(scales)
-        if "output" in large:  # first, so that a table which is shared suits multiplying
-            self._table(f"{scope}/projection", large["output"], looked_up=False)
+            blocks = partial(output.blocks, self._checkpoint) if output else None
+            smoother.smooth_output(small, blocks)
+        if output:
+            self._outputs[f"{scope}/projection"] = output.times(smoother.scales if smoother else 1)
         name = "encoder/embeddings_0" if scope == "encoder" else "decoder/embeddings"
-        self._table(name, large["embeddings"], looked_up=True)
+        self._embeddings[name] = stack.tensors["embeddings"]
         if "output_bias" in small:
             file.floats(f"{scope}/projection/bias", small["output_bias"].ravel())
         if "positions" in small:
@@ -106,14 +109,21 @@ class _Writer:
     def _read(self, weights: dict[str, Weight]) -> Tensors:
         return {role: weight.read(self._checkpoint) for role, weight in weights.items()}
 
-    def _table(self, scope: str, table: Weight, looked_up: bool) -> None:
-        """A matrix with a row for each token. Tied ones are stored once."""
-        for earlier, other in self._tables.items():
-            pairs = zip(table.blocks(self._checkpoint), other.blocks(self._checkpoint), strict=True)
-            if all(np.array_equal(*pair) for pair in pairs):
-                return self._file.share(scope, earlier)
-        self._file.matrix(scope, table.shape[0], table.blocks(self._checkpoint), looked_up)
-        self._tables[scope] = table
+    def tables(self) -> None:
+        """The matrices with a row for each token. Tied ones are stored once, fit to multiply."""
+        stored: list[str] = []
+        tables, checkpoint = self._outputs | self._embeddings, self._checkpoint
+
+        def equal(a: Weight, b: Weight) -> bool:
+            return all(map(np.array_equal, a.blocks(checkpoint), b.blocks(checkpoint)))
+
+        for scope, table in tables.items():
+            if same := next((other for other in stored if equal(table, tables[other])), None):
+                self._file.share(scope, same)
+            else:
+                looked_up = scope in self._embeddings
+                self._file.matrix(scope, table.shape[0], table.blocks(checkpoint), looked_up)
+                stored.append(scope)
 
     def _norm(self, scope: str, tensors: Tensors, role: str) -> None:
         for name, key in (("gamma", role), ("beta", f"{role}_bias")):
@@ -159,19 +169,22 @@ class _Writer:
         self._advance()
 
 
-def _smoother(plan: Plan, checkpoint: Checkpoint, tokenizer: "Future[Any]") -> Smoother | None:
+def _calibration_ids(plan: Plan, folder: Path, tokenizer: "Future[Any]") -> list[int]:
     try:
-        quick = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
-        ids = quick.encode(CALIBRATION_TEXT).ids
+        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(CALIBRATION_TEXT).ids
     except Exception:  # it has none, or a damaged one, which the full load will explain
         ids = tokenizer.result().encode(CALIBRATION_TEXT)
-    tensors = plan.decoder.tensors
     count = min(_CALIBRATION_TOKENS, plan.context_limit or _CALIBRATION_TOKENS)
-    ids = [i for i in ids if i < tensors["embeddings"].shape[0]][:count]
-    hidden = tensors["embeddings"].read(checkpoint, ids) * plan.decoder.embedding_scale
-    if "positions" in tensors:
-        hidden += tensors["positions"].read(checkpoint, slice(len(ids)))
-    return Smoother(plan.decoder, plan.epsilon, hidden) if len(ids) > 1 else None
+    return [i for i in ids if i < plan.decoder.tensors["embeddings"].shape[0]][:count]
+
+
+def _smoother(plan: Plan, stack: Stack, checkpoint: Checkpoint, ids: list[int]) -> Smoother | None:
+    if len(ids) < 2:
+        return None
+    hidden = stack.tensors["embeddings"].read(checkpoint, ids) * stack.embedding_scale
+    if "positions" in stack.tensors:
+        hidden += stack.tensors["positions"].read(checkpoint, slice(len(ids)))
+    return Smoother(stack, plan.epsilon, hidden, causal=stack is plan.decoder)
 
 
 def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
@@ -216,9 +229,17 @@ def write(
         spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
         file = ModelFile(opened, spec, quantization)
         writer = _Writer(file, checkpoint, bar.update)
-        smoother = _smoother(plan, checkpoint, tokenizer) if file.int8 and not encoder else None
-        writer.stack("decoder", decoder, smoother)
+        smoothed = file.int8 and plan.smoothed
+        ids = _calibration_ids(plan, checkpoint.folder, tokenizer) if smoothed else []
+        encoded = None
         if encoder:
-            writer.stack("encoder", encoder)
+            encoded = _smoother(plan, encoder, checkpoint, ids)
+            writer.stack("encoder", encoder, encoded)
+            ids = [plan.start_id, *ids[:-1]] if plan.start_id is not None else ids
+        smoother = _smoother(plan, decoder, checkpoint, ids)
+        if smoother:
+            smoother.encoder = encoded
+        writer.stack("decoder", decoder, smoother)
+        writer.tables()
         file.finish()
     _write_vocabulary(plan, tokenizer.result(), output)

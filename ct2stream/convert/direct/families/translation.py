@@ -57,7 +57,7 @@ def _plan(config: Config, positions: Array, pre_norm: bool) -> Plan:
     )
     start = config.get("decoder_start_token_id")
     unused = r"shared\.weight|.*\.embed_positions\.weights"
-    return Plan(decoder, 1e-5, len(positions), encoder, start, unused)
+    return Plan(decoder, 1e-5, len(positions), encoder, start, unused, smoothed=False)
 
 
 def marian(config: Config) -> Plan:
