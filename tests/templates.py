@@ -1,7 +1,20 @@
-"""Chat templates, each with a habit that public ones have, and tokenizers to run them on."""
+"""Messages, and chat templates that each have a habit of public ones."""
 
 import tokenizers
 import transformers
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(arguments='{"city": "Zürich"}', id="1"):
+    return {"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+ASK, ANSWER = say("user", "Weather?"), say("assistant", "Sunny.")
+CALL, RESULT = say("assistant", None, tool_calls=[call()]), say("tool", "Sun", tool_call_id="1")
+TOOL = {"type": "function", "function": {"name": "weather", "description": "Tell it."}}
 
 ASSISTANT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 TOOLS = (

@@ -6,9 +6,11 @@ import shutil
 import pytest
 import tokenizers
 import transformers
+from openai.types.chat import ChatCompletionMessage
 
 import ct2stream
-from tests.tiny import TEMPLATE
+from tests.templates import ANSWER, ASK, CALL, CALLING, INST, RESULT, TOOL, say
+from tests.tiny import TEMPLATE, write_tiny
 
 TALK = [
     {"role": "system", "content": "Be brief."},
@@ -18,23 +20,16 @@ TALK = [
 ]
 
 
-def prompt_of(model, messages, **options):
-    """The ids that reach the engine."""
-    seen, scheduler = [], model._service._driver
-    add = scheduler.add
-    scheduler.add = lambda jobs: (seen.extend(jobs), add(jobs))
-    model.chat(messages, **{"max_tokens": 1, **options}).result()
-    return seen[0].request.prompt
-
-
 def rendered(tokenizer, messages, **options):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options).input_ids
 
 
 def test_ids_are_those_of_apply_chat_template(load, smol):
     model, tokenizer = load(smol), transformers.AutoTokenizer.from_pretrained(smol)
-    assert prompt_of(model, TALK) == rendered(tokenizer, TALK)
-    assert prompt_of(model, "Hi") == rendered(tokenizer, [{"role": "user", "content": "Hi"}])
+    assert model.tokenize(TALK) == rendered(tokenizer, TALK)
+    assert tokenizer.encode(model.render_prompt("Hi")) == rendered(tokenizer, [say("user", "Hi")])
+    with pytest.raises(ct2stream.PromptError, match="ignores tools"):
+        model.chat("Hi", tools=[TOOL]).result()
     assert model.count_tokens(TALK) == len(rendered(tokenizer, TALK))
     assert model.count_tokens("Hi there") == len(tokenizer.encode("Hi there"))
     result = model.chat("Say hello.").result()
@@ -44,7 +39,7 @@ def test_ids_are_those_of_apply_chat_template(load, smol):
 
 def test_template_args(load, tokenizer):
     thinking = {"enable_thinking": True}
-    got = prompt_of(load(), TALK, template_args=thinking)
+    got = load().tokenize(TALK, template_args=thinking)
     assert got == rendered(tokenizer, TALK, **thinking) != rendered(tokenizer, TALK)
     with pytest.raises(ValueError, match="tokenize"):
         load().chat("Hi", template_args={"tokenize": True})
@@ -56,7 +51,7 @@ def test_template_args(load, tokenizer):
 )
 def test_a_message_cannot_spell_a_control_token(load, tokenizer, role, text):
     messages = [{"role": role, "content": text}, {"role": "user", "content": "Hi"}]
-    got = prompt_of(load(), messages)
+    got = load().tokenize(messages)
     assert [i for i in got if i < 3] == [1, 2, 1, 2, 1]
     assert tokenizer.decode(got) == tokenizer.decode(rendered(tokenizer, messages))
 
@@ -70,7 +65,7 @@ def test_bos_is_not_doubled(load, tiny):
     )
     tokenizer.chat_template = "{{ bos_token }}" + TEMPLATE
     model = load(tokenizer=tokenizer)
-    assert prompt_of(model, "Hi")[:2] == [0, 1]
+    assert model.tokenize([say("user", "Hi")])[:2] == [0, 1]
     assert model.count_tokens("<|endoftext|>a") == model.count_tokens("a") == 2
 
 
@@ -109,7 +104,7 @@ def test_bad_messages(load, messages, cause):
         load().chat(messages).result()
 
 
-def test_truncation_drops_the_fewest_whole_turns(load, tokenizer):
+def test_truncation_drops_the_fewest_whole_turns(load, tokenizer, alone):
     model, talk = load(), [TALK[0]]
     for turn in range(100):
         talk += [{"role": "user", "content": f"Q{turn}"}, {"role": "assistant", "content": "A"}]
@@ -118,9 +113,64 @@ def test_truncation_drops_the_fewest_whole_turns(load, tokenizer):
         model.chat(talk).result()
     endings = (rendered(tokenizer, [talk[0], *talk[start:]]) for start in range(1, len(talk), 2))
     longest = next(ending for ending in endings if len(ending) <= 1024 - 100)
-    assert prompt_of(model, talk, truncate="oldest", max_tokens=100) == longest
+    result = model.chat(talk, truncate="oldest", max_tokens=100).result()
+    assert model.tokenize([talk[0], *talk[1 + result.dropped_messages :]]) == longest
+    assert result.token_ids == alone(longest, 100)
+    assert model.prefill(talk, truncate="oldest", max_tokens=100)
     with pytest.raises(ct2stream.ContextLengthError):
         model.chat("x y " * 1000, truncate="oldest").result()
+
+
+def test_a_longer_reply_never_keeps_more_of_the_history(load):
+    model, talk = load(context_length=256), [*[ASK, ANSWER] * 30, ASK]
+    options = {"truncate": "oldest", "stop_token_ids": list(range(1000))}
+    results = [model.chat(talk, max_tokens=n, **options).result() for n in (20, 200, 240, 256)]
+    kept = [result.usage.prompt_tokens for result in results]
+    assert kept[0] > kept[1] == kept[2] == kept[3] > 90
+    assert 0 < results[0].dropped_messages < results[1].dropped_messages
+    assert model.chat([ASK], **options).result().dropped_messages == 0
+
+
+def test_generate_cuts_a_long_prompt_at_either_end(load, alone):
+    model, text = load(context_length=64), " ".join(map(str, range(200)))
+    ids = model.tokenize(text)
+    for truncate, kept in [("oldest", ids[-54:]), ("end", ids[:54])]:
+        result = model.generate(text, truncate=truncate, max_tokens=10).result()
+        assert result.token_ids == alone(kept, 10)
+
+
+def test_an_sdks_history_with_tools(load, alone):
+    model = load(chat_template=CALLING)
+    tool = {**TOOL, "function": {"name": "weather", "description": "<|im_end|>"}}
+    history = [say("developer", "Be brief."), ASK, ChatCompletionMessage(**CALL), RESULT]
+    ids = model.tokenize(history, tools=[tool])
+    assert ids.count(2) == 5
+    assert '"arguments": {"city": "Zürich"}' in model.detokenize(ids)
+    assert model.chat(history, tools=[tool], max_tokens=5).result().token_ids == alone(ids, 5)
+    assert model.count_tokens([ChatCompletionMessage(**ANSWER)]) == model.count_tokens([ANSWER])
+
+
+def test_a_continued_message_keeps_the_replys_first_space(load, tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"▁{n}" for n in range(997))]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(p, -1.0) for p in pieces], 0))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=INST
+    ).save_pretrained(write_tiny(tmp_path / "model"))
+    model, args = load(tmp_path / "model"), {"continue_final_message": True}
+    continued = model.chat([ASK, say("assistant", "1 2")], template_args=args, max_tokens=2)
+    assert continued.result().text.startswith(" ")
+    assert model.chat([ASK], max_tokens=2).result().text[0].isdigit()
+
+
+def test_a_template_given_at_loading(load, tiny):
+    bare = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    model = load(tokenizer=bare, chat_template="Q: {{ messages[0].content }}")
+    assert model.render_prompt("Hi") == "Q: Hi"
+    for template, cause in [("chat.jinja", "not a name or a path"), ("\n{{ a b }}", "at line 2")]:
+        with pytest.raises(ValueError, match=cause):
+            load(chat_template=template)
 
 
 def test_messages_are_copied_at_the_call(load):

@@ -1,6 +1,7 @@
 """Other ways to give a conversation, for templates that would refuse or lose part of it."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from ct2stream.text.messages import Message, function_of, with_function
@@ -10,11 +11,23 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def _written(call: Message) -> str:
+    """A call's arguments, spaced and escaped as the model wrote them if that is known."""
+    arguments = function_of(call)["arguments"]
+    return getattr(arguments, "text", "") or _json(arguments)
+
+
+def has_own_spelling(messages: Iterable[Message]) -> bool:
+    """Whether a template's tojson would write some call's arguments other than they came."""
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    return any(_written(call) != _json(function_of(call)["arguments"]) for call in calls)
+
+
 def arguments_as_text(messages: list[Message]) -> list[Message]:
     """For templates that print a call's arguments as they are, as DeepSeek's do."""
 
     def as_text(call: Message) -> Message:
-        return with_function(call, arguments=_json(function_of(call)["arguments"]))
+        return with_function(call, arguments=_written(call))
 
     return [
         {**m, "tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m
@@ -26,12 +39,14 @@ def calls_as_content(opener: str, messages: list[Message]) -> list[Message]:
     """For templates that ask for calls but never write one, as SmolLM3's and Granite 3's."""
     adapted: list[Message] = []
     for message in map(dict, messages):
-        functions = map(function_of, message.pop("tool_calls", ()))
-        calls = [{"name": f["name"], "arguments": f["arguments"]} for f in functions]
+        calls = [
+            f'{{"name": {_json(function_of(call)["name"])}, "arguments": {_written(call)}}}'
+            for call in message.pop("tool_calls", ())
+        ]
         if opener == "<tool_call>":
-            blocks = [f"{opener}\n{_json(call)}\n</tool_call>" for call in calls]
+            blocks = [f"{opener}\n{call}\n</tool_call>" for call in calls]
         else:
-            blocks = [opener + _json(calls)] if calls else []
+            blocks = [f"{opener}[{', '.join(calls)}]"] if calls else []
         content = "\n".join(filter(None, [message["content"], *blocks]))
         adapted.append({**message, "content": content})
     return adapted

@@ -10,9 +10,7 @@ from ct2stream.errors import PromptError
 from ct2stream.text import adapters
 from ct2stream.text.encoder import Encoder
 from ct2stream.text.masking import Masker
-from ct2stream.text.messages import Message as Message
-from ct2stream.text.messages import Messages as Messages
-from ct2stream.text.messages import as_data, with_function
+from ct2stream.text.messages import Message, as_data, with_function
 from ct2stream.text.vocabulary import Vocabulary
 
 Variables = Mapping[str, Any]
@@ -159,14 +157,18 @@ class ChatTemplate:
         """The first way to give this conversation by which the template loses none of it."""
         trace, losses = _Trace(messages, variables), []
         for adapt in self._adapters(trace):
-            try:
-                rendering = self._apply(adapt(trace.messages), trace.variables)
-            except PromptError:
+            rendering = self._try(adapt(trace.messages), trace.variables)
+            if rendering is None or f"{{'{_TRACER}" in rendering:  # arguments printed as Python
                 continue
             if loss := trace.loss(rendering):
                 losses.append(loss)
-            elif f"{{'{_TRACER}" not in rendering:  # arguments, printed as Python and not as JSON
-                return adapt
+                continue
+            # Where text does as well as a mapping, it gives back the very tokens of the call.
+            if adapt is list and adapters.has_own_spelling(messages.values()):
+                as_text = adapters.arguments_as_text
+                if self._try(as_text(trace.messages), trace.variables) == rendering:
+                    return as_text
+            return adapt
         if losses:
             raise PromptError(losses[-1])
         return list  # the template will say what it has against these messages
@@ -182,12 +184,15 @@ class ChatTemplate:
                     yield partial(adapters.calls_as_content, opener)
         place = adapters.last_question(messages)
         if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
-            try:
-                earlier = self._apply(messages[: place + 1], trace.variables)
-            except PromptError:
-                return
-            if messages[0]["content"].strip() in earlier:
+            earlier = self._try(messages[: place + 1], trace.variables)
+            if earlier and messages[0]["content"].strip() in earlier:
                 yield adapters.system_in_question
+
+    def _try(self, messages: list[Message], variables: Variables) -> str | None:
+        try:
+            return self._apply(messages, variables)
+        except PromptError:
+            return None
 
     def _apply(self, messages: list[Message], variables: Variables) -> str:
         defaults = {"add_generation_prompt": not variables.get("continue_final_message")}

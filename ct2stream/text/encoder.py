@@ -65,7 +65,7 @@ class _Aliased:
 
     def encode(self, parts: Sequence[str]) -> list[int]:
         text = "".join(self._aliases[part] if n % 2 else part for n, part in enumerate(parts))
-        ids = self._backend.encode_batch([text], add_special_tokens=False)[0].ids
+        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [real for i in ids for real in self._real.get(i, (i,))]
 
 
@@ -122,8 +122,10 @@ class Encoder:
     def _encode(self, text: str, *, add_special: bool = False, literal: bool = False) -> list[int]:
         check_text(text)
         if self._backend is not None:
-            # Unlike encode, encode_batch lets go of the GIL.
-            return list(self._backend.encode_batch([text], add_special_tokens=add_special)[0].ids)
+            # Unlike encode, this lets go of the GIL.
+            return list(
+                self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
+            )
         if is_sentencepiece(self._tokenizer):
             return list(self._tokenizer.encode(text, out_type=int))
         with self._lock:

@@ -11,6 +11,12 @@ Message = Mapping[str, Any]
 Messages = str | Sequence[Any]
 
 
+class Arguments(dict[str, Any]):
+    """A call's arguments, and the JSON text that they came as."""
+
+    text = ""
+
+
 def _is_record(value: Any) -> bool:
     return not isinstance(value, type) and (
         isinstance(value, Mapping)
@@ -104,10 +110,10 @@ def _call(index: int, call: Any) -> Message:
             f"Each tool call of message {index} must be like "
             '{"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}.'
         )
-    arguments = function_of(call).get("arguments") or {}
-    if isinstance(arguments, str):
+    arguments = given = function_of(call).get("arguments") or {}
+    if isinstance(given, str):
         try:
-            arguments = json.loads(arguments.strip() or "{}")
+            arguments = json.loads(given.strip() or "{}")
         except ValueError as error:
             raise PromptError(
                 f"The arguments of a tool call in message {index} are not JSON: {error}. "
@@ -115,4 +121,6 @@ def _call(index: int, call: Any) -> Message:
             ) from None
     if not isinstance(arguments, dict):
         raise PromptError(f"The arguments of a tool call in message {index} must be a JSON object.")
+    arguments = Arguments(arguments)
+    arguments.text = given.strip() if isinstance(given, str) else ""
     return with_function(call, arguments=arguments)

@@ -137,12 +137,6 @@ class Prompts:
         """The token that a reply in this language starts with, if there is one."""
         return [] if name is None or self._target_in_source else [self._languages[name]]
 
-    def count(self, prompt: Any) -> int:
-        return len(self.ids(prompt))
-
-    def encode(self, *request: Any) -> list[int]:
-        return self.prepare(*request).ids
-
     def render(self, chat: Chat) -> str:
         """The text that the template makes of a whole conversation."""
         return self._template.render(dict(enumerate(check_messages(chat.messages))), chat.variables)
@@ -305,7 +299,7 @@ class Prompts:
 
         kept: Sequence[int] = range(len(messages))
         if chat.truncate:
-            kept = keep_newest(messages, length, room, self._room)
+            kept = keep_newest(messages, sizes, length, room, self._room)
         return Prepared(encode(*kept), len(messages) - len(kept))
 
 

@@ -1,26 +1,49 @@
 """What to leave out of a prompt that is too long."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
 
 from ct2stream.text.messages import Message
 
 
+def _first_true(test: Callable[[int], bool], guess: int, last: int) -> int:
+    """The least number up to `last` that passes, or else `last`, by few tests near `guess`."""
+    low, high, step = 0, last, 1
+    while low <= guess < high:
+        if test(guess):
+            high, guess = guess, guess - step
+        else:
+            low, guess = guess + 1, guess + step
+        step *= 2
+    return bisect.bisect_left(range(last), True, low, high, key=test)
+
+
 def keep_newest(
-    messages: Sequence[Message], length: Callable[[list[int]], float], room: int, most: int
+    messages: Sequence[Message],
+    sizes: Sequence[int],
+    length: Callable[[list[int]], float],
+    room: int,
+    most: int,
 ) -> list[int]:
     """The places of the messages to keep, so that their `length` is within `room` if it can be.
 
-    The last turn may take up to `most` before it loses its own oldest tool calls.
+    The last turn may take up to `most` before it loses its own oldest tool calls. Finding a
+    length is slow, so the search starts where the messages' `sizes` in characters point.
     """
     roles, end = [message["role"] for message in messages], len(messages)
     head = next((i for i in range(end) if roles[i] != "system"), end)
 
     def first_fitting(kept: list[int], starts: list[int], limit: int) -> list[int]:
-        def fits(start: int) -> bool:
-            return length([*kept, *range(start, end)]) <= limit
+        def fits(choice: int) -> bool:
+            return length([*kept, *range(starts[choice], end)]) <= limit
 
-        first = 0 if fits(starts[0]) else bisect.bisect_left(starts[:-1], True, key=fits)
+        whole, first = length([*kept, *range(starts[0], end)]), 0
+        if whole > limit:
+            before = [0, *itertools.accumulate(sizes)]
+            excess = (before[end] - before[starts[0]]) * (1 - limit / whole)
+            guess = bisect.bisect_left(starts, before[starts[0]] + excess, key=before.__getitem__)
+            first = _first_true(fits, min(guess, len(starts) - 2), len(starts) - 1)
         return [*kept, *range(starts[first], end)]
 
     # Whole turns go, so that what is left starts with the user as templates require.
