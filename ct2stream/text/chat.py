@@ -117,13 +117,13 @@ class ChatTemplate:
         """The rendering, as text and the template's own control tokens by turns."""
         variables = self._checked(variables)
         adapt, masker = self._adapter(numbered, variables), self._masker
-        messages = list(numbered.values())
-        parts = masker.split(self._apply(adapt(messages), variables))
-        masked = list(map(masker.mask_message, messages))
+        messages = adapt(list(numbered.values()))
+        parts = masker.split(self._apply(messages, variables))
+        masked = adapt(list(map(masker.mask_message, numbered.values())))
         masked_variables = {name: masker.mask(value) for name, value in variables.items()}
         if masked == messages and masked_variables == variables:
             return parts
-        safe = masker.split(self._apply(adapt(masked), masked_variables))
+        safe = masker.split(self._apply(masked, masked_variables))
         # Masks can hide from a template what it would act on, so they serve only where needed.
         return parts if parts[1::2] == safe[1::2] else safe
 
