@@ -97,7 +97,7 @@ CASES: list[tuple[str, Schema]] = [
     ),
     (
         "Who wrote Emma, and in which year did it appear?",
-        {"type": "array", "prefixItems": [NAME, COUNT], "items": False, "minItems": 2},
+        {"type": "array", "prefixItems": [NAME, COUNT], "minItems": 2, "maxItems": 2},
     ),
     (
         "Find the entities: Marie Curie worked in Paris.",
