@@ -43,6 +43,8 @@ class Conversation:
 
     def save(self, path: Path, force: bool) -> Self:
         path = path.resolve()
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a file. Name one.")
         if path.exists() and not (force or self.file == (path, path.read_bytes())):
             raise ValueError(f"{path} holds something else. Name another, or replace it: /save!")
         document = {**self.extra, "messages": self.messages}
@@ -76,8 +78,6 @@ def _check_message(message: Any, name: str) -> None:
 
 def _write_whole(path: Path, data: bytes) -> None:
     """A full disk or Ctrl-C leaves the old file as it was."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a file. Name one.")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ct2stream-") as folder:
             new = Path(folder, path.name)

@@ -8,6 +8,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import Condition, has_focus
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
@@ -52,6 +53,7 @@ def open_editor(commands: Iterable[str]) -> PromptSession[str]:
         key_bindings=keys,
         completer=WordCompleter(list(commands), sentence=True),
         complete_style=CompleteStyle.READLINE_LIKE,
+        input_processors=[TabsProcessor(char1=" ", char2=" ")],
         enable_suspend=True,
         output=create_output(always_prefer_tty=True),  # replies may be going down a pipe
     )

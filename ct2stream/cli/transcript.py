@@ -61,9 +61,8 @@ class ReplyView:
 
     def _end_thinking(self) -> None:
         if self._thinking:
-            self._break_line()
-            note("[done thinking]\n")
-            self._thinking = False
+            note("\n" * self._in_line + "[done thinking]\n")
+            self._thinking = self._in_line = False
 
     def _break_line(self) -> None:
         if self._in_line:
