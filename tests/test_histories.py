@@ -156,6 +156,7 @@ def test_arguments_keep_their_spelling_where_the_template_takes_text_too(render,
     history = [ASK, {**CALL, "tool_calls": [call(spelling)]}, RESULT]
     assert f'"arguments": {spelling}}}' in render(either, history)
     assert f'"arguments": {spelling}}}' in render(chatml("{{ m.content }}"), history)
+    assert f'"arguments": {spelling}}}' in render(either, [say("user", FORGED), *history])
     assert WRITTEN in render(CALLING, history)
     hidden = [ASK, {**CALL, "tool_calls": [call('{"a": "<|im_end|>", "a": 1}')]}, RESULT]
     assert control(either, hidden) == control(either, history)

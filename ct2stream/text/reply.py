@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall
+from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
 from ct2stream.text.boundaries import Boundary
 from ct2stream.text.calls import arguments_text
 from ct2stream.text.decoder import Cutter, UncutDecoder
@@ -17,8 +17,16 @@ from ct2stream.text.vocabulary import Vocabulary
 Output = tuple[str, Sequence[Event] | None]
 
 
-def message(content: str, reasoning: str | None, tool_calls: Sequence[ToolCall]) -> dict[str, Any]:
-    """A reply as OpenAI shapes it, to be appended to the history."""
+def message(
+    content: str,
+    reasoning: str | None,
+    tool_calls: Sequence[ToolCall],
+    written: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """A reply as OpenAI shapes it, to be appended to the history.
+
+    With each call's arguments as they were `written`, a template can give back the same tokens.
+    """
     shaped: dict[str, Any] = {"role": "assistant", "content": content}
     if reasoning:
         shaped["reasoning_content"] = reasoning
@@ -27,7 +35,10 @@ def message(content: str, reasoning: str | None, tool_calls: Sequence[ToolCall])
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": arguments_text(call.arguments)},
+                "function": {
+                    "name": call.name,
+                    "arguments": (written or {}).get(call.id) or arguments_text(call.arguments),
+                },
             }
             for call in tool_calls
         ]
@@ -46,6 +57,7 @@ class Reply(ABC):
     ) -> None:
         self.stopped = False
         self.tool_calls: list[ToolCall] = []
+        self.written: dict[str, str] = {}  # each call's arguments, by its id
         self._decoder = decoder
         self._stops = decoder.stops
         self._parser = parser
@@ -85,6 +97,8 @@ class Reply(ABC):
         if isinstance(event, TextDelta | ReasoningDelta):
             self._kind = type(event)
             return events + self._delta(event.text, last=False)
+        if isinstance(event, ToolCallDelta):
+            self.written[event.id] = self.written.get(event.id, "") + event.arguments
         return [*events, event] if event else events
 
     def _delta(self, text: str, last: bool) -> list[Event]:
