@@ -186,6 +186,7 @@ class Server(Concurrent):
     """A server on the loopback interface, whose events each carry one token."""
 
     def start(self, command: list[str]) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -194,7 +195,7 @@ class Server(Concurrent):
         self.process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=self.log,
         )
         while self.process.poll() is None:
             try:
@@ -216,16 +217,31 @@ class Server(Concurrent):
                     yield json.loads(line[6:])
 
 
+def gguf_weights() -> Path:
+    weights = Path(tempfile.gettempdir()) / "ct2stream-SmolLM2-135M-Instruct-Q8_0.gguf"
+    if not weights.exists():
+        script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
+        subprocess.run([sys.executable, "-c", script, SMALL, weights], check=True)
+    return weights
+
+
 class LlamaServer(Server):
-    def __init__(self, name: str, command: str) -> None:
+    # Which is faster depends on the workload and the machine, so the benchmarks run both.
+    TUNINGS = ("-fa on -kvu", "-fa off")
+
+    def __init__(self, name: str, command: str, context: int = 16_384) -> None:
         self.name = name
-        weights = Path(tempfile.gettempdir()) / "SmolLM2-135M-Instruct-Q8_0.gguf"
-        if not weights.exists():
-            script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
-            subprocess.run([sys.executable, "-c", script, SMALL, weights], check=True)
         program, *flags = shlex.split(command)
-        shared = ["-m", str(weights), "-t", str(usable_cores()), "-np", "16", "-c", "8192"]
-        self.start([program, *shared, *flags])
+        shared = ["-m", str(gguf_weights()), "-t", str(usable_cores()), "-np", "16"]
+        self.start([program, *shared, "-c", str(context), *flags])
+        self.log.seek(0)
+        features, cpu = self.log.read().decode(errors="replace"), Path("/proc/cpuinfo")
+        if cpu.exists() and " avx2" in cpu.read_text() and "AVX2 = 1" not in features:
+            self.process.kill()
+            raise SystemExit(
+                f"{program} does not use this processor's AVX2, which would understate it. "
+                "Build it with -DGGML_NATIVE=ON -DCMAKE_BUILD_TYPE=Release."
+            )
 
     async def serve(self, job: Job) -> None:
         body = {
@@ -245,8 +261,8 @@ class LlamaServer(Server):
 class OursOverHttp(Server):
     name = "ct2stream serve"
 
-    def __init__(self, model: str = SMALL) -> None:
-        self.start([sys.executable, "-m", "ct2stream", "serve", model])
+    def __init__(self, model: str = SMALL, *flags: str) -> None:
+        self.start([sys.executable, "-m", "ct2stream", "serve", model, *flags])
 
     async def serve(self, job: Job) -> None:
         body = {
@@ -261,3 +277,11 @@ class OursOverHttp(Server):
             wanted = event["usage"]["completion_tokens"] if event.get("usage") else 1
             while len(job.times) < wanted:
                 job.tick()
+
+
+class OpenVino(Server):
+    name = "OpenVINO GenAI"
+
+    def __init__(self, python: str) -> None:
+        script = Path(__file__).with_name("openvino_server.py")
+        self.start([python, str(script), str(gguf_weights()), "--threads", str(usable_cores())])

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 checkpoint as Q8_0 GGUF, so that llama.cpp runs the same weights."""
+"""Write a SmolLM2 checkpoint as Q8_0 GGUF, so that llama.cpp and OpenVINO run the same weights."""
 
 import json
 from pathlib import Path
@@ -22,6 +22,9 @@ def write_gguf(repo: str, target: Path) -> None:
     out.add_feed_forward_length(config["intermediate_size"])
     out.add_head_count(heads["q_proj"])
     out.add_head_count_kv(heads["k_proj"])
+    out.add_key_length(config["hidden_size"] // heads["q_proj"])
+    out.add_value_length(config["hidden_size"] // heads["q_proj"])
+    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
@@ -37,6 +40,10 @@ def write_gguf(repo: str, target: Path) -> None:
     out.add_bos_token_id(config["bos_token_id"])
     out.add_eos_token_id(config["eos_token_id"])
     out.add_add_bos_token(False)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    out.add_unk_token_id(tokens.index(settings["unk_token"]))
+    out.add_pad_token_id(tokens.index(settings["pad_token"]))
+    out.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     q8 = gguf.GGMLQuantizationType.Q8_0

@@ -1,6 +1,6 @@
 """ct2stream beside the other ways to stream SmolLM2-135M-Instruct in int8.
 
-python -m benchmarks.serving [--seed N] [--only burst,late] [--llama NAME COMMAND]...
+python -m benchmarks.serving [--seed N] [--only burst,late] [--llama-server PATH]
 """
 
 import argparse
@@ -102,13 +102,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, with commas")
     parser.add_argument("--skip", default="", help="contenders, with commas")
-    parser.add_argument(
-        "--llama",
-        nargs=2,
-        action="append",
-        metavar=("NAME", "COMMAND"),
-        help="a build of llama-server, with its flags; default: the one on PATH",
-    )
+    parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
     parser.add_argument("--chart", type=Path, default=Path("docs/serving.png"))
     args = parser.parse_args()
     chosen = args.only.split(",")
@@ -125,9 +119,11 @@ def main() -> None:
     field += [Apart(kind) for kind in kinds if kind.name not in skipped]
     if "burst" in chosen and contenders.OursOverHttp.name not in skipped:
         field.insert(1, contenders.OursOverHttp())
-    if args.llama or shutil.which("llama-server"):
-        builds = args.llama or [("llama-server", "llama-server")]
-        field += [contenders.LlamaServer(name, command) for name, command in builds]
+    if args.llama_server:
+        field += [
+            contenders.LlamaServer(f"llama-server {flags}", f"{args.llama_server} {flags}")
+            for flags in contenders.LlamaServer.TUNINGS
+        ]
     else:
         print("llama-server is not on PATH, so it is left out.")
 

@@ -1,8 +1,13 @@
 """What we rely on in CTranslate2. A release that changes any of it must fail here."""
 
+import itertools
+import os
 import threading
+import time
+from functools import partial
 
 import ctranslate2
+import numpy as np
 import pytest
 
 from ct2stream.backend.workers import OpenMP, Workers
@@ -70,6 +75,33 @@ def test_a_static_prompt_changes_nothing_in_float32(steps, alone):
         assert tokens(steps([ids(5)], static=ids(40))[0]) == alone(ids(40) + ids(5), 8)
 
 
+def test_a_cached_static_prompt_is_not_computed_again(tiny, tokenizer):
+    """Processor time, not speed: a hit must do a small part of the work of a build."""
+    engine = ctranslate2.Generator(str(tiny), intra_threads=1)
+    prefix = tokenizer.convert_ids_to_tokens(ids(1000))
+
+    def work():
+        before = time.process_time()
+        engine.generate_batch([["a", "b"]], static_prompt=prefix, max_length=1)
+        return time.process_time() - before
+
+    for _ in range(2):  # and unloading forgets it
+        assert work() > 4 * min(work() for _ in range(5))
+        wait_for(lambda: not engine.num_active_batches)
+        engine.unload_model()
+        engine.load_model()
+
+
+def test_a_steps_first_callback_has_the_logits_of_fed_rows_and_then_of_the_others(steps):
+    order = []
+    prompts = [ids(length, seed) for seed, length in enumerate([4, 9, 4, 6] * 6)]
+    steps(prompts, done=order.append, return_logits_vocab=True)
+    for number, group in itertools.groupby(order, lambda step: step.step):
+        first, *rest = group
+        fed = sum(len(prompt) - 4 > number for prompt in prompts)
+        assert np.asarray(first.logits)[fed:].argmax(axis=1).tolist() == tokens([first, *rest])
+
+
 def test_a_seed_holds_for_every_replica_until_entropy_returns(steps):
     def sample(seed):
         ctranslate2.set_random_seed(seed)
@@ -99,3 +131,33 @@ def test_a_held_worker_starts_its_next_call_with_the_threads_it_is_given(engine)
     finally:
         workers.release_all(1, 60)
     assert counts == [{2}, {1}, {3}]
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="only Linux has an idle class")
+def test_only_idle_calls_get_the_idler_even_after_failures_and_reloads(engine):
+    workers = Workers(engine, OpenMP(), "a")
+    workers.start_holding(idler=True)
+
+    def worker(idly, **options):
+        seen = []
+        submit = partial(engine.generate_batch, [["a"]], asynchronous=True, **options)
+        wait_for(lambda: workers._held and workers._held_idler)
+        workers.run(
+            lambda callback: submit(callback=callback),
+            lambda _: not seen.append((threading.get_native_id(), os.sched_getscheduler(0))),
+            1,
+            idly,
+        )
+        return seen[0]
+
+    try:
+        idler = worker(idly=True)
+        assert idler[1] == os.SCHED_IDLE and workers.replicas == 1
+        with pytest.raises((ValueError, RuntimeError)):
+            worker(idly=True, sampling_topp=7)
+        workers.release_all(1, 60)
+        workers.hold_again()
+        assert worker(idly=True) == idler
+        assert all(worker(idly=False)[0] != idler[0] for _ in range(5))
+    finally:
+        workers.release_all(1, 60)

@@ -304,6 +304,89 @@ async def test_a_batch_goes_on_past_a_failed_row(model, alone):
     assert await model.generate_batch([]).results() == []
 
 
+async def test_a_batch_and_its_rows_are_not_both_read(model):
+    whole, by_row = (model.generate_batch([ids(9)] * 2, max_tokens=40) for _ in range(2))
+    first = [await anext(whole), await anext(by_row[0])]
+    for reader in (whole[0], whole[1].chunks(), by_row, by_row.events()):
+        with pytest.raises(RuntimeError, match="one reader"):
+            await anext(reader)
+    text = "".join([piece for row, piece in [first[0], *[item async for item in whole]] if not row])
+    assert text == (await whole[0].result()).text
+    assert first[1] + "".join([piece async for piece in by_row[0]]) == text
+
+
+async def test_events_are_the_pieces_with_their_tokens(model):
+    options = {"max_tokens": 30, "top_logprobs": 2}
+    chunks = [chunk async for chunk in model.generate(ids(9), **options).chunks()]
+    stream = model.generate(ids(9), **options)
+    events, result = [event async for event in stream.events()], await stream.result()
+    assert events == [ct2stream.TextDelta(chunk.text) for chunk in chunks]
+    assert [i for event in events for i in event.token_ids] == result.token_ids
+    assert [next(iter(top)) for e in events for top in e.top_logprobs] == result.token_ids
+    assert result.message == {"role": "assistant", "content": stream.text}
+    assert result.usage.total_tokens == 39
+    batch = model.generate_batch([ids(9)] * 2, **options)
+    assert [event async for row, event in batch.events() if row] == events
+
+
+async def test_held_text_is_delivered_before_a_failure(spied, tokenizer, alone):
+    model, spy = spied()
+    spy.before_step = lambda _: 1 / (spy.steps != 4)
+    stream = model.generate(ids(9), boundary="sentence", stop="never")
+    with pytest.raises(ct2stream.GenerationError):
+        async for _ in stream:
+            pass
+    assert stream.text == tokenizer.decode(alone(ids(9), 3))
+
+
+async def test_a_prompt_that_cannot_be_sized_takes_no_place_in_the_queue(spied):
+    class Unreadable(dict):
+        def values(self):
+            raise OSError
+
+    model, _ = spied(max_queue=1)
+    with pytest.raises(OSError):
+        model.generate(Unreadable())
+    assert model.stats().waiting == 0
+    assert (await model.generate(ids(9), max_tokens=1).result()).token_ids
+
+
+async def test_the_wrong_spelling_is_shown_the_right_one(model, tiny):
+    stream, batch = model.chat("Hi"), model.chat_batch(["Hi"])
+    with pytest.raises(TypeError, match=r"await model.chat\(...\).result\(\)"):
+        await stream
+    with pytest.raises(TypeError, match=r"await batch\.results"):
+        await batch
+    with pytest.raises(TypeError, match="async for text in stream"):
+        list(stream)
+    for thing in (ct2stream.load(tiny), model, stream, batch):
+        with pytest.raises(TypeError, match=r"async with.*load_sync"), thing:
+            pass
+    with pytest.raises(AttributeError, match=r"await ct2stream\.load"):
+        ct2stream.load(tiny).chat("Hi")
+
+
+async def test_the_tokenizer_and_the_prompt_can_be_seen(model):
+    talk = [{"role": "user", "content": "Grüße"}]
+    text = "<|im_start|>user\nGrüße<|im_end|>\n<|im_start|>assistant\n"
+    assert model.render_prompt(talk) == model.detokenize(model.tokenize(talk)) == text
+    assert model.tokenize("Grüße") == model.tokenizer.encode("Grüße")
+    model.tokenizer.chat_template = "{{ 1 }}"
+    assert model.render_prompt("Grüße") == text
+    with pytest.raises(ValueError, match="token id"):
+        model.detokenize([1000])
+
+
+async def test_listeners_hear_of_every_end(model, caplog):
+    heard = []
+    stop = model.on_result(heard.append)
+    model.on_result(lambda _: 1 / 0)
+    outcomes = await model.generate_batch([ids(9), ""], max_tokens=2).results(True)
+    stop()
+    await model.generate(ids(9), max_tokens=2).result()
+    assert heard == outcomes[::-1] and "on_result failed" in caplog.text
+
+
 async def test_a_full_queue_refuses_at_once(spied):
     model, spy = spied(max_queue=2)
     spy.allow(0)

@@ -10,7 +10,7 @@ from ct2stream.scheduling.prefixes import Entry
 from ct2stream.scheduling.states import JobState
 
 # A call keeps each step's logits to its end, so a row with logits leaves it now and then.
-_LOGITS_BYTES = 256 * 2**20
+_LOGITS_BYTES = 512 * 2**20
 _SHORTEST_LEG = 16
 
 
@@ -19,7 +19,8 @@ class Estimates:
         self._cost_model = cost_model
         self._facts, self._limits = facts, limits
         self._typical_reply = 128.0
-        self.logits_bytes = 4 * len(facts.tokens)
+        # Four bytes a logit, and as much again that is lost to fragmentation.
+        self.logits_bytes = 8 * len(facts.tokens)
         room = min(_LOGITS_BYTES, limits.memory / 4)
         self._longest_leg = max(_SHORTEST_LEG, int(room / self.logits_bytes))
 

@@ -1,0 +1,78 @@
+"""Just enough of OpenAI's chat API over OpenVINO GenAI's continuous batching, for the benchmark.
+
+It needs openvino-genai, starlette and uvicorn, and nothing of ct2stream.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import queue
+import threading
+
+import openvino_genai as genai
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+parser = argparse.ArgumentParser()
+parser.add_argument("weights")
+for flag in ("--threads", "--port"):
+    parser.add_argument(flag, type=int)
+parser.add_argument("--host")
+args = parser.parse_args()
+
+scheduling = genai.SchedulerConfig()
+scheduling.enable_prefix_caching, scheduling.cache_size = True, 2  # GB
+pipeline = genai.ContinuousBatchingPipeline(
+    args.weights, scheduling, "CPU", {"INFERENCE_NUM_THREADS": args.threads}
+)
+tokenizer = pipeline.get_tokenizer()
+arrivals: queue.SimpleQueue = queue.SimpleQueue()
+
+
+def drive() -> None:
+    running, numbers = {}, itertools.count()
+    while True:
+        while not running or not arrivals.empty():
+            body, send = arrivals.get()
+            config = genai.GenerationConfig()
+            config.max_new_tokens = config.min_new_tokens = body["max_tokens"]
+            config.apply_chat_template = False
+            prompt = tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)
+            running[pipeline.add_request(next(numbers), prompt, config)] = send
+        pipeline.step()
+        for handle, send in list(running.items()):
+            while handle.can_read():
+                for output in handle.read().values():
+                    send(output.generated_ids)
+            if handle.get_status() != genai.GenerationStatus.RUNNING:
+                del running[handle]
+                send(None)
+
+
+async def chat(request: Request) -> Response:
+    loop, steps = asyncio.get_running_loop(), asyncio.Queue()
+    arrivals.put(
+        (await request.json(), lambda ids: loop.call_soon_threadsafe(steps.put_nowait, ids))
+    )
+
+    async def events():
+        count = 0
+        while (ids := await steps.get()) is not None:
+            count += len(ids)
+            delta = {"content": tokenizer.decode(ids) if ids else ""}
+            yield f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n"
+        yield f"data: {json.dumps({'choices': [], 'usage': {'completion_tokens': count}})}\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream")
+
+
+threading.Thread(target=drive, daemon=True).start()
+routes = [
+    Route("/health", lambda _: Response()),
+    Route("/v1/chat/completions", chat, methods=["POST"]),
+]
+uvicorn.run(Starlette(routes=routes), host=args.host, port=args.port, log_level="warning")
