@@ -1,4 +1,4 @@
-"""An OpenAI-compatible ASGI app over a `Model`. It uses ct2stream's public API alone."""
+"""OpenAI's and Anthropic's APIs as an ASGI app over a `Model`. It uses the public API alone."""
 
 try:
     from ct2stream.server.app import create_app

@@ -1,58 +1,76 @@
-"""Failures, in the shape that OpenAI's clients read."""
+"""Failures, in the shapes that OpenAI's and Anthropic's clients read."""
 
-import json
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 import ct2stream
+from ct2stream.sse import json_response, status_of
 
-
-def to_json(value: Any) -> bytes:
-    """ASCII only: some clients split lines at U+2028, or decode each packet by itself."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode("ascii")
-
-
-def json_response(value: Any, status: int = 200) -> Response:
-    return Response(to_json(value), status, media_type="application/json")
+Json = dict[str, Any]
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message[:2000])
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def of(cls, error: ct2stream.Error, prompt_field: str) -> "ApiError":
+    def of(cls, error: ct2stream.Error, param: str | None = None) -> "ApiError":
+        """`param` is the field to blame, if the fault is the request's."""
+        message, status, code = str(error), status_of(error), None
         match error:
             case ct2stream.ContextLengthError():
-                return cls(str(error), prompt_field, code="context_length_exceeded")
-            case ct2stream.PromptError():
-                return cls(str(error), prompt_field)
+                code = "context_length_exceeded"
             case ct2stream.OverloadedError():
-                return cls(str(error), status=429, code="overloaded")
+                code = "overloaded"
             case ct2stream.ClosedError():
-                message = "The server is shutting down. Try again shortly."
-                return cls(message, status=503, code="shutting_down")
-        return cls(str(error), status=500)
+                message, code = "The server is shutting down. Try again shortly.", "shutting_down"
+        return cls(message, param if status == 400 else None, status=status, code=code)
 
-    def body(self) -> dict[str, Any]:
+    @classmethod
+    def unsupported(cls, param: str, cure: str = "Leave it out.") -> "ApiError":
+        message = f"{param} is not supported as given. {cure}"
+        return cls(message, param, code="unsupported_parameter")
+
+    def for_openai(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {
             "error": {
-                "message": str(self)[:2000],
+                "message": str(self),
                 "type": "rate_limit_error" if self.status == 429 else kind,
                 "param": self.param,
                 "code": self.code,
             }
         }
 
-    def response(self) -> Response:
-        response = json_response(self.body(), self.status)
-        if self.status in (429, 503):
-            response.headers["Retry-After"] = "1"
-        elif self.status == 401:
+    def for_anthropic(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, scope: Scope) -> Response:
+        body = self.for_anthropic() if is_anthropic(scope) else self.for_openai()
+        response = json_response(body, self.status)
+        if self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
+
+
+def route_path(scope: Scope) -> str:
+    """The path within this app, wherever it is mounted."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return route_path(scope).startswith("/v1/messages")

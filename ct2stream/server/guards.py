@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import math
 from typing import Any
 
 from starlette.requests import Request
@@ -10,26 +11,28 @@ from starlette.requests import Request
 from ct2stream.server.errors import ApiError
 
 MAX_BODY_BYTES = 2 * 2**20
-MAX_DEPTH = 16
+MAX_DEPTH = 64  # each object of a JSON schema takes two to four levels
 
 
 def check_key(request: Request, api_key: str | None) -> None:
     if api_key is None:
         return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     # Digests have one length, so the time taken does not give away the key's either.
-    keys = given.strip().encode("latin-1"), api_key.encode()
-    same = hmac.compare_digest(*(hashlib.sha256(key).digest() for key in keys))
-    if not same or scheme.lower() != "bearer":
+    wanted = hashlib.sha256(api_key.encode()).digest()
+    digests = (hashlib.sha256(key.strip().encode("latin-1")).digest() for key in given)
+    if not any(hmac.compare_digest(digest, wanted) for digest in digests):
         raise ApiError(
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
+            "'x-api-key: KEY'.",
             status=401,
             code="invalid_api_key",
         )
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    """The body's JSON object, without its nulls."""
+    """The body's JSON object."""
     # Any web page may post a form or plain text here unasked. JSON needs CORS to allow it.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and kind != "application/json":
@@ -37,7 +40,7 @@ async def read_object(request: Request) -> dict[str, Any]:
     too_deep = ApiError(f"The body nests more than {MAX_DEPTH} levels deep. Flatten it.")
     data = await _read_bytes(request)
     try:
-        value = json.loads(data)
+        value = json.loads(data, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -50,7 +53,13 @@ async def read_object(request: Request) -> dict[str, Any]:
         level = [item for items in members for item in items if type(item) in (dict, list)]
     if level:
         raise too_deep
-    return {name: item for name, item in value.items() if item is not None}
+    return value
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
 
 
 async def _read_bytes(request: Request) -> bytearray:

@@ -41,6 +41,18 @@ class Metrics:
             ["model_name", "finished_reason"],
             registry=registry,
         )
+        self._failed = Counter(
+            _PREFIX + "request_failure",
+            "Requests that ended with an error.",
+            ["model_name", "error"],
+            registry=registry,
+        )
+        self._http_errors = Counter(
+            _PREFIX + "http_errors",
+            "Error responses and error events.",
+            ["model_name", "status"],
+            registry=registry,
+        )
         self._histograms = {
             metric: Histogram(
                 _PREFIX + metric,
@@ -52,7 +64,14 @@ class Metrics:
             for metric, about in _HISTOGRAMS.items()
         }
 
-    def observe(self, result: ct2stream.Result) -> None:
+    def count_http_error(self, status: int) -> None:
+        self._http_errors.labels(self._name, status).inc()
+
+    def observe(self, result: ct2stream.Result | ct2stream.Error) -> None:
+        """Count one of the model's requests, whoever made it. Any thread may call this."""
+        if isinstance(result, ct2stream.Error):
+            self._failed.labels(self._name, type(result).__name__).inc()
+            return
         cancelled = result.finish_reason == "cancelled"
         self._finished.labels(self._name, "abort" if cancelled else result.finish_reason).inc()
         timings, tokens = result.timings, result.usage.completion_tokens

@@ -1,0 +1,243 @@
+"""What the bodies of all protocols share: how they are checked, and the library's options."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_type_hints
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+import ct2stream
+from ct2stream.server.errors import ApiError, Json
+
+# Fields that we know and cannot honour: the values that ask for nothing, and what to do instead.
+# A protocol that can honour one declares it.
+Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
+_OMIT = "Leave it out."
+REFUSED: Refusals = {
+    "tools": (([],), "Tools need a conversation: use /v1/chat/completions."),
+    "tool_choice": (("none", "auto"), _OMIT),
+    "functions": (([],), "Send tools."),
+    "function_call": (("none", "auto"), "Send tool_choice."),
+    "reasoning_effort": (("none",), _OMIT),
+    "modalities": ((["text"],), "This server makes only text."),
+    "audio": ((), "This server makes only text."),
+    "web_search_options": ((), "This server runs no tools."),
+    "moderation": ((), "This server moderates nothing."),
+    "verbosity": (("medium",), _OMIT),
+    "store": ((False,), "This server stores nothing."),
+    "echo": ((False,), _OMIT),
+    "suffix": (("",), _OMIT),
+    # From other servers' extensions.
+    "chat_template": ((), "Only the server can set it, with --chat-template."),
+    "continue_final_message": ((False,), _OMIT),
+    "add_generation_prompt": ((True,), _OMIT),
+    "bad_words": (([],), "Send logit_bias."),
+    "allowed_token_ids": ((), "Send choices or a regex."),
+    "truncate_prompt_tokens": ((), "Send truncate, which fits the prompt to the context."),
+    "mirostat": ((0,), "Sample with top_p, top_k or min_p."),
+    "typical_p": ((1,), "Sample with top_p, top_k or min_p."),
+    "length_penalty": ((1,), _OMIT),
+    "use_beam_search": ((False,), _OMIT),
+    "include_stop_str_in_output": ((False,), _OMIT),
+    "prompt_logprobs": ((), _OMIT),
+}
+
+
+@dataclass(frozen=True)
+class Means:
+    """Marks a field as another name of one of the library's options."""
+
+    option: str
+
+
+class Part(pydantic.BaseModel):
+    """An object in a request. Nothing is coerced, and a null is a field left out."""
+
+    model_config = pydantic.ConfigDict(strict=True, extra="allow")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("Input should be an object")
+        return {name: value for name, value in data.items() if value is not None}
+
+    def unknown(self) -> Iterator[str]:
+        """The fields that were sent and mean nothing here."""
+        yield from self.model_extra or ()
+        for name in self.model_fields_set:
+            if isinstance(part := self.__dict__.get(name), Part):
+                yield from (f"{name}.{inner}" for inner in part.unknown())
+
+
+class Body(Part):
+    """A whole request."""
+
+    refused: ClassVar[Refusals] = REFUSED
+    prompt_field: ClassVar[str]
+
+    # Labels and hints, which change no reply. A request may name any model.
+    model: Any = None
+    user: Any = None
+    metadata: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+
+    @classmethod
+    def parse(cls, data: Json) -> Self:
+        try:
+            body = cls.model_validate(data)
+        except pydantic.ValidationError as error:
+            raise _explained(error, data) from None
+        for name, value in (body.model_extra or {}).items():
+            if name in cls.refused and value not in cls.refused[name][0]:
+                raise ApiError.unsupported(name, cls.refused[name][1])
+        return body
+
+    def unknown(self) -> Iterator[str]:
+        return (name for name in super().unknown() if name not in self.refused)
+
+    def blame(self, error: Exception) -> str | None:
+        """The field that one of the library's errors is about."""
+        return self.prompt_field if isinstance(error, ct2stream.Error) else None
+
+
+def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
+    """Of the complaints that a union makes, the one that got furthest is about what was meant."""
+    complaints: dict[tuple[str, ...], list[str]] = {}
+    for complaint in error.errors(include_url=False):
+        path: list[str] = []
+        value: Any = data
+        for step in complaint["loc"]:  # the names of a union's members are among them
+            if isinstance(value, dict | list) and step in (
+                value if isinstance(value, dict) else range(len(value))
+            ):
+                value = value[step]  # type: ignore[index]
+                path.append(str(step))
+        if complaint["type"] == "missing" and path[-1:] != [str(complaint["loc"][-1])]:
+            path.append(str(complaint["loc"][-1]))
+        message = complaint["msg"].removeprefix("Value error, ")
+        complaints.setdefault(tuple(path), []).append(message)
+    where = max(complaints, key=len)
+    reasons = ", or ".join(dict.fromkeys(complaints[where])).replace("or Input should be", "or")
+    return ApiError(f"{'.'.join(where) or 'The body'}: {reasons}.", where[0] if where else None)
+
+
+def _from_json_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("It nests too deep") from None
+
+
+def _seed(seed: int) -> int | None:
+    return None if seed == -1 else seed % 2**64
+
+
+def _not_ahead(priority: int) -> int:
+    if priority < 0:
+        raise ValueError("It cannot be negative: a client may not jump the queue")
+    return priority
+
+
+class TextPart(Part):
+    text: str
+
+
+class Prediction(Part):
+    type: Any = None
+    content: str | list[TextPart]
+
+
+def _predicted(value: str | Prediction) -> str:
+    content = value if isinstance(value, str) else value.content
+    return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+Schema = Annotated[Json, BeforeValidator(_from_json_text)]
+# How JSON, or other servers' habits, make an option differ from the library's own.
+_ON_THE_WIRE: dict[str, Any] = {
+    "seed": Annotated[int, AfterValidator(_seed)],
+    "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],
+    "priority": Annotated[int, AfterValidator(_not_ahead)],
+    "prediction": Annotated[str | Prediction, AfterValidator(_predicted)],
+    "logit_bias": dict[Annotated[int, Field(strict=False)], float],
+    "json_schema": Schema,
+    "grammar": Annotated[str, AfterValidator(lambda text: text or None)],
+}
+# Each protocol has its own way to ask for these, and to give them.
+LOGPROBS = ("logprobs", "top_logprobs")
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+
+if TYPE_CHECKING:
+    _Options = Body
+else:
+    _Options = pydantic.create_model(
+        "Options",
+        __base__=Body,
+        **{
+            name: (_ON_THE_WIRE.get(name, kind) | None, None)
+            for name, kind in get_type_hints(ct2stream.Options).items()
+            if name not in LOGPROBS
+        },
+    )
+
+
+class Generation(_Options):
+    """A request for a reply. It takes every option of the library under the library's name."""
+
+    stream: bool = False
+
+    @classmethod
+    @functools.cache
+    def _meanings(cls) -> dict[str, str]:
+        """The option that each field sets. Of two fields for one option, the later wins."""
+        names = ct2stream.Options.__annotations__.keys() - LOGPROBS
+        own = {name: name for name in cls.model_fields if name in names}
+        return own | {
+            name: mark.option
+            for name, field in cls.model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, Means)
+        }
+
+    def given(self) -> Iterator[tuple[str, str, Any]]:
+        """(field, option, value) for what was sent. Protocols add what they spell otherwise."""
+        for name, option in self._meanings().items():
+            yield name, option, getattr(self, name)
+
+    def options(self) -> Json:
+        options: Json = {}
+        constraint: str | None = None
+        for name, option, value in self.given():
+            if value is None:
+                continue
+            if option in CONSTRAINTS:
+                if constraint is not None:
+                    raise ApiError(f"{name} and {constraint} both shape the reply. Send one.", name)
+                constraint = name
+            options[option] = value
+        if options.get("top_p") == 0:  # only the likeliest token is left
+            options.update(top_p=None, top_k=1)
+        return options
+
+    def constraint_field(self) -> str | None:
+        return self._field_of(*CONSTRAINTS)
+
+    def _field_of(self, *options: str) -> str | None:
+        sent = [n for n, option, value in self.given() if option in options and value is not None]
+        return sent[-1] if sent else None
+
+    def blame(self, error: Exception) -> str | None:
+        if isinstance(error, ct2stream.ConstraintError):
+            return self.constraint_field() or "tools"
+        if isinstance(error, ct2stream.Error):
+            return self.prompt_field
+        # The library's TypeErrors and ValueErrors begin with the name of the argument.
+        name = re.split(r"\W", str(error), maxsplit=1)[0]
+        return self._field_of(name) or (name if name in self.model_fields_set else None)

@@ -1,0 +1,65 @@
+"""A conversation in the library's terms, which every chat protocol translates its own into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ct2stream.server.body import Part
+from ct2stream.server.errors import ApiError, Json
+
+
+class TemplateFields(Part):
+    """vLLM's ways to steer the template."""
+
+    chat_template_kwargs: Json = {}  # noqa: RUF012  (pydantic copies it)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+
+    def template_args(self) -> Json:
+        if "chat_template" in self.chat_template_kwargs:
+            cure = "Only the server can set it, with --chat-template."
+            raise ApiError.unsupported("chat_template", cure)
+        args = dict(self.chat_template_kwargs)
+        for name in ("continue_final_message", "add_generation_prompt"):
+            if (value := getattr(self, name)) is not None:
+                args[name] = value
+        return args
+
+
+@dataclass(slots=True)
+class Conversation:
+    """Its messages and tools have the shapes of OpenAI's chat completions."""
+
+    messages: list[Json]
+    template_args: Json
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+
+    def prompt_arguments(self) -> Json:
+        """Beside the messages, for `tokenize` and `count_tokens`."""
+        return {"template_args": self.template_args, "tools": self.tools or None}
+
+    def chat_arguments(self) -> Json:
+        if not self.tools:
+            if self.tool_choice not in ("auto", "none"):
+                raise ApiError("tool_choice asks for a call, so send tools.", "tool_choice")
+            return self.prompt_arguments()
+        choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+        return self.prompt_arguments() | choice
+
+    def allow_only(self, names: list[Any], mode: str) -> None:
+        """OpenAI's `allowed_tools`."""
+        self.tools = [tool for tool in self.tools if tool["function"]["name"] in names]
+        if not self.tools or len(self.tools) < len(names):
+            raise ApiError("tool_choice must allow some of the tools, by name.", "tool_choice")
+        self.tool_choice = mode
+
+
+def function(**definition: Any) -> Json:
+    """A tool, or the choice of one."""
+    given = {name: value for name, value in definition.items() if value is not None}
+    return {"type": "function", "function": given}
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    return {"id": call_id, **function(name=name, arguments=arguments)}

@@ -1,0 +1,71 @@
+"""Log-probs, as OpenAI's APIs give them."""
+
+import codecs
+from collections.abc import Iterator
+from typing import Protocol
+
+import ct2stream
+from ct2stream.server.errors import Json
+
+_NO_CHANCE = -9999.0  # JSON has no infinity
+
+
+class Scored(Protocol):
+    """A `Chunk`, a `TextDelta` or a `Result`."""
+
+    @property
+    def token_ids(self) -> list[int]: ...
+    @property
+    def logprobs(self) -> list[float] | None: ...
+    @property
+    def top_logprobs(self) -> list[dict[int, float]] | None: ...
+
+
+class Describer:
+    """Describes one reply's tokens, and keeps count of those that it has described."""
+
+    def __init__(self, model: ct2stream.Model) -> None:
+        self._model = model
+        self.described = self._offset = 0
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def as_items(self, scored: Scored, skip: int = 0) -> list[Json]:
+        """For chat completions and responses."""
+        return [
+            {**self._item(*chosen), "top_logprobs": [self._item(*one) for one in top.items()]}
+            for chosen, top in self._tokens(scored, skip)
+        ]
+
+    def as_columns(self, scored: Scored, skip: int = 0) -> Json:
+        """For completions. The chosen token is always among the top ones."""
+        tokens, values, tops, offsets = [], [], [], []
+        for chosen, top in self._tokens(scored, skip):
+            item = self._item(*chosen)
+            tokens.append(item["token"])
+            values.append(item["logprob"])
+            # Of tokens that are spelled alike, as parts of characters are, the likeliest is kept.
+            likely: Json = {}
+            for one in (*(self._item(*one) for one in top.items()), item):
+                likely.setdefault(one["token"], one["logprob"])
+            tops.append(likely)
+            offsets.append(self._offset)
+            self._offset += len(self._characters.decode(bytes(item["bytes"])))
+        return {
+            "tokens": tokens,
+            "token_logprobs": values,
+            "top_logprobs": tops if scored.top_logprobs else None,
+            "text_offset": offsets,
+        }
+
+    def _tokens(
+        self, scored: Scored, skip: int
+    ) -> Iterator[tuple[tuple[int, float], dict[int, float]]]:
+        for index, logprob in enumerate((scored.logprobs or [])[skip:], skip):
+            self.described += 1
+            top = scored.top_logprobs[index] if scored.top_logprobs else {}
+            yield (scored.token_ids[index], logprob), top
+
+    def _item(self, token_id: int, logprob: float) -> Json:
+        data = self._model.token_bytes(token_id)
+        value = logprob if logprob > _NO_CHANCE else _NO_CHANCE
+        return {"token": data.decode(errors="replace"), "logprob": value, "bytes": list(data)}

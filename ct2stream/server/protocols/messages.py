@@ -1,0 +1,266 @@
+"""Anthropic's Messages API."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field
+from starlette.responses import Response
+
+import ct2stream
+from ct2stream.server.body import REFUSED, Body, Generation, Means, Part, TextPart
+from ct2stream.server.conversation import Conversation, TemplateFields, function, tool_call
+from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.protocols.blocks import Block, Blocks, Delta
+from ct2stream.server.site import Site, blaming
+from ct2stream.sse import json_response
+
+
+class TextBlock(TextPart):
+    type: Literal["text"]
+
+
+class ThinkingBlock(Part):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+Texts = str | list[Annotated[TextBlock, Discriminator("type")]]
+
+
+class ToolResult(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = ""
+    is_error: bool = False
+
+
+def _joined(content: str | list[TextBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
+
+
+class Turn(Part):
+    role: Literal["user", "assistant", "system"]
+    content: (
+        str
+        | list[Annotated[TextBlock | ThinkingBlock | ToolUse | ToolResult, Discriminator("type")]]
+    )
+
+    def plain(self) -> Iterator[Json]:
+        """Each result of a tool is a message of its own, to a template."""
+        if isinstance(self.content, str):
+            yield {"role": self.role, "content": self.content}
+            return
+        texts = [block for block in self.content if isinstance(block, TextBlock)]
+        message: Json = {"role": self.role, "content": _joined(texts)}
+        for block in self.content:
+            match block:
+                case ToolResult():
+                    text = "Error: " * block.is_error + _joined(block.content)
+                    yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
+                case ToolUse():
+                    call = tool_call(block.id, block.name, block.input)
+                    message.setdefault("tool_calls", []).append(call)
+                case ThinkingBlock() if block.thinking:
+                    message["reasoning_content"] = block.thinking
+        if texts or not any(isinstance(block, ToolResult) for block in self.content):
+            yield message
+
+
+def _not_hosted(tool: Any) -> Any:
+    if isinstance(tool, dict) and tool.get("type") not in (None, "custom"):
+        raise ValueError(
+            f"This server has no tools of its own, such as {tool['type']!r}. Give each an "
+            "input_schema and no type"
+        )
+    return tool
+
+
+class ClientTool(Part):
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+
+class ToolChoice(Part):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Part):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputFormat(Part):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Part):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: OutputFormat | None = None
+
+
+class CountRequest(TemplateFields, Body):
+    """Count the tokens of a message's prompt."""
+
+    prompt_field = "messages"
+    refused = {  # noqa: RUF012  (a ClassVar of Body)
+        **REFUSED,
+        "mcp_servers": (([],), "This server runs no tools."),
+        "container": ((), "This server runs no tools."),
+    }
+
+    messages: list[Turn] = Field(fail_fast=True)
+    system: Texts = ""
+    tools: list[Annotated[ClientTool, BeforeValidator(_not_hosted)]] = []  # noqa: RUF012
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    cache_control: Any = None  # prefixes are cached unasked
+
+    def conversation(self, site: Site) -> Conversation:
+        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
+        for message in (message for turn in self.messages for message in turn.plain()):
+            last = messages[-1] if messages else {}
+            if message.keys() == last.keys() == {"role", "content"} and (
+                message["role"] == last["role"]
+            ):  # this API joins turns of one role, and many templates refuse them
+                last["content"] += "\n\n" + message["content"]
+            else:
+                messages.append(message)
+        args = self._reasoning_args(site)
+        if messages and messages[-1]["role"] == "assistant":  # the reply is to go on from it
+            args["continue_final_message"] = True
+        choice = self.tool_choice
+        choices = {"any": "required", "tool": function(name=choice.name)}
+        return Conversation(
+            site.with_system(messages),
+            args | self.template_args(),
+            [
+                function(
+                    name=tool.name,
+                    description=tool.description,
+                    parameters=tool.input_schema,
+                    strict=tool.strict,
+                )
+                for tool in self.tools
+            ],
+            choices.get(choice.type, choice.type),  # type: ignore[arg-type]
+            not choice.disable_parallel_tool_use,
+        )
+
+    def _reasoning_args(self, site: Site) -> Json:
+        """Only "enabled" insists. The others leave it to the model, which may never think."""
+        kind, effort = self.thinking and self.thinking.type, self.output_config.effort
+        if kind is None:
+            return site.reasoning_args(effort)
+        effort_or_none = "none" if kind == "disabled" else effort or "auto"
+        return site.reasoning_args(effort_or_none, "thinking" if kind == "enabled" else None)
+
+
+class MessageRequest(CountRequest, Generation):
+    """Reply to a conversation."""
+
+    stop_sequences: Annotated[list[str] | None, Means("stop")] = None
+    output_format: OutputFormat | None = None  # the earlier name of output_config.format
+    truncate: Literal["oldest"] | None = None
+
+    def given(self) -> Iterator[tuple[str, str, Any]]:
+        yield from super().given()
+        formats = {"output_format": self.output_format, "output_config": self.output_config.format}
+        for name, wanted in formats.items():
+            yield name, "json_schema", wanted and wanted.definition
+
+
+async def count_tokens(site: Site, body: CountRequest) -> Response:
+    conversation = body.conversation(site)
+    with blaming(body):
+        count = await site.off_the_loop(
+            lambda: site.model.count_tokens(
+                conversation.messages, **conversation.prompt_arguments()
+            )
+        )
+    return json_response({"input_tokens": count})
+
+
+# For each kind of block: the type of its deltas, and their field.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Message(Blocks[MessageRequest]):
+    def __init__(self, site: Site, body: MessageRequest) -> None:
+        super().__init__(site, body, body.conversation(site), body.truncate)
+        self._envelope = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": site.name,
+        }
+
+    def began(self) -> list[Json]:
+        # The counts are not known yet. Those of message_delta replace them.
+        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        message = {**self._envelope, **empty, "usage": {"input_tokens": 0, "output_tokens": 0}}
+        return [{"type": "message_start", "message": message}]
+
+    def opened(self, block: Block) -> list[Json]:
+        content = _content(block)
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def grew(self, block: Block, delta: Delta) -> list[Json]:
+        kind, name = _DELTAS[block.kind]
+        growth = {"type": kind, name: block.pieces[-1]}
+        return [{"type": "content_block_delta", "index": block.index, "delta": growth}]
+
+    def closed(self, block: Block, cut: bool) -> list[Json]:
+        return [{"type": "content_block_stop", "index": block.index}]
+
+    def ended(self, result: ct2stream.Result) -> list[Json]:
+        last = {"type": "message_delta", "delta": _stop(result), "usage": _usage(result)}
+        return [last, {"type": "message_stop"}]
+
+    def final(self, result: ct2stream.Result) -> Json:
+        content = [_content(b) for b in self.blocks if b.kind != "call" or b.call is not None]
+        return {**self._envelope, "content": content, **_stop(result), "usage": _usage(result)}
+
+    def error_events(self, error: ApiError) -> bytes:
+        return self.encode([error.for_anthropic()])
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    arguments = block.call.arguments if block.call else {}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _stop(result: ct2stream.Result) -> Json:
+    usual = "end_turn" if result.stop_string is None else "stop_sequence"
+    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(result.finish_reason, usual)
+    return {"stop_reason": reason, "stop_sequence": result.stop_string}
+
+
+def _usage(result: ct2stream.Result) -> Json:
+    counts = result.usage
+    return {
+        "input_tokens": counts.prompt_tokens - counts.cached_tokens,  # as this API counts them
+        "cache_read_input_tokens": counts.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": counts.completion_tokens,
+    }

@@ -1,0 +1,98 @@
+"""What the routes of one app share: the model, and the server's own defaults."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import anyio
+
+import ct2stream
+from ct2stream.server.access import logger
+from ct2stream.server.body import Body
+from ct2stream.server.errors import ApiError, Json
+
+T = TypeVar("T")
+_MOST_UNKNOWN_FIELDS = 256
+_GREETING = [{"role": "user", "content": "Hi"}]
+# The variables through which templates are told to reason, with a value for off and one for on.
+_REASONING_VARIABLES = {
+    "enable_thinking": (False, True),
+    "thinking": (False, True),
+    "reasoning_effort": ("low", "high"),
+}
+
+
+@dataclass
+class Site:
+    model: ct2stream.Model
+    name: str
+    defaults: Mapping[str, Any]
+    system: str | None
+    separate_reasoning: bool
+    _unknown: set[str] = field(default_factory=set)
+    # One thread: rendering holds the GIL, which the engine needs for every token.
+    _tokenizing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(1))
+
+    def with_defaults(self, options: Json) -> Json:
+        merged = {**self.defaults, **options}
+        if "max_tokens" in self.defaults and "max_tokens" not in options:
+            merged["max_tokens"] = max(merged["max_tokens"], merged.get("min_tokens", 0))
+        return merged
+
+    def with_system(self, messages: list[Json]) -> list[Json]:
+        if self.system is None or not messages or messages[0]["role"] in ("system", "developer"):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
+
+    def reasoning_args(self, effort: str | None, param: str | None = None) -> Json:
+        """The template's arguments for an effort, which may be "none" or "auto".
+
+        A template that cannot reason is an error, if there is a `param` to blame.
+        """
+        if effort is None:
+            return {}
+        variables = self._reasoning_variables
+        if variables is None and effort != "none" and param is not None:
+            raise ApiError.unsupported(param, "This model's template has no reasoning to turn on.")
+        args: Json = dict.fromkeys(variables or (), effort != "none")
+        if args.pop("reasoning_effort", None) is not None and effort != "auto":
+            args["reasoning_effort"] = "low" if effort == "none" else effort
+        return args
+
+    @functools.cached_property
+    def _reasoning_variables(self) -> list[str] | None:
+        """Those that change the prompt: none if the model always reasons, None if it never does."""
+
+        def render(**args: Any) -> str:
+            with suppress(ct2stream.PromptError):
+                return self.model.render_prompt(_GREETING, template_args=args)
+            return ""
+
+        variables = [
+            name
+            for name, (off, on) in _REASONING_VARIABLES.items()
+            if render(**{name: off}) != render(**{name: on})
+        ]
+        return variables if variables or render().rstrip().endswith("<think>") else None
+
+    def log_unknown(self, fields: Iterable[str]) -> None:
+        for name in fields:
+            if name[:80] not in self._unknown and len(self._unknown) < _MOST_UNKNOWN_FIELDS:
+                self._unknown.add(name[:80])
+                logger.warning("Ignoring the field %a, here and in later requests.", name[:80])
+
+    async def off_the_loop(self, function: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(function, limiter=self._tokenizing)
+
+
+@contextmanager
+def blaming(body: Body) -> Iterator[None]:
+    """Around a call of the library, which is what checks the values of options."""
+    try:
+        yield
+    except ct2stream.Error as error:
+        raise ApiError.of(error, body.blame(error)) from None
+    except (TypeError, ValueError) as error:
+        raise ApiError(str(error), body.blame(error)) from None

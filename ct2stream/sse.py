@@ -1,0 +1,188 @@
+"""Streams as server-sent events, for Starlette and FastAPI. It uses the public API alone."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+import ct2stream
+
+__all__ = ["EventStreamResponse"]
+
+STALL_SECONDS = 60.0  # a client that takes nothing for this long is dropped
+# ASCII only: some clients split lines at U+2028, or decode each packet by itself.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_STATUSES = {ct2stream.PromptError: 400, ct2stream.OverloadedError: 429, ct2stream.ClosedError: 503}
+
+
+def to_json(value: Any) -> bytes:
+    return _encode(value).encode("ascii")
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def event(data: Any, name: str | None = None) -> bytes:
+    """As JSON, data that holds a line break is still one event."""
+    heading = f"event: {name}\n" if name else ""
+    return f"{heading}data: {_encode(data)}\n\n".encode("ascii")
+
+
+def status_of(error: ct2stream.Error) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+class StreamsResponse(Response):
+    """Answers from streams. It watches the client all along, and however it ends, they end."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, streams: Sequence[ct2stream.Stream], headers: Mapping[str, str] | None = None
+    ) -> None:
+        self.streams, self.status_code, self.background = streams, 200, None
+        # Without the second, nginx would hold the pieces back.
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self.headers.update(headers or {})
+        self.cut_off: str | None = None  # why the client did not get it all
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._sending_since: float | None = None
+
+    async def whole(self) -> Response | None:
+        """A response to send in place of events."""
+        return None
+
+    async def send_events(self) -> None:
+        """Send the reply with `write`."""
+        raise NotImplementedError
+
+    def refusal(self, error: ct2stream.Error) -> Response:
+        """The response for an error that came before the headers."""
+        raise NotImplementedError
+
+    def failure(self, error: ct2stream.Error) -> bytes:
+        """The last events, for an error that came after them."""
+        raise NotImplementedError
+
+    async def write(self, data: bytes) -> None:
+        await self._send_in_turn({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, self._ending = send, False
+        try:
+            async with anyio.create_task_group() as tasks:
+                self._scope = tasks.cancel_scope
+                tasks.start_soon(self._watch_for_leaving, receive)
+                tasks.start_soon(self._watch_for_stalling, receive)
+                await self._answer(scope, receive)
+                self._scope.cancel()
+        finally:
+            for stream in self.streams:
+                stream.cancel()
+        if self.background is not None:
+            await self.background()
+
+    async def _answer(self, scope: Scope, receive: Receive) -> None:
+        try:
+            for stream in self.streams:
+                await stream.__aenter__()  # so that a refusal comes before the headers
+            response = await self.whole()
+        except ct2stream.Error as error:
+            response = self.refusal(error)
+        if response is not None:
+            self._ending = True
+            return await response(scope, receive, self._send_in_turn)
+        start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+        await self._send_in_turn(start)
+        last = b""
+        try:
+            await self.send_events()
+        except* ct2stream.Error as failures:
+            first: Any = failures.exceptions[0]
+            last = self.failure(first)
+        self._ending = True
+        await self._send_in_turn({"type": "http.response.body", "body": last})
+
+    async def _send_in_turn(self, message: Message) -> None:
+        async with self._turn:
+            self._sending_since = time.monotonic()
+            try:
+                await self._send(message)
+            except OSError:
+                self._leave("disconnected")
+            self._sending_since = None
+
+    def _leave(self, reason: str) -> None:
+        if not self._ending:  # servers report the end of a whole response as a disconnect too
+            self.cut_off = self.cut_off or reason
+        self._scope.cancel()
+
+    async def _watch_for_leaving(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._leave("disconnected")
+
+    async def _watch_for_stalling(self, receive: Receive) -> None:
+        """One timer for the whole response: one for each write would cost more than the write."""
+        waited = 0.0
+        while waited < STALL_SECONDS:
+            await anyio.sleep(STALL_SECONDS - waited)
+            waited = 0 if self._sending_since is None else time.monotonic() - self._sending_since
+        self.cut_off = "stalled"
+        # ASGI has no way to drop a client. When an app just returns, uvicorn logs an error, and
+        # keeps the socket until its buffer has been read. So reset it, which is a disconnect.
+        transport = getattr(getattr(receive, "__self__", None), "transport", None)
+        if transport is not None:
+            transport.abort()
+        else:
+            self._scope.cancel()
+
+
+class EventStreamResponse(StreamsResponse):
+    """One reply as server-sent events. Return it from an endpoint.
+
+    Each piece of the answer is an unnamed event that holds a JSON string. The named events are
+    `reasoning`, `tool_call`, and last either `end` or `error`. A request that is refused gets a
+    400, 429 or 503 instead. A client that leaves, or reads nothing for a minute, cancels it.
+    """
+
+    def __init__(
+        self, stream: ct2stream.Stream, *, headers: Mapping[str, str] | None = None
+    ) -> None:
+        if not isinstance(stream, ct2stream.Stream):
+            raise TypeError(
+                "stream must come from the chat or generate of a model from `ct2stream.load` or "
+                f"`ct2stream.wrap`, and this is a {type(stream).__name__}."
+            )
+        super().__init__([stream], headers)
+
+    async def send_events(self) -> None:
+        (stream,) = self.streams
+        async for item in stream.events():
+            match item:
+                case ct2stream.TextDelta():
+                    await self.write(event(item.text))
+                case ct2stream.ReasoningDelta():
+                    await self.write(event(item.text, "reasoning"))
+                case ct2stream.ToolCall():
+                    await self.write(event(asdict(item), "tool_call"))
+        result = await stream.result()
+        ending = {"finish_reason": result.finish_reason, "usage": asdict(result.usage)}
+        await self.write(event(ending, "end"))
+
+    def refusal(self, error: ct2stream.Error) -> Response:
+        return json_response({"error": _described(error)}, status_of(error))
+
+    def failure(self, error: ct2stream.Error) -> bytes:
+        return event(_described(error), "error")
+
+
+def _described(error: ct2stream.Error) -> dict[str, str]:
+    return {"type": type(error).__name__, "message": str(error)}
