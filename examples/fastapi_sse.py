@@ -1,20 +1,18 @@
-"""Server-sent events from FastAPI, with OpenAI's API and the chat page mounted beside them.
+"""Server-sent events from FastAPI, with the whole server and its chat page mounted beside them.
 
 Run: uvicorn examples.fastapi_sse:app
 Try: curl -N 'localhost:8000/ask?question=Hello'
 """
 
-import json
 import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Annotated
+from contextlib import asynccontextmanager
 
-from fastapi import Depends, FastAPI, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi import FastAPI
 
 import ct2stream
 from ct2stream.server import create_app
+from ct2stream.sse import EventStreamResponse
 
 MODEL = os.environ.get("MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
@@ -29,20 +27,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 app = FastAPI(lifespan=lifespan)
 
 
-async def reply(question: str) -> AsyncIterator[ct2stream.Stream]:
-    """Refuses before any header is sent, and frees the row when the client leaves."""
-    async with AsyncExitStack() as stack:
-        try:
-            stream = await stack.enter_async_context(app.state.model.chat(question))
-        except ct2stream.PromptError as error:
-            raise HTTPException(400, str(error)) from error
-        except ct2stream.OverloadedError as error:
-            raise HTTPException(429, str(error), {"Retry-After": "1"}) from error
-        yield stream
-
-
 @app.get("/ask")
-async def ask(stream: Annotated[ct2stream.Stream, Depends(reply)]) -> StreamingResponse:
-    # As JSON, a piece that holds a line break is still one event.
-    events = (f"data: {json.dumps(text)}\n\n" async for text in stream)
-    return StreamingResponse(events, media_type="text/event-stream")
+async def ask(question: str) -> EventStreamResponse:
+    """Pieces of text, then an `end` or an `error` event. A client that leaves cancels it."""
+    return EventStreamResponse(app.state.model.chat(question))

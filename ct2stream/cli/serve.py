@@ -1,10 +1,8 @@
 """`ct2stream serve`: the server's app under uvicorn."""
 
-import asyncio
+import logging
 import os
-import signal
 import socket
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,16 @@ from typing import Any
 import ct2stream
 from ct2stream.cli import arguments
 
-_LAST_WORDS_SECONDS = 2  # for error events to reach the clients that the drain has cut off
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+# The options that make sense for every request of a server.
+_DEFAULTS = """
+    max_tokens temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty
+    no_repeat_ngram_size boundary source_lang target_lang
+""".split()
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("serve", help="serve OpenAI's API and a chat page")
+    parser = commands.add_parser("serve", help="serve OpenAI's and Anthropic's APIs, and a page")
     add = parser.add_argument
     add("model", metavar="MODEL", help=arguments.MODEL_HELP)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -26,20 +29,53 @@ def add_commands(commands: Any) -> None:
     add("--cors-origin", metavar="URL", action="append", help="let its pages call; may repeat")
     add("--drain", metavar="SECONDS", type=float, default=30, help="on SIGTERM (default: 30)")
     add("--corpus", metavar="FILE", action="append", help="text to draft from; may repeat")
+    add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="default: info")
+    add("--system", metavar="TEXT", help="a system prompt for conversations that have none")
+    add("--separate-reasoning", action="store_true", help="give chats reasoning_content unasked")
+    defaults = {name: flag for name, flag in arguments.SAMPLING.items() if name in _DEFAULTS}
+    arguments.add_flags(parser, "defaults, for requests that leave them out", defaults)
     arguments.add_flags(parser, "model", arguments.LOADING)
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> int:
-    import ct2stream.server  # noqa: F401  (says what to install, before anything slow)
+    from ct2stream.server import create_app  # it says what to install, before anything slow
 
     if not 0 <= args.drain < 10**6:
         raise ValueError(f"--drain must be a number of seconds, not {args.drain}.")
     corpora = {name: _read_corpus(name) for name in args.corpus or ()}
     args.speculate |= bool(corpora)
+    _start_logging(args.log_level)
+    folder = Path(args.model)
+
+    async def prepare(model: ct2stream.Model) -> Any:
+        for name, text in corpora.items():
+            await model.add_corpus(name, text)
+        return create_app(
+            model,
+            name=args.name or (folder.resolve().name if folder.is_dir() else args.model),
+            api_key=os.environ.get("CT2STREAM_API_KEY") if args.api_key is None else args.api_key,
+            cors_origins=args.cors_origin or (),
+            defaults=arguments.request_options(args),
+            system=args.system,
+            separate_reasoning=args.separate_reasoning,
+        )
+
+    from ct2stream.cli.draining import DrainingServer
+
     with _bind(args.host, args.port) as listener:
-        asyncio.run(_serve(args, listener, corpora))
+        loading = ct2stream.load(args.model, **arguments.load_options(args))
+        DrainingServer(loading, prepare, args.drain).run([listener])
     return 0
+
+
+def _start_logging(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name in ("ct2stream", "uvicorn"):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level.upper())
 
 
 def _read_corpus(name: str) -> str:
@@ -57,9 +93,9 @@ def _bind(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {port}.")
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        (family, kind, protocol, _, address), *_ = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         listener.bind(address)
@@ -68,43 +104,3 @@ def _bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host} port {port}: {error.strerror}. Change --host or --port."
         ) from error
     return listener
-
-
-async def _serve(args: Namespace, listener: socket.socket, corpora: dict[str, str]) -> None:
-    import uvicorn
-
-    from ct2stream.server import create_app
-
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            host, port = listener.getsockname()[:2]
-            place = f"[{host}]" if ":" in host else host
-            print(f"Serving on http://{place}:{port}", file=sys.stderr, flush=True)
-
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            draining = asyncio.create_task(model.aclose(args.drain))
-            await super().shutdown(sockets)
-            draining.cancel()
-
-    folder = Path(args.model)
-    async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
-        for name, text in corpora.items():
-            await model.add_corpus(name, text)
-        app = create_app(
-            model,
-            name=args.name or (folder.resolve().name if folder.is_dir() else args.model),
-            api_key=os.environ.get("CT2STREAM_API_KEY") if args.api_key is None else args.api_key,
-            cors_origins=args.cors_origin or (),
-        )
-        config = uvicorn.Config(
-            app,
-            log_level="warning",
-            lifespan="off",
-            timeout_graceful_shutdown=int(args.drain) + 1 + _LAST_WORDS_SECONDS,
-        )
-        # Once it has drained, uvicorn raises the signal again. That is a clean end here.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
-        await Server(config).serve([listener])
-        signal.signal(signal.SIGINT, signal.default_int_handler)

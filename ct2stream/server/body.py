@@ -238,6 +238,9 @@ class Generation(_Options):
             return self.constraint_field() or "tools"
         if isinstance(error, ct2stream.Error):
             return self.prompt_field
-        # The library's TypeErrors and ValueErrors begin with the name of the argument.
-        name = re.split(r"\W", str(error), maxsplit=1)[0]
-        return self._field_of(name) or (name if name in self.model_fields_set else None)
+        # The library's TypeErrors and ValueErrors begin with the argument's name, or name a tool.
+        words = re.findall(r"\w+", str(error).lower()) or [""]
+        if found := self._field_of(words[0]):
+            return found
+        names = [words[0], *["tools"] * bool({"tool", "tools"} & set(words))]
+        return next((name for name in names if name in self.model_fields_set), None)

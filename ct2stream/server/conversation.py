@@ -15,9 +15,6 @@ class TemplateFields(Part):
     add_generation_prompt: bool | None = None
 
     def template_args(self) -> Json:
-        if "chat_template" in self.chat_template_kwargs:
-            cure = "Only the server can set it, with --chat-template."
-            raise ApiError.unsupported("chat_template", cure)
         args = dict(self.chat_template_kwargs)
         for name in ("continue_final_message", "add_generation_prompt"):
             if (value := getattr(self, name)) is not None:
@@ -40,10 +37,6 @@ class Conversation:
         return {"template_args": self.template_args, "tools": self.tools or None}
 
     def chat_arguments(self) -> Json:
-        if not self.tools:
-            if self.tool_choice not in ("auto", "none"):
-                raise ApiError("tool_choice asks for a call, so send tools.", "tool_choice")
-            return self.prompt_arguments()
         choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
         return self.prompt_arguments() | choice
 

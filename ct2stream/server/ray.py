@@ -1,13 +1,19 @@
 """The same app as a Ray Serve application, with a model in each replica."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, get_type_hints
+
+import pydantic
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import ct2stream
+from ct2stream.server import affinity
 from ct2stream.server.app import create_app
 
 try:
+    import yaml  # type: ignore[import-untyped]
     from ray import serve
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -16,11 +22,24 @@ except ModuleNotFoundError as error:
 
 __all__ = ["build_app"]
 
-_APP_ARGS = {"name", "api_key", "cors_origins"}
-_RAY_ARGS = {"model", "replicas", "autoscaling", "num_cpus", "num_gpus"}
+_LOAD_ARGS = get_type_hints(ct2stream.LoadOptions)
+_APP_ARGS = {
+    name: dict[str, Any] | None if name == "defaults" else kind
+    for name, kind in get_type_hints(create_app).items()
+    if name not in ("model", "return")
+} | {"cors_origins": list[str] | tuple[str, ...] | str}
+_RAY_ARGS = {
+    "model": str,
+    "replicas": int | Literal["auto"],
+    "autoscaling": dict[str, Any],
+    "num_cpus": int | float,
+    "num_gpus": int | float,
+    "routing": Literal["conversation", "load"],
+}
 # Ray's default of 5 would starve the batches. Past this, the model's own queue refuses.
 _MAX_ONGOING_REQUESTS = 2048
 _TARGET_ONGOING_REQUESTS = 16  # Ray's default of 2 would add a replica before any batch formed
+_BY_SESSION = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 class _Replica:
@@ -31,50 +50,97 @@ class _Replica:
     ) -> None:
         self._model = await ct2stream.load(source, **load_options)
         options = {"name": source, "api_key": os.environ.get("CT2STREAM_API_KEY"), **app_options}
-        self._ct2stream_app = create_app(self._model, **options)
+        self._ct2stream_app = _without_request_id(create_app(self._model, **options))
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._ct2stream_app
+
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
+        async for messages in affinity.answer(self._ct2stream_app, scope, body):
+            yield messages
 
     async def __del__(self) -> None:
         if self._model is not None:
             await self._model.aclose()
 
 
+class _Router:
+    def __init__(self, replicas: Any) -> None:
+        self._ct2stream_app = affinity.Relay(replicas)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._ct2stream_app
+
+
+def _without_request_id(app: ASGIApp) -> ASGIApp:
+    """Ray's proxy adds that header, with the same id."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_without(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [h for h in message["headers"] if h[0] != b"x-request-id"]
+            await send(message)
+
+        await app(scope, receive, send_without)
+
+    return wrapped
+
+
+def _typed(name: str, value: Any) -> Any:
+    """On the command line of `serve run` every value is text. It is read as in a config file."""
+    kinds = _LOAD_ARGS | _APP_ARGS | _RAY_ARGS
+    if name not in kinds:
+        known = ", ".join(sorted(_APP_ARGS | _RAY_ARGS))
+        raise TypeError(f"Unknown argument {name!r}. Use {known}, or an option of load.")
+    config = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+    check = pydantic.TypeAdapter(kinds[name], config=config).validate_python
+    try:
+        return check(value)
+    except pydantic.ValidationError as error:
+        complaint = error.errors()[0]["msg"]
+    if isinstance(value, str):
+        with suppress(pydantic.ValidationError, yaml.YAMLError):
+            return check(yaml.safe_load(value))
+    raise TypeError(f"{name} has the wrong type. {complaint}.")
+
+
 def build_app(args: Mapping[str, Any]) -> Any:
     """Build the application from `args`, as `serve run` passes them from its config.
 
-    They are `model`; `replicas`, or Ray's `autoscaling` settings; `num_cpus` and `num_gpus` for
-    each replica; and any option of `ct2stream.load` or `create_app`.
+    They are `model`; `replicas`, or Ray's `autoscaling` settings; `routing`; `num_cpus` and
+    `num_gpus` for each replica; and any option of `ct2stream.load` or `create_app`.
     """
-    load_args = ct2stream.LoadOptions.__annotations__.keys()
-    if unknown := args.keys() - _APP_ARGS - _RAY_ARGS - load_args:
-        known = ", ".join(sorted(_APP_ARGS | _RAY_ARGS))
-        raise TypeError(f"Unknown argument {min(unknown)!r}. Use {known}, or an option of load.")
-    if not isinstance(args.get("model"), str):
+    args = {name: _typed(name, value) for name, value in args.items()}
+    if "model" not in args:
         raise TypeError("model must be given: a Hub id, or a folder that every node has.")
     if "replicas" in args and "autoscaling" in args:
         raise ValueError("Give replicas or autoscaling, not both.")
-    scale: dict[str, Any]
+    settings: dict[str, Any] = {"name": "ct2stream", "max_ongoing_requests": _MAX_ONGOING_REQUESTS}
     if "autoscaling" in args:
         usual = {"target_ongoing_requests": _TARGET_ONGOING_REQUESTS}
-        scale = {"autoscaling_config": {**usual, **args["autoscaling"]}}
+        settings["autoscaling_config"] = {**usual, **args["autoscaling"]}
     else:
-        scale = {"num_replicas": args.get("replicas", 1)}
+        settings["num_replicas"] = args.get("replicas", 1)
     # Ray sets OMP_NUM_THREADS to num_cpus, and the model uses that many cores.
-    resources = {
+    settings["ray_actor_options"] = {
         "num_cpus": args.get("num_cpus", args.get("threads") or 2),
         "num_gpus": args.get("num_gpus", 0),
     }
-    deployment = serve.deployment(
-        serve.ingress()(_Replica),
-        name="ct2stream",
-        max_ongoing_requests=_MAX_ONGOING_REQUESTS,
-        ray_actor_options=resources,
-        **scale,
+    load_options = {"progress": False} | {name: args[name] for name in args.keys() & _LOAD_ARGS}
+    # Ray does not hide the GPUs from a replica that was given none.
+    if not args.get("num_gpus") and args.get("device") in (None, "auto"):
+        load_options["device"] = "cpu"
+    arguments = args["model"], load_options, {name: args[name] for name in args.keys() & _APP_ARGS}
+
+    alone = settings.get("num_replicas") == 1
+    if args.get("routing", "load" if alone else "conversation") == "load":
+        return serve.deployment(serve.ingress()(_Replica), **settings).bind(*arguments)
+    by_session = {"request_router_class": _BY_SESSION}
+    replicas = serve.deployment(_Replica, request_router_config=by_session, **settings)
+    router = serve.deployment(
+        serve.ingress()(_Router),
+        name="ct2stream-router",
+        max_ongoing_requests=2**20,  # it only passes them on
+        ray_actor_options={"num_cpus": 0},
     )
-    return deployment.bind(
-        args["model"],
-        {"progress": False} | {name: args[name] for name in args.keys() & load_args},
-        {name: args[name] for name in args.keys() & _APP_ARGS},
-    )
+    return router.bind(replicas.bind(*arguments))

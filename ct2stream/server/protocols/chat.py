@@ -22,10 +22,6 @@ class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Json] | None = None
 
-    def plain(self) -> Json:
-        content = "" if self.content is None and self.role == "assistant" else self.content
-        return {"role": self.role, "content": content, **(self.model_extra or {})}
-
 
 class Function(Part):
     name: str
@@ -57,7 +53,7 @@ class ChatFields(TemplateFields):
     def conversation(self, site: Site, messages: list[Message]) -> Conversation:
         reasoning = site.reasoning_args(self.reasoning_effort, "reasoning_effort")
         conversation = Conversation(
-            site.with_system([message.plain() for message in messages]),
+            site.with_system([message.model_dump() for message in messages]),
             reasoning | self.template_args(),
             [tool.model_dump() for tool in self.tools],
             parallel_tool_calls=self.parallel_tool_calls,

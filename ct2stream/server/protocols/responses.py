@@ -265,7 +265,10 @@ class Response(Blocks[ResponseRequest]):
         reasoning = self.site.model.count_tokens(result.reasoning) if result.reasoning else 0
         usage = {
             "input_tokens": counts.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": counts.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": {
+                "cached_tokens": counts.cached_tokens,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": counts.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": min(reasoning, counts.completion_tokens)},
             "total_tokens": counts.total_tokens,

@@ -1,0 +1,65 @@
+"""uvicorn, made to keep answering while it drains, and to leave on time."""
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import uvicorn
+
+import ct2stream
+from ct2stream.sse import STALL_SECONDS
+
+_LAST_WORDS_SECONDS = 0.5  # of the drain, for error events to reach the clients that it cuts off
+
+
+class DrainingServer(uvicorn.Server):
+    """Loads a model, and serves the app that `prepare` makes of it until a signal comes."""
+
+    def __init__(
+        self,
+        loading: AbstractAsyncContextManager[ct2stream.Model],
+        prepare: Callable[[ct2stream.Model], Awaitable[Any]],
+        drain: float,
+    ) -> None:
+        quiet: dict[str, Any] = {"log_config": None, "log_level": "warning", "access_log": False}
+        super().__init__(uvicorn.Config("", lifespan="off", ws="none", **quiet))
+        self._loading, self._prepare, self._drain = loading, prepare, drain
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        async with self._loading as self._model:
+            self.config.app = await self._prepare(self._model)
+            await super().serve(sockets)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        # The app cannot see a client that leaves the end of a finished reply unread.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            limit = int(1000 * STALL_SECONDS)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
+        host, port = listener.getsockname()[:2]
+        await super().startup(sockets)
+        place = f"[{host}]" if ":" in host else host
+        print(f"Serving on http://{place}:{port}", file=sys.stderr, flush=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open, so that /health can say 503 and /metrics can be read."""
+        seconds = max(self._drain, _LAST_WORDS_SECONDS)
+        deadline = time.monotonic() + seconds
+        closing = asyncio.create_task(self._model.aclose(seconds - _LAST_WORDS_SECONDS))
+        while self._busy() and time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.02)
+        closing.cancel()
+        # An orderly exit would wait for the engine, which cannot be stopped inside a prefill.
+        sys.stdout.flush()
+        os._exit(0)
+
+    def _busy(self) -> bool:
+        state = self.server_state
+        return bool(state.tasks) or any(
+            connection.transport.get_write_buffer_size() for connection in state.connections
+        )
