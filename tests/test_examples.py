@@ -2,7 +2,6 @@
 
 import ast
 import asyncio
-import json
 import re
 import sys
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from gradio_client import Client
 
 import ct2stream
 from tests.helpers import PATIENCE, ROOT, T5, address, free_port, ids, run, started
+from tests.wire import events
 
 
 def example(name, model):
@@ -58,8 +58,8 @@ def test_fastapi(tiny, load):
         under_uvicorn("fastapi_sse", tiny) as url,
         httpx.Client(base_url=url, timeout=PATIENCE) as http,
     ):
-        blocks = http.get("/ask?question=Hi").text.split("\n\n")[:-1]
-        assert "".join(json.loads(block[6:]) for block in blocks) == load().chat("Hi").result().text
+        *pieces, end = events(http.get("/ask?question=Hi"))
+        assert "".join(pieces) == load().chat("Hi").result().text and end["finish_reason"]
         assert http.get("/ask?question=").status_code == 400
         assert http.get("/llm/v1/models").json()["data"][0]["id"] == str(tiny)
 
@@ -103,6 +103,8 @@ def test_merge_lora(source, tmp_path, load, alone):
 
 def snippets():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        if page.name == "tools.md":  # test_tools.py runs those, on a model that has tools
+            continue
         for index, code in enumerate(
             re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         ):

@@ -13,20 +13,60 @@ import yaml
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from ct2stream.server.affinity import session_of
 from ct2stream.server.ray import build_app
 from tests.helpers import PATIENCE, ROOT, free_port, ids, wait_for
+from tests.wire import CHAT, HI
+
+
+def built(**args):
+    """The deployment that holds the model, and the options that it loads it with."""
+    deployment = build_app({"model": "m", **args})._bound_deployment
+    if deployment.name == "ct2stream-router":
+        deployment = deployment.init_args[0]._bound_deployment
+    return deployment, deployment.init_args[1]
 
 
 def test_arguments():
-    app = build_app({"model": "m", "autoscaling": {"max_replicas": 4}, "num_cpus": 3})
-    deployment = app._bound_deployment
+    deployment, _ = built(autoscaling={"max_replicas": 4}, num_cpus=3)
     assert deployment.max_ongoing_requests > 1024 and deployment.ray_actor_options["num_cpus"] == 3
     scaling = deployment._deployment_config.autoscaling_config
     assert (scaling.max_replicas, scaling.target_ongoing_requests) == (4, 16)
     with pytest.raises(TypeError, match="'replica'"):
-        build_app({"model": "m", "replica": 2})
+        built(replica=2)
     with pytest.raises(ValueError, match="not both"):
-        build_app({"model": "m", "replicas": 2, "autoscaling": {}})
+        built(replicas=2, autoscaling={})
+    for args in ({}, {"replicas": 2, "routing": "load"}):
+        assert build_app({"model": "m", **args})._bound_deployment.name == "ct2stream"
+
+
+def test_text_from_the_command_line_is_read_as_its_type():
+    texts = {"trust_remote_code": "false", "speculate": "True", "threads": "3", "revision": "123"}
+    deployment, options = built(**texts, replicas="2", defaults="{max_tokens: 9}", api_key="007")
+    assert [options[name] for name in texts] == [False, True, 3, "123"]
+    assert deployment.num_replicas == 2
+    assert deployment.init_args[2] == {"defaults": {"max_tokens": 9}, "api_key": "007"}
+    for name, value in [("trust_remote_code", "nope"), ("progress", 1), ("threads", True)]:
+        with pytest.raises(TypeError, match=name):
+            built(**{name: value})
+
+
+def test_a_replica_without_a_gpu_uses_the_cpu():
+    assert built()[1]["device"] == built(num_gpus=0, device="auto")[1]["device"] == "cpu"
+    assert "device" not in built(num_gpus=0.5)[1]
+
+
+def test_every_turn_of_a_conversation_names_one_session():
+    def session(**body):
+        return session_of(json.dumps(body).encode())
+
+    system, parts = {"role": "system", "content": "Be brief."}, [{"type": "text", "text": "Hi"}]
+    later = [{"role": "user", "content": parts}, {"role": "assistant", "content": "Yes?"}, *HI]
+    assert session(messages=[system, *HI]) == session(messages=[system, *later])
+    assert session(input="Hi") == session(input=later) != session(input="Ho")
+    assert session(input="Hi", prompt_cache_key="a") == session(input="Ho", prompt_cache_key="a")
+    for body in (b"", b"[]", b"[" * 10**5, b'{"prompt": "a"}', b'{"messages": [1]}'):
+        assert session_of(body) is None
 
 
 @pytest.fixture
@@ -63,7 +103,7 @@ def test_two_replicas(http, alone, tokenizer):
             lines = [line.split() for line in http.get("/metrics").text.splitlines()]
             values = {line[0].partition("{")[0][10:]: line[1] for line in lines if line[0] != "#"}
             found[values["e2e_request_latency_seconds_created"]] = values
-        return [{name: float(value) for name, value in one.items()} for one in found.values()]
+        return [{name: float(value) for name, value in found[k].items()} for k in sorted(found)]
 
     def running():
         return sum(one["num_requests_running"] for one in replicas())
@@ -73,6 +113,23 @@ def test_two_replicas(http, alone, tokenizer):
         assert set(pool.map(streamed, range(24))) == {expected}
     assert all(one["generation_tokens_total"] for one in replicas())
 
+    def counts():
+        return [one["request_prompt_tokens_count"] for one in replicas()]
+
+    def turn(number, tokens=1):
+        body = {"messages": HI + [{"role": "assistant", "content": "Yes?"}, *HI] * number}
+        return http.post(CHAT, json={**body, "max_tokens": tokens})
+
+    before = counts()
+    (request_id,) = list(map(turn, range(12))).pop().headers.get_list("x-request-id")
+    assert request_id
+    assert sorted(now - then for then, now in zip(before, counts(), strict=True)) == [0, 12]
+    before = counts()
+    with ThreadPoolExecutor(24) as pool:  # these open alike, but cannot be one conversation
+        assert all(reply.is_success for reply in pool.map(turn, [0] * 24, [200] * 24))
+    assert all(now > then for then, now in zip(before, counts(), strict=True))
+    assert http.post(CHAT, content=b" " * 2**22).status_code == 413
+
     body = {"prompt": ids(9), "max_tokens": 500_000, "stream": True}
     with http.stream("POST", "/v1/completions", json=body) as response:
         lines = response.iter_lines()
@@ -80,7 +137,7 @@ def test_two_replicas(http, alone, tokenizer):
     wait_for(lambda: running() == 0)
 
     ours = psutil.Process().children(recursive=True)
-    victim = next(process for process in ours if "ServeReplica" in "".join(process.cmdline()))
+    victim = next(process for process in ours if "".join(process.cmdline()).endswith(":ct2stream"))
     victim.kill()
     victim.wait(PATIENCE)
     assert [streamed() for _ in range(8)] == [expected] * 8

@@ -1,23 +1,25 @@
-"""The server, over a real socket, with real clients."""
+"""The server over a real socket: completions, limits, and what an operator sees."""
 
 import asyncio
 import json
-import signal
-import socket
+import logging
+import re
 from contextlib import ExitStack
 
 import httpx
-import openai
+import psutil
 import pytest
-from langchain_openai import ChatOpenAI
-from langchain_openai import OpenAI as LangChainOpenAI
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
-from ct2stream.server import create_app, exchange
-from tests.helpers import COMMAND, PATIENCE, address, ids, run, serving, started, wait_for
+import ct2stream
+from ct2stream import sse
+from ct2stream.server import create_app
+from tests.helpers import PATIENCE, ids, serving, wait_for
+from tests.wire import ASKS, CHAT, HI, MESSAGES, RESPONSES, TEXT, events, send_raw
 
-HI = [{"role": "user", "content": "Hi"}]
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+POSTS = [*ASKS, f"{MESSAGES}/count_tokens", "/tokenize", "/detokenize"]
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +36,7 @@ def http(url):
 
 @pytest.fixture(scope="module")
 def sdk(url):
+    openai = pytest.importorskip("openai")
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
@@ -55,21 +58,21 @@ def held(spied):
         yield make
 
 
-def events(response):
-    assert (
-        response.content.isascii() and response.text.endswith("\n\n") and "\r" not in response.text
-    )
-    data = [block.removeprefix("data: ") for block in response.text.split("\n\n")[:-1]]
-    return [item if item == "[DONE]" else json.loads(item) for item in data]
+@pytest.fixture
+def log(caplog):
+    """Waits for the line that holds some text."""
+    caplog.set_level(logging.INFO, "ct2stream.server")
+    return lambda text: wait_for(lambda: next((m for m in caplog.messages if text in m), None))
 
 
-def send_raw(http, body):
-    """A connection that has sent a request, and reads nothing."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection((http.base_url.host, http.base_url.port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n")
-    connection.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
-    return connection
+def metrics(http):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    return {
+        " ".join([s.name.removeprefix("ct2stream:"), *labels]): s.value
+        for s in samples
+        for labels in [[value for name, value in s.labels.items() if name != "model_name"]]
+    }
 
 
 def test_chat_with_the_sdk(sdk, reply):
@@ -114,21 +117,90 @@ def test_completions_with_the_sdk(sdk, alone, tokenizer):
     assert (choice.text, choice.finish_reason) == (expected[0].partition(stop)[0], "stop")
 
 
-def test_a_seed_repeats_each_of_n_different_choices(sdk):
-    options = {"model": "x", "prompt": "a", "max_tokens": 9, "temperature": 1, "n": 3, "seed": -1}
-    first, second = ([c.text for c in sdk.completions.create(**options).choices] for _ in range(2))
-    assert first == second and len(set(first)) == 3
+def test_a_seed_repeats_each_of_n_different_choices(http):
+    def texts(seed):
+        body = {"prompt": "a", "max_tokens": 9, "temperature": 1, "n": 3, "seed": seed}
+        return [choice["text"] for choice in http.post(TEXT, json=body).json()["choices"]]
+
+    assert texts(-2) == texts(-2) and len(set(texts(7))) == 3
+    assert texts(-1) != texts(-1)
 
 
-def test_langchain(url, reply):
-    options = {"base_url": f"{url}/v1", "api_key": "none", "model": "tiny", "max_tokens": 40}
-    chat = ChatOpenAI(**options, stream_usage=True)
-    assert chat.invoke("Hi").content == reply.text
-    first, *rest = chat.stream("Hi")
-    merged = sum(rest, first)
-    assert (merged.content, merged.usage_metadata["output_tokens"]) == (reply.text, 40)
-    text = LangChainOpenAI(**options, temperature=0)
-    assert "".join(text.stream("Hi")) == text.batch(["Hi", "Ho"])[0]
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"repeat_penalty": 9.0}, {"repetition_penalty": 9}),
+        ({"n_predict": 3}, {"max_tokens": 3}),
+        ({"logit_bias": {"500": 100}}, {"logit_bias": {500: 100}}),
+        ({"frequency_penalty": -2}, None),
+        ({"presence_penalty": -2}, None),
+        ({"min_p": 0.5, "temperature": 1, "seed": 3}, None),
+    ],
+    ids=str,
+)
+def test_options_reach_the_model(http, shared_model, reply, fields, options):
+    got = http.post(CHAT, json={"messages": HI, "max_tokens": 40, **fields}).json()
+    stream = shared_model.chat(HI, **{"max_tokens": 40, **(options or fields)})
+    text = got["choices"][0]["message"]["content"]
+    assert text == asyncio.run(stream.result()).text
+    assert text != reply.text or "repeat_penalty" in fields
+
+
+def test_top_log_probs(http, reply):
+    body = {"messages": HI, "max_tokens": 40, "top_logprobs": 3}
+    whole = http.post(CHAT, json=body).json()["choices"][0]["logprobs"]["content"]
+    *chunks, _ = events(http.post(CHAT, json={**body, "stream": True}))
+    pieces = [chunk["choices"][0]["logprobs"] for chunk in chunks]
+    for items in (whole, [item for piece in pieces if piece for item in piece["content"]]):
+        tops = [[one["logprob"] for one in item["top_logprobs"]] for item in items]
+        assert [first for first, _, _ in tops] == pytest.approx(reply.logprobs, abs=1e-3)
+        assert all(top == sorted(top, reverse=True) for top in tops)
+
+
+def test_the_servers_defaults(held, shared_model):
+    defaults = {"max_tokens": 5, "temperature": 1, "seed": 3}
+    http, *_ = held({"defaults": defaults, "system": "Be brief."})
+
+    def expected(system, **options):
+        stream = shared_model.chat([{"role": "system", "content": system}, *HI], **options)
+        return asyncio.run(stream.result()).text
+
+    def chat(**fields):
+        reply = http.post(CHAT, json={"messages": HI, **fields}).json()
+        return reply["choices"][0]["message"]["content"]
+
+    assert chat() == expected("Be brief.", **defaults)
+    assert chat(temperature=0, min_tokens=7) == expected("Be brief.", max_tokens=7)
+    own = http.post(MESSAGES, json={"messages": HI, "system": "Be kind."}).json()
+    assert own["content"][0]["text"] == expected("Be kind.", **defaults)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"api_key": ""},
+        {"api_key": 1234},
+        {"name": None},
+        {"separate_reasoning": "false"},
+        {"cors_origins": [None]},
+        {"defaults": {"max_tokens": "9"}},
+        {"defaults": {"regex": "a"}},
+    ],
+    ids=str,
+)
+def test_bad_options_of_the_app(shared_model, options):
+    with pytest.raises((TypeError, ValueError), match="empty|must be|cannot set"):
+        create_app(shared_model, **options)
+
+
+def test_truncation_is_reported(http):
+    old = [{"role": "user", "content": "a b " * 600}, {"role": "assistant", "content": "Yes."}]
+    body = {"messages": [*old, *HI], "max_tokens": 3, "truncate": "oldest", "n": 2}
+    *chunks, _ = events(http.post(CHAT, json={**body, "stream": True, "separate_reasoning": True}))
+    ends = [one for chunk in chunks for one in chunk["choices"] if one["finish_reason"]]
+    assert [(e["dropped_messages"], e["usage"]["completion_tokens"]) for e in ends] == [(2, 3)] * 2
+    fitted = {"input": body["messages"], "max_output_tokens": 3, "truncation": "auto"}
+    assert http.post(RESPONSES, json=fitted).json()["usage"]["input_tokens"] < 50
 
 
 def test_what_clients_send_is_accepted(http):
@@ -140,6 +212,8 @@ def test_what_clients_send_is_accepted(http):
     extras = dict.fromkeys(["stop", "n", "seed", "stream", "temperature", "stream_options"])
     extras |= {"logit_bias": {}, "presence_penalty": 0, "frequency_penalty": 0.0, "tools": []}
     extras |= {"user": "u", "unknown": {"a": 1}, "response_format": {"type": "text"}, "top_k": -1}
+    extras |= {"tool_choice": "auto", "parallel_tool_calls": True, "grammar": "", "mirostat": 0}
+    extras |= {"structured_outputs": {}, "reasoning_effort": "none", "min_p": 0, "store": False}
     extras |= {"prediction": {"type": "content", "content": [{"type": "text", "text": "Hello"}]}}
     got = http.post(CHAT, json={**plain, **extras, "messages": messages}).json()
     assert got["choices"] == http.post(CHAT, json=plain).json()["choices"]
@@ -149,12 +223,20 @@ def test_what_clients_send_is_accepted(http):
 @pytest.mark.parametrize(
     "extra",
     [
-        {"logit_bias": {"5": 1}},
-        {"presence_penalty": 0.5},
+        {"logit_bias": {"five": 1}},
+        {"logit_bias": {"5000": 1}},
+        {"presence_penalty": 50},
         {"tools": [{"type": "function"}]},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
-        {"top_logprobs": 3},
+        {"response_format": {"type": "yaml"}},
+        {"top_logprobs": 5000},
+        {"bad_words": ["a"]},
+        {"allowed_token_ids": [5]},
+        {"truncate_prompt_tokens": 5},
+        {"mirostat": 2},
+        {"moderation": {"model": "m"}},
+        {"functions": [{"name": "f"}]},
+        {"n_predict": "many"},
         {"best_of": 4},
         {"n": 17},
         {"n": True},
@@ -183,6 +265,29 @@ def test_a_refusal_names_its_option(http, extra):
 
 
 @pytest.mark.parametrize(
+    ("template", "args"),
+    [
+        ("{{ enable_thinking }}", [{"enable_thinking": False}, {"enable_thinking": True}]),
+        ("{{ thinking }}", [{"thinking": False}, {"thinking": True}]),
+        ("{{ reasoning_effort }}", [{"reasoning_effort": "low"}, {"reasoning_effort": "medium"}]),
+        ("<think>", [{}, {}]),
+        ("", [{}, None]),
+    ],
+)
+def test_effort_sets_what_the_template_has(held, template, args):
+    http, model, _ = held(chat_template="{{ messages[0].content }}" + template)
+    for effort, expected in zip(["none", "medium"], args, strict=True):
+        reply = http.post("/tokenize", json={"messages": HI, "reasoning_effort": effort}).json()
+        if expected is None:
+            assert reply["error"]["param"] == "reasoning_effort"
+        else:
+            assert reply["tokens"] == model.tokenize(HI, template_args=expected)
+    for kind, status in [("adaptive", 200), ("enabled", 200 if template else 400)]:
+        body = {"messages": HI, "max_tokens": 1, "thinking": {"type": kind}}
+        assert http.post(MESSAGES, json=body).status_code == status
+
+
+@pytest.mark.parametrize(
     ("body", "status"),
     [
         (b"{", 400),
@@ -193,7 +298,7 @@ def test_a_refusal_names_its_option(http, extra):
         (b'{"prompt": "a", "temperature": NaN}', 400),
         (b'{"prompt": "a", "echo": true}', 400),
         (b'{"prompt": [1000]}', 400),
-        (b'{"prompt": "a", "x": %s}' % (b"[" * 17 + b"]" * 17), 400),
+        (b'{"prompt": "a", "x": %s}' % (b"[" * 65 + b"]" * 65), 400),
         (b"[" * 100_000, 400),
         (b'{"prompt": %s}' % json.dumps(["a"] * 129).encode(), 400),
         (b" " * (2**21 + 1), 413),
@@ -204,6 +309,14 @@ def test_a_refusal_names_its_option(http, extra):
 def test_a_bad_body(http, body, status):
     response = http.post(TEXT, content=body)
     assert response.status_code == status and response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", POSTS)
+def test_the_limits_cover_every_route(http, path):
+    assert http.post(path, content=b" " * (2**21 + 1)).status_code == 413
+    deep = http.post(path, content=b'{"x": %s}' % (b"[" * 65 + b"]" * 65))
+    assert "nests" in deep.json()["error"]["message"]
+    assert http.post(path, content=b"{}", headers={"Origin": "null"}).status_code == 415
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -232,12 +345,33 @@ def test_the_wire_format(http, reply, usage):
     assert not reply.text.isascii()
 
 
-def test_a_failure_is_an_error_event_or_a_500(held):
+@pytest.mark.parametrize("path", ASKS)
+def test_a_failure_is_an_error_event_or_a_500(held, log, path):
     http, _, spy = held()
-    spy.before_step = lambda step: 1 / (step.step < 20)
-    *chunks, last = events(http.post(CHAT, json={"messages": HI, "stream": True}))
-    assert len(chunks) > 1 and last["error"]["type"] == "server_error"
-    assert http.post(CHAT, json={"messages": HI}).status_code == 500
+    spy.before_step = lambda step: 1 / (spy.steps < 20)
+    *chunks, last = events(http.post(path, json={**ASKS[path], "stream": True}))
+    if path == RESPONSES:
+        assert last["response"]["status"] == "failed"
+        last = chunks.pop()
+    assert len(chunks) > 1
+    assert last["error"]["type"] == ("api_error" if path == MESSAGES else "server_error")
+    assert http.post(path, json=ASKS[path]).status_code == 500
+    assert log("status=200 error_event=500") and log("status=500")
+    values = metrics(http)
+    assert values["http_errors_total 500"] == values["request_failure_total GenerationError"] == 2
+
+
+def test_a_crash_is_a_500_with_an_id(held, log, monkeypatch):
+    http, *_ = held()
+    monkeypatch.setattr(ct2stream.Model, "stats", lambda _: 1 / 0)
+    response = http.get("/metrics")
+    assert response.status_code == 500 and "status=500" in log(response.headers["x-request-id"])
+
+
+def test_health_follows_the_model(http, monkeypatch):
+    monkeypatch.setattr(ct2stream.Model, "healthy", False)
+    response = http.get("/health")
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "unhealthy")
 
 
 def test_overload_and_closing(held):
@@ -257,62 +391,78 @@ def test_overload_and_closing(held):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_frees_running_and_queued_rows(held, stream):
+@pytest.mark.parametrize("path", ASKS)
+def test_a_disconnect_frees_running_and_queued_rows(held, log, path, stream):
     http, model, spy = held()
     spy.allow(2)
-    with send_raw(http, {"prompt": "a b", "stream": stream}):
+    with send_raw(http, {**ASKS[path], "stream": stream}, path):
         wait_for(lambda: spy.steps == 2)
         with send_raw(http, {"prompt": "c d", "stream": stream, "n": 2}):
             wait_for(lambda: model.stats().waiting == 2)
         wait_for(lambda: model.stats().waiting == 0)
-    wait_for(lambda: model.stats().running == 0)
+    wait_for(lambda: metrics(http).get("request_success_total abort") == 3)
     spy.allow()
     wait_for(spy.idle)
-    assert (len(spy.calls), spy.steps) == (1, 3)
-    wait_for(
-        lambda: 'finished_reason="abort",model_name="ct2stream"} 3' in http.get("/metrics").text
-    )
+    assert spy.steps == 3
+    assert log(f"status={200 if stream else 499} cut_off=disconnected finish=cancelled")
 
 
-def test_a_client_that_takes_nothing_is_dropped(spied, monkeypatch):
-    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.01)
-    model, spy = spied()
-    spy.allow(1)
-    body = [{"type": "http.request", "body": b'{"prompt": "a", "stream": true}'}]
+def test_a_client_that_reads_nothing_is_dropped(spied, log, caplog, monkeypatch):
+    monkeypatch.setattr(sse, "STALL_SECONDS", 0.2)
+    model, _ = spied(context_length=600_000)
+    mounted = Starlette(routes=[Mount("/llm", create_app(model, name="m" * 50_000))])
+    with serving(mounted) as url:
+        monkeypatch.setattr(logging.getLogger("uvicorn"), "propagate", True)
+        body = {"prompt": "a", "max_tokens": 500_000, "stream": True}
+        with send_raw(httpx.Client(base_url=url), body, f"/llm{TEXT}") as connection:
+            assert log("cut_off=stalled finish=cancelled")
+            ours = connection.getsockname()
+            assert not [c for c in psutil.Process().net_connections() if c.raddr == ours]
+    assert "ASGI" not in caplog.text
 
-    async def stall(*_):
-        return body.pop() if body else await asyncio.Event().wait()
 
-    scope = {"type": "http", "method": "POST", "path": TEXT, "headers": []}
-    asyncio.run(create_app(model)(scope, stall, stall))
-    assert model.stats().running == model.stats().waiting == 0
-
-
-def test_metrics(held):
-    http, *_ = held()
+def test_metrics_count_every_request_of_the_model(held):
+    http, model, _ = held()
     http.post(TEXT, json={"prompt": ids(9), "max_tokens": 5, "n": 2})
-    wait_for(lambda: '"length",model_name="ct2stream"} 2' in http.get("/metrics").text)
-    families = text_string_to_metric_families(http.get("/metrics").text)
-    values = {s.name.removeprefix("ct2stream:"): s.value for f in families for s in f.samples}
-    assert (values["prompt_tokens_total"], values["generation_tokens_total"]) == (18, 10)
-    assert values["num_requests_running"] == values["num_requests_waiting"] == 0
-    assert values["time_to_first_token_seconds_count"] == values["request_success_total"] == 2
+    asyncio.run(model.generate(ids(9), max_tokens=5).result())
+    http.post(TEXT, json={})
+    wait_for(lambda: metrics(http).get("request_generation_tokens_count") == 3)
+    values = metrics(http)
+    assert (values["prompt_tokens_total"], values["generation_tokens_total"]) == (27, 15)
+    assert values["num_requests_waiting"] == 0 and values["http_errors_total 400"] == 1
+    assert values["time_to_first_token_seconds_count"] == 3
+    assert values["request_success_total length"] == 3
 
 
-def test_the_api_key(held, shared_model):
+def test_the_log_has_a_line_a_request_and_no_text(http, log, caplog):
+    body = {"messages": [{"role": "user", "content": "secret"}], "max_tokens": 4, "odd\n": "secret"}
+    first = http.post(CHAT, json=body)
+    assert re.fullmatch(
+        r"POST /v1/chat/completions id=req_\w{24} status=200 finish=length prompt_tokens=\d+ "
+        r"cached_tokens=\d+ completion_tokens=4 queued=\S+s first_token=\S+s total=\S+s",
+        log(first.headers["x-request-id"]),
+    )
+    second = http.post(CHAT, json={**body, "n": "secret"}, headers={"X-Request-Id": "mine-1"})
+    assert second.headers["x-request-id"] == "mine-1" and "status=400" in log("mine-1")
+    http.post(CHAT, json=body)
+    http.get("/health")
+    odd = http.get("/a%0Ab%1B?q=secret", headers={"X-Request-Id": "a status=200"})
+    assert log(odd.headers["x-request-id"]).startswith("GET /a%0Ab%1B id=req_")
+    assert caplog.text.count(r"Ignoring the field 'odd\n'") == 1
+    assert "secret" not in caplog.text and "/health" not in caplog.text
+
+
+def test_the_api_key(held):
     http, *_ = held({"api_key": "sesame"})
-    for given in (b"", b"Bearer sesam", b"Basic sesame", b"Bearer \xe9"):
-        for method, path in [
-            ("POST", CHAT),
-            ("POST", TEXT),
-            ("GET", "/v1/models"),
-            ("GET", "/metrics"),
-        ]:
-            assert http.request(method, path, headers={"Authorization": given}).status_code == 401
-    assert http.get("/v1/models", headers={"Authorization": "Bearer sesame"}).status_code == 200
+    wrong = [{"Authorization": key} for key in (b"Bearer sesam", b"Basic sesame", b"Bearer \xe9")]
+    for headers in [{}, {"x-api-key": "sesam"}, *wrong]:
+        assert {http.post(path, headers=headers).status_code for path in POSTS} == {401}
+        assert http.get("/v1/models", headers=headers).status_code == 401
+        assert http.get("/metrics", headers=headers).status_code == 401
+    assert http.post(MESSAGES).json()["error"]["type"] == "authentication_error"
+    for headers in [{"Authorization": "Bearer sesame"}, {"x-api-key": "sesame"}]:
+        assert http.get("/v1/models", headers=headers).status_code == 200
     assert http.get("/health").status_code == http.get("/").status_code == 200
-    with pytest.raises(ValueError, match="empty"):
-        create_app(shared_model, api_key="")
 
 
 def test_cors_is_off_unless_asked_for(http, held):
@@ -328,27 +478,4 @@ def test_unknown_routes(http):
     for path, status in [("/v1/embeddings", 404), ("/v1/models/other", 404), (CHAT, 405)]:
         response = http.get(path)
         assert response.status_code == status and "message" in response.json()["error"]
-
-
-@pytest.mark.parametrize(("drain", "tokens"), [(PATIENCE, 1500), (0.2, 500_000)])
-def test_sigterm_drains_up_to_a_limit(tiny, tmp_path, drain, tokens):
-    (tmp_path / "corpus.txt").write_text("Some text that replies may repeat.")
-    flags = ["--port", 0, "--drain", drain, "--context-length", 600_000]
-    flags += ["--corpus", tmp_path / "corpus.txt"]
-    with started(*COMMAND, "serve", tiny, *flags, env={"CT2STREAM_API_KEY": "k"}) as process:
-        url = address(process.stderr)
-        assert (
-            url.startswith("http://127.0.0.1:") and httpx.get(f"{url}/metrics").status_code == 401
-        )
-        taken = run(*COMMAND, "serve", tiny, "--port", url.split(":")[-1])
-        assert taken.returncode == 1 and "Change --host or --port" in taken.stderr
-        body = {"prompt": "a", "max_tokens": tokens, "stream": True}
-        with httpx.stream(
-            "POST", url + TEXT, json=body, headers={"Authorization": "Bearer k"}
-        ) as response:
-            lines = response.iter_lines()
-            next(lines)
-            process.send_signal(signal.SIGTERM)
-            last = list(lines)[-2]
-        assert (last == "data: [DONE]") if drain > 1 else ('"shutting_down"' in last)
-        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+    assert http.get(f"{MESSAGES}/batches").json()["error"]["type"] == "not_found_error"

@@ -1,0 +1,80 @@
+"""`ct2stream serve` as a process: its flags, its log, and how it ends."""
+
+import signal
+import sys
+from contextlib import contextmanager
+
+import httpx
+
+from tests.helpers import COMMAND, PATIENCE, address, run, started, wait_for
+from tests.wire import CHAT, HI, TEXT
+
+# The command, over an engine whose calls for long prompts never come back from their prefill.
+STUCK = """
+import threading, ctranslate2, ct2stream.cli
+
+class Generator(ctranslate2.Generator):
+    def generate_batch(self, rows, **options):
+        if len(rows[0]) > 100:
+            options["callback"] = lambda step: print("stuck", flush=True) or threading.Event().wait()
+        return super().generate_batch(rows, **options)
+
+ctranslate2.Generator = Generator
+ct2stream.cli.main()
+"""
+
+
+@contextmanager
+def serve(*flags, command=COMMAND):
+    with started(*command, "serve", *flags, "--port", 0, env={"CT2STREAM_API_KEY": "k"}) as process:
+        url = address(process.stderr)
+        with httpx.Client(base_url=url, headers={"x-api-key": "k"}, timeout=PATIENCE) as http:
+            yield process, http
+
+
+def test_flags_and_the_log(tiny, tmp_path, load):
+    (tmp_path / "corpus.txt").write_text("Some text that replies may repeat.")
+    (tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
+    flags = ["--corpus", tmp_path / "corpus.txt", "--chat-template", tmp_path / "plain.jinja"]
+    flags += ["--system", "Be brief.", "--max-tokens", 7, "--drain", 600]
+    with serve(tiny, *flags) as (process, http):
+        assert http.base_url.host == "127.0.0.1"
+        assert http.get("/metrics", headers={"x-api-key": ""}).status_code == 401
+        taken = run(*COMMAND, "serve", tiny, "--port", http.base_url.port)
+        assert taken.returncode == 1 and "Change --host or --port" in taken.stderr
+        response = http.post(CHAT, json={"messages": HI})
+        expected = load().generate("Be brief. Hi ", max_tokens=7).result().text
+        assert response.json()["choices"][0]["message"]["content"].strip() == expected.strip()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
+        refused, served = process.stderr.read().splitlines()
+    assert "GET /metrics" in refused and "status=401" in refused
+    assert f"id={response.headers['x-request-id']} status=200" in served
+
+
+def test_a_drain_keeps_answering_and_lets_replies_finish(tiny):
+    flags = ["--drain", 600, "--context-length", 600_000, "--log-level", "warning"]
+    with serve(tiny, *flags) as (process, http):
+        body = {"prompt": "a", "stream": True}
+        with (
+            http.stream("POST", TEXT, json={**body, "max_tokens": 500_000}),
+            http.stream("POST", TEXT, json={**body, "max_tokens": 300}) as short,
+        ):
+            process.send_signal(signal.SIGTERM)
+            fresh = {"Connection": "close"}
+            wait_for(lambda: http.get("/health", headers=fresh).status_code == 503)
+            assert "num_requests_running" in http.get("/metrics", headers=fresh).text
+            assert http.post(TEXT, json=body).json()["error"]["code"] == "shutting_down"
+            assert short.read().endswith(b"data: [DONE]\n\n")
+        assert process.wait(PATIENCE) == 0
+        (line,) = process.stderr.read().splitlines()
+    assert "status=503" in line
+
+
+def test_the_drain_ends_on_time_though_the_engine_is_stuck(tiny):
+    with serve(tiny, "--drain", 1, command=[sys.executable, "-c", STUCK]) as (process, http):
+        with http.stream("POST", TEXT, json={"prompt": [5] * 200, "stream": True}) as response:
+            assert process.stdout.readline() == "stuck\n"
+            process.send_signal(signal.SIGTERM)
+            assert b'"shutting_down"' in response.read()
+        assert process.wait(PATIENCE) == 0
