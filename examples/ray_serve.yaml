@@ -9,6 +9,6 @@ applications:
     args:
       model: HuggingFaceTB/SmolLM2-360M-Instruct
       num_cpus: 1 # the cores of each replica
-      replicas: 2
+      replicas: 2 # a conversation keeps to one of them, where its prefix is cached
       # Or, in place of replicas:
       # autoscaling: {min_replicas: 1, max_replicas: 8}

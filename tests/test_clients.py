@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 import pydantic
 import pytest
@@ -33,6 +34,14 @@ class Place(pydantic.BaseModel):
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     """Every client is pointed here by its environment too, so none can fall back on its maker."""
+    look_up, elsewhere = socket.getaddrinfo, []
+
+    def only_here(host, *rest, **options):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            elsewhere.append(host)
+            raise OSError(f"{host} is not the server under test")
+        return look_up(host, *rest, **options)
+
     with (
         served_puppet(tmp_path_factory.mktemp("puppet")) as (_, url),
         pytest.MonkeyPatch.context() as patch,
@@ -41,7 +50,12 @@ def url(tmp_path_factory):
         here |= {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "none"}
         for name, value in (OFFLINE | here).items():
             patch.setenv(name, value)
+        for name in ("OPENAI_API_BASE", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS"):
+            patch.delenv(name, raising=False)
+        patch.setenv("no_proxy", "*")
+        patch.setattr(socket, "getaddrinfo", only_here)
         yield url
+    assert not elsewhere
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import threading, ctranslate2, ct2stream.cli
 class Generator(ctranslate2.Generator):
     def generate_batch(self, rows, **options):
         if len(rows[0]) > 100:
-            options["callback"] = lambda step: print("stuck", flush=True) or threading.Event().wait()
+            options["callback"] = lambda _: print("stuck", flush=True) or threading.Event().wait()
         return super().generate_batch(rows, **options)
 
 ctranslate2.Generator = Generator

@@ -189,7 +189,7 @@ def test_the_servers_defaults(held, shared_model):
     ids=str,
 )
 def test_bad_options_of_the_app(shared_model, options):
-    with pytest.raises((TypeError, ValueError), match="empty|must be|cannot set"):
+    with pytest.raises((TypeError, ValueError), match=r"empty|must be|cannot set"):
         create_app(shared_model, **options)
 
 
