@@ -173,6 +173,7 @@ _ON_THE_WIRE: dict[str, Any] = {
 # Each protocol has its own way to ask for these, and to give them.
 LOGPROBS = ("logprobs", "top_logprobs")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+_TOOL_FIELDS = {"tool": "tools", "tools": "tools", "tool_choice": "tool_choice"}
 
 if TYPE_CHECKING:
     _Options = Body
@@ -238,9 +239,8 @@ class Generation(_Options):
             return self.constraint_field() or "tools"
         if isinstance(error, ct2stream.Error):
             return self.prompt_field
-        # The library's TypeErrors and ValueErrors begin with the argument's name, or name a tool.
-        words = re.findall(r"\w+", str(error).lower()) or [""]
-        if found := self._field_of(words[0]):
-            return found
-        names = [words[0], *["tools"] * bool({"tool", "tools"} & set(words))]
-        return next((name for name in names if name in self.model_fields_set), None)
+        # The library's TypeErrors and ValueErrors name the argument before any other.
+        for word in re.findall(r"\w+", str(error).lower()):
+            if field := _TOOL_FIELDS.get(word) or self._field_of(word):
+                return field
+        return None
