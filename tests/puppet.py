@@ -29,7 +29,7 @@ _LINES = {
 _HABITS = [END, *_CALL[1:], '{"city": "Lyon"}', ' "Lyon"}']
 TEMPLATE = """\
 {%- if tools %}<|im_start|>tools
-{% for t in tools %}{{ t.function.name }}: {{ t.function.parameters | tojson }}
+{% for t in tools %}{{ t.function.name }}: {{ t.function.parameters | default({}) | tojson }}
 {% endfor %}Call as <tool_call>
 {"name": ..., "arguments": ...}
 </tool_call><|im_end|>

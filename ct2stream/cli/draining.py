@@ -36,7 +36,7 @@ class DrainingServer(uvicorn.Server):
             await super().serve(sockets)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        (listener,) = sockets or []
         # The app cannot see a client that leaves the end of a finished reply unread.
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             limit = int(1000 * STALL_SECONDS)

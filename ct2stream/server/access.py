@@ -71,6 +71,10 @@ class AccessLog:
 
         try:
             await self._app(scope, receive, send_with_id)
+        except Exception:
+            if record.status != 500:  # it came too late for that
+                record.error_event = 500
+            raise
         finally:
             self._note(scope, request_id, record, time.monotonic() - began)
 

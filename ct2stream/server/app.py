@@ -63,7 +63,7 @@ def create_app(
         ("separate_reasoning", separate_reasoning, bool, "True or False"),
         *(("cors_origins", origin, str, "strings") for origin in origins),
     ]:
-        if not isinstance(value, kind):  # type: ignore[arg-type]
+        if not isinstance(value, kind):
             raise TypeError(f"{option} must be {wanted}, not {type(value).__name__}.")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise ValueError("The API key is empty or has spaces around it. For no key, give none.")

@@ -31,7 +31,7 @@ class Exchange(StreamsResponse, Generic[B]):
         **arguments: Any,
     ) -> None:
         """Call `method` n times for each prompt, with the body's options and `arguments`."""
-        self.site, self.body = site, body
+        self.site, self.asked = site, body
         self.options = site.with_defaults(body.options())
         seed = self.options.get("seed")
         each = [{**self.options, "seed": None if seed is None else seed + i} for i in range(n)]
@@ -50,13 +50,13 @@ class Exchange(StreamsResponse, Generic[B]):
         return [await stream.result() for stream in self.streams]
 
     async def whole(self) -> Response | None:
-        return None if self.body.stream else json_response(await self.reply(await self.results()))
+        return None if self.asked.stream else json_response(await self.reply(await self.results()))
 
     def refusal(self, error: ct2stream.Error) -> Response:
-        return ApiError.of(error, self.body.blame(error)).response(self._request)
+        return ApiError.of(error, self.asked.blame(error)).response(self._request)
 
     def failure(self, error: ct2stream.Error) -> bytes:
-        described = ApiError.of(error, self.body.blame(error))
+        described = ApiError.of(error, self.asked.blame(error))
         Record.of(self._request).error_event = described.status
         return self.error_events(described)
 

@@ -88,7 +88,7 @@ def _without_request_id(app: ASGIApp) -> ASGIApp:
 
 def _typed(name: str, value: Any) -> Any:
     """On the command line of `serve run` every value is text. It is read as in a config file."""
-    kinds = _LOAD_ARGS | _APP_ARGS | _RAY_ARGS
+    kinds: dict[str, Any] = _LOAD_ARGS | _APP_ARGS | _RAY_ARGS
     if name not in kinds:
         known = ", ".join(sorted(_APP_ARGS | _RAY_ARGS))
         raise TypeError(f"Unknown argument {name!r}. Use {known}, or an option of load.")

@@ -111,7 +111,7 @@ class ChatCompletion(Choices[ChatRequest]):
                 async for item in self.streams[index].events():
                     if isinstance(item, ct2stream.TextDelta):
                         items += tokens.as_items(item)
-        return self._ending(index, {"message": message}, items, result)
+        return self._last_choice(index, {"message": message}, items, result)
 
     async def send_choice(self, index: int) -> None:
         stream, tokens = self.streams[index], Describer(self.site.model)
@@ -139,14 +139,14 @@ class ChatCompletion(Choices[ChatRequest]):
         # The last chunk has the log-probs of the tokens that brought no text.
         result = await stream.result()
         items = [] if self._split else tokens.as_items(result, tokens.described)
-        await self.send_chunk(self._ending(index, {"delta": {}}, items, result))
+        await self.send_chunk(self._last_choice(index, {"delta": {}}, items, result))
 
-    def _ending(
+    def _last_choice(
         self, index: int, content: Json, items: list[Json], result: ct2stream.Result
     ) -> Json:
         ending = choice(index, content, {"content": items} if items else None, result.finish_reason)
-        if self.body.truncate:
+        if self.asked.truncate:
             ending["dropped_messages"] = result.dropped_messages
-        if self.body.separate_reasoning:  # which only those who know this server send
+        if self.asked.separate_reasoning:  # which only those who know this server send
             ending["usage"] = usage([result])
         return ending

@@ -27,7 +27,7 @@ class NamedSchema(Part):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
-    definition: Json = Field(ANY_OBJECT, alias="schema")
+    definition: Json = Field(default=ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Part):
@@ -103,7 +103,7 @@ class Choices(Exchange[B]):
             "model": self.site.name,
         }
         # Every chunk is the same but for its choice, so the rest is encoded once.
-        no_usage = b',"usage":null' if self.body.stream_options.include_usage else b""
+        no_usage = b',"usage":null' if self.asked.stream_options.include_usage else b""
         self._head = b'data: %s,"choices":[' % to_json(self._envelope)[:-1]
         self._tail = b"]%s}\n\n" % no_usage
 
@@ -118,15 +118,15 @@ class Choices(Exchange[B]):
 
     async def reply(self, results: list[ct2stream.Result]) -> Json:
         choices = [await self.whole_choice(*numbered) for numbered in enumerate(results)]
-        return {**self._envelope, "choices": choices, "usage": usage(results, self.body.n)}
+        return {**self._envelope, "choices": choices, "usage": usage(results, self.asked.n)}
 
     async def send_events(self) -> None:
         async with anyio.create_task_group() as tasks:
             for index in range(len(self.streams)):
                 tasks.start_soon(self.send_choice, index)
         last = b"data: [DONE]\n\n"
-        if self.body.stream_options.include_usage:
-            counts = usage(await self.results(), self.body.n)
+        if self.asked.stream_options.include_usage:
+            counts = usage(await self.results(), self.asked.n)
             last = event({**self._envelope, "choices": [], "usage": counts}) + last
         await self.write(last)
 

@@ -213,7 +213,7 @@ class Message(Blocks[MessageRequest]):
 
     def began(self) -> list[Json]:
         # The counts are not known yet. Those of message_delta replace them.
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         message = {**self._envelope, **empty, "usage": {"input_tokens": 0, "output_tokens": 0}}
         return [{"type": "message_start", "message": message}]
 

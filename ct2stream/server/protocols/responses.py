@@ -290,7 +290,7 @@ class Response(Blocks[ResponseRequest]):
         )
 
     def _response(self, status: str, **fields: Any) -> Json:
-        body = self.body
+        body = self.asked
         echoed = {"tools", "tool_choice", "text", "reasoning"}
         usual = {"tools": [], "tool_choice": "auto", "text": {"format": {"type": "text"}}}
         return {
