@@ -165,6 +165,7 @@ def test_langchain_completions(url):
     assert "".join(text.stream("Hello")) == text.batch(["Hello", "It is"])[0] == " there, wörld."
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:pydantic")  # about its own types
 def test_litellm(url):
     litellm = pytest.importorskip("litellm")
     litellm.telemetry = False
