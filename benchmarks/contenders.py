@@ -1,6 +1,7 @@
 """The ways to stream the same weights. Each `run` serves a list of jobs as they arrive."""
 
 import asyncio
+import functools
 import json
 import multiprocessing
 import shlex
@@ -186,7 +187,6 @@ class Server(Concurrent):
     """A server on the loopback interface, whose events each carry one token."""
 
     def start(self, command: list[str]) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -195,7 +195,7 @@ class Server(Concurrent):
         self.process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             stdout=subprocess.DEVNULL,
-            stderr=self.log,
+            stderr=subprocess.DEVNULL,
         )
         while self.process.poll() is None:
             try:
@@ -225,6 +225,19 @@ def gguf_weights() -> Path:
     return weights
 
 
+@functools.cache
+def check_build(program: str) -> None:
+    """Refuse a llama-server that would understate llama.cpp, as some packaged builds do."""
+    command = [program, "-m", "no model", "--host", "127.0.0.1", "--port", "0", "-lv", "4"]
+    log = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    cpu = Path("/proc/cpuinfo")
+    if cpu.exists() and " avx2" in cpu.read_text() and "AVX2 = 1" not in log:
+        raise SystemExit(
+            f"{program} does not use this processor's AVX2. Build it with -DGGML_NATIVE=ON "
+            "-DCMAKE_BUILD_TYPE=Release, and pass that with --llama-server."
+        )
+
+
 class LlamaServer(Server):
     # Which is faster depends on the workload and the machine, so the benchmarks run both.
     TUNINGS = ("-fa on -kvu", "-fa off")
@@ -233,15 +246,8 @@ class LlamaServer(Server):
         self.name = name
         program, *flags = shlex.split(command)
         shared = ["-m", str(gguf_weights()), "-t", str(usable_cores()), "-np", "16"]
+        check_build(program)
         self.start([program, *shared, "-c", str(context), *flags])
-        self.log.seek(0)
-        features, cpu = self.log.read().decode(errors="replace"), Path("/proc/cpuinfo")
-        if cpu.exists() and " avx2" in cpu.read_text() and "AVX2 = 1" not in features:
-            self.process.kill()
-            raise SystemExit(
-                f"{program} does not use this processor's AVX2, which would understate it. "
-                "Build it with -DGGML_NATIVE=ON -DCMAKE_BUILD_TYPE=Release."
-            )
 
     async def serve(self, job: Job) -> None:
         body = {
