@@ -21,7 +21,8 @@ TALK = [
 
 
 def rendered(tokenizer, messages, **options):
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options).input_ids
+    options |= {"add_generation_prompt": True, "return_dict": False}
+    return tokenizer.apply_chat_template(messages, **options)
 
 
 def test_ids_are_those_of_apply_chat_template(load, smol):

@@ -247,7 +247,7 @@ def pieces(request, tmp_path_factory):
     shutil.copy(resources.files("mistral_common") / "data/tokenizer.model.v1", path)
     if request.param == "python":
         if not hasattr(transformers, "SentencePieceBackend"):
-            pytest.skip("the other two are in Python in this transformers")
+            pytest.skip("SentencePieceBackend came with transformers 5")
         specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
         return transformers.SentencePieceBackend(vocab_file=str(path), **specials)
     return transformers.LlamaTokenizer.from_pretrained(path.parent, legacy=request.param != "first")
