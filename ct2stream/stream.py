@@ -66,7 +66,6 @@ class Cursor:
                 else:
                     self._tokens = max(self._tokens, self.place)
                 self._events.append(event)
-            self._tokens = end if self._events else self._tokens
             self.place = end
         return self._events.popleft() if self._events and not channel.cancelled else None
 
