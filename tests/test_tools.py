@@ -93,6 +93,14 @@ def assert_folds(events, result):
         assert json.loads("".join(pieces)) == call.arguments
 
 
+def test_a_message_has_the_arguments_as_the_model_wrote_them(scripted):
+    arguments = '{"port":"Troms\\u00f8"}'
+    model = scripted(Q1=f'<tool_call>\n{{"name": "tide", "arguments": {arguments}}}\n</tool_call>')
+    result = model.chat("Q1", tools=TOOLS).result()
+    assert result.tool_calls[0].arguments == {"port": "Tromsø"}
+    assert result.message["tool_calls"][0]["function"]["arguments"] == arguments
+
+
 @pytest.mark.anyio
 async def test_a_round_of_calls(reciting):
     scripts = reciting(Q1=f"{THOUGHT}One moment.\n{CALL}\n{CALL}", R1="It is low.")

@@ -194,7 +194,12 @@ class Request:
             top_logprobs=whole.top_logprobs,
             reasoning=reasoning,
             tool_calls=list(calls),
-            message=message(whole.text if answer is None else answer, reasoning, calls),
+            message=message(
+                whole.text if answer is None else answer,
+                reasoning,
+                calls,
+                reply.written if reply else None,
+            ),
             dropped_messages=self.terms.dropped_messages,
         )
 
