@@ -1,0 +1,128 @@
+"""What the allocator's cache and held workers gain, and what busy neighbours cost.
+
+python -m benchmarks.conditions [--only allocator,held] [--repeats N]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import psutil
+import tokenizers
+
+import ct2stream
+from benchmarks import contenders
+from benchmarks import workloads as w
+from benchmarks.common import SMALL, print_table, prose
+
+Figures = dict[str, float]
+
+
+def run(model: contenders.Ours, jobs: list[w.Job]) -> list[w.Job]:
+    model.run(jobs)
+    return jobs
+
+
+def long_rows(model: contenders.Ours, prompts: w.Prompts) -> Figures:
+    shared = prompts.take(1000)
+    turns = [run(model, [w.Job(shared + prompts.take(30), 24)])[0] for _ in range(5)]
+    return {
+        "prefill of 1,000 tokens, s": turns[0].first_token,
+        "first token on a cached 1,000, s": w.median_first_token(turns[2:]),
+        "a step there, ms": w.gap_ms(turns[2:], 50),
+        "memory, MB": psutil.Process().memory_info().rss / 2**20,
+    }
+
+
+def concurrent(model: contenders.Ours, prompts: w.Prompts) -> Figures:
+    burst = run(model, prompts.burst())
+    late = [w.Job(prompts.take(24), 64), w.Job(prompts.take(100), 4, delay=0.5)]
+    return {
+        "burst, tokens/s": w.tokens_per_second(burst),
+        "burst, median first token, s": w.median_first_token(burst),
+        "first token beside a reply, s": run(model, late)[-1].first_token,
+        "lone first token after that, s": run(model, [w.Job(prompts.take(100), 4)])[0].first_token,
+    }
+
+
+def throughput(model: contenders.Ours, prompts: w.Prompts) -> Figures:
+    eight = [w.Job(prompts.take(24), 24) for _ in range(8)]
+    return {
+        "lone, tokens/s": w.tokens_per_second(run(model, [w.Job(prompts.take(24), 48)])),
+        "8 at once, tokens/s": w.tokens_per_second(run(model, eight)),
+    }
+
+
+def starts(model: contenders.Ours, prompts: w.Prompts) -> Figures:
+    jobs = run(model, [w.Job(prompts.take(60), 8, delay=1.2 * index) for index in range(6)])
+    return {"first token, s": w.median_first_token(jobs), "a step, ms": w.gap_ms(jobs, 50)}
+
+
+def spin() -> None:
+    while True:
+        sum(range(100))
+
+
+# What is measured, and the two sides: environment variables, and options in lower case.
+TRIALS: dict[str, tuple[Callable[..., Figures], dict[str, dict[str, str]]]] = {
+    "allocator": (long_rows, {"default": {}, "off": {"CT2_CPU_ALLOCATOR_CACHE_MB": "0"}}),
+    "held": (concurrent, {"default": {}, "off": {"CT2STREAM_HOLD_WORKERS": "0"}}),
+    "python": (throughput, {"quiet": {}, "busy": {"busy": "thread"}}),
+    "shared": (
+        starts,
+        {"default": {"busy": "program"}, "threads=1": {"busy": "program", "threads": "1"}},
+    ),
+}
+
+
+def one_side(trial: str, side: str) -> Figures:
+    measure, sides = TRIALS[trial]
+    tokenizer = tokenizers.Tokenizer.from_file(
+        str(ct2stream.convert_model(SMALL) / "tokenizer.json")
+    )
+    prompts = w.Prompts(tokenizer.encode(prose()).ids, 0)
+    model = contenders.Ours(threads=int(sides[side].get("threads", 0)) or None)
+    run(model, [w.Job(prompts.take(length), 16) for length in (16, 20, 24, 80)])
+    if sides[side].get("busy") == "thread":
+        threading.Thread(target=spin, daemon=True).start()
+    if sides[side].get("busy") != "program":
+        return measure(model, prompts)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
+        try:
+            time.sleep(0.5)
+            return measure(model, prompts)
+        finally:
+            program.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=",".join(TRIALS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        print(json.dumps(one_side(args.only, args.side)))
+        return
+    for trial in args.only.split(","):
+        sides = TRIALS[trial][1]
+        figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for side in [*sides] * args.repeats:
+            variables = {name: value for name, value in sides[side].items() if name.isupper()}
+            command = [sys.executable, "-m", __spec__.name, "--only", trial, "--side", side]
+            output = subprocess.check_output(command, env={**os.environ, **variables})
+            for measure, value in json.loads(output).items():
+                figures[measure][side].append(value)
+        rows = [[name, *map(statistics.median, runs.values())] for name, runs in figures.items()]
+        print_table([trial, *sides], rows)
+
+
+if __name__ == "__main__":
+    main()
