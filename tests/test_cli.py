@@ -1,23 +1,28 @@
-"""`ct2stream generate` and `ct2stream chat`, in pipes and on a terminal."""
+"""`ct2stream generate` and its flags, in pipes and on a terminal."""
 
 import json
-import re
-import signal
 
-import pexpect
 import pytest
 
+import ct2stream
+from ct2stream.cli import arguments, build_parser
 from ct2stream.cli.terminal import harmless
+from tests.commands import ENDLESS, WEATHER, call, converted_puppet, on_terminal, records  # noqa: F401
 from tests.helpers import COMMAND, PATIENCE, run, started
+from tests.puppet import GREETING, THOUGHT
 
-ENDLESS = ["--max-tokens", "500000", "--context-length", "600000"]
+
+@pytest.mark.parametrize("command", ["", *build_parser()._subparsers._group_actions[0].choices])
+def test_help(command, capsys):
+    status, out, _ = call(capsys, *command.split(), "--help")
+    assert status == 0 and out.startswith(f"usage: ct2stream {command}")
 
 
-def on_terminal(*arguments):
-    words = [*COMMAND, *map(str, arguments)]
-    return pexpect.spawn(
-        words[0], words[1:], encoding="utf-8", timeout=PATIENCE, dimensions=(24, 100)
-    )
+def test_every_option_has_a_flag():
+    flags = vars(build_parser().parse_args(["generate", "M"])).keys()
+    options = arguments.REQUEST_OPTIONS | ct2stream.LoadOptions.__annotations__.keys()
+    assert options - flags == {"priority", "skip_special_tokens", "progress"}
+    assert flags - options == {"model", "prompts", "run", *"chat system json input format".split()}
 
 
 def test_a_pipe_gets_exact_text_in_order(tiny, load):
@@ -31,29 +36,37 @@ def test_a_pipe_gets_exact_text_in_order(tiny, load):
 def test_json_chat_and_sampling(tiny, load):
     flags = ["--max-tokens", 9, "--temperature", 0.8, "--seed", 3, "--stop", "zzz", "--logprobs"]
     done = run(*COMMAND, "generate", tiny, "Hi", "Ho", "--chat", "--json", *flags)
-    records = [json.loads(line) for line in done.stdout.splitlines()]
+    found = records(done.stdout)
     expected = load().chat_batch(["Hi", "Ho"], max_tokens=9, temperature=0.8, seed=3).results()
-    assert [record["text"] for record in records] == [result.text for result in expected]
-    assert len(records[0]["logprobs"]) == records[0]["usage"]["completion_tokens"]
+    assert [record["text"] for record in found] == [result.text for result in expected]
+    assert len(found[0]["logprobs"]) == found[0]["usage"]["completion_tokens"]
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("line", "cause"),
     [
         ("generate ./nowhere/at/all Hi", "neither a folder"),
         ("generate MODEL", "either prompts or --input"),
         ("generate MODEL Hi --temperature nan", "temperature"),
         ("generate MODEL Hi --max-tokens many", "--max-tokens"),
         ("generate MODEL --input nowhere.txt", "nowhere.txt: No such file"),
+        ("generate MODEL Hi --json-schema nowhere.json", "nowhere.json: No such file"),
+        ("generate MODEL Hi --json-schema {type}", "--json-schema: It is not valid JSON"),
+        ("generate MODEL Hi --regex a --choices a,b", "regex"),
+        ("generate MODEL Hi --regex (a", "regex"),
+        ("generate MODEL Hi --logit-bias 13", "--logit-bias"),
+        ("generate MODEL Hi --tool-choice required", "tools"),
+        ("generate MODEL Hi --reply-format morse", "hermes"),
+        ("chat MODEL --min-p 7", "min_p"),
         ("serve MODEL --corpus nowhere.txt", "nowhere.txt: No such file"),
         ("models remove", "NAME"),
     ],
 )
-def test_a_failure_takes_one_line(tiny, arguments, cause):
-    done = run(*COMMAND, *(tiny if word == "MODEL" else word for word in arguments.split()))
-    assert done.returncode in (1, 2) and done.stdout == ""
-    assert done.stderr.count("\n") == 1 and cause in done.stderr
+def test_a_failure_takes_one_line(tiny, capsys, line, cause):
+    status, out, errors = call(capsys, *(tiny if w == "MODEL" else w for w in line.split()))
+    assert status in (1, 2) and out == ""
+    assert errors.count("\n") == 1 and cause in errors
 
 
 def test_a_closed_pipe_is_quiet(tiny):
@@ -76,37 +89,63 @@ def test_text_cannot_steer_a_terminal():
     assert harmless("a\x1b]0;b\x07\r\x9b\u202e\tc\r\n") == "a\\x1b]0;b\\x07\\r\\x9b\\u202e\tc\n"
 
 
-def test_a_file_with_bad_lines(tiny, load, tmp_path):
-    lines = [
-        '{"id": "a", "prompt": "The type", "max_tokens": 3.0}',
-        "{broken",
-        "",
-        '{"messages": [{"role": "user", "content": "Hi"}]}',
-        '{"prompt": "x", "temperatur": 1}',
-        '"An object"',
-        "[1]",
-    ]
-    (tmp_path / "in.jsonl").write_text("\n".join(lines + ['"more"'] * 600))
-    done = run(*COMMAND, "generate", tiny, "--input", tmp_path / "in.jsonl", "--max-tokens", 5)
-    records = {r["line"]: r for r in map(json.loads, done.stdout.splitlines())}
-    assert (done.returncode, len(records)) == (1, 606)
-    assert sorted(re.findall(r"line (\d+):", done.stderr)) == ["2", "5", "7"]
-    assert sorted(line for line, record in records.items() if "error" in record) == [2, 5, 7]
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--regex [a-c]{5}", {"regex": "[a-c]{5}"}),
+        ("--choices yes,no", {"choices": ["yes", "no"]}),
+        ('--choices ["a,b"]', {"choices": ["a,b"]}),
+        ("--grammar rule.lark", {"grammar": 'start: "é"+'}),
+        ("--json-schema schema.json", {"json_schema": {"enum": ["é"]}}),
+        ('--json-schema {"type":"boolean"}', {"json_schema": {"type": "boolean"}}),
+        ("--logit-bias 70=100,71=-2.5", {"logit_bias": {70: 100, 71: -2.5}}),
+        ("--logit-bias 2=100 --ignore-eos", {"logit_bias": {2: 100}, "ignore_eos": True}),
+        ("--frequency-penalty -2", {"frequency_penalty": -2}),
+        ("--presence-penalty -2", {"presence_penalty": -2}),
+        ("--temperature 2 --seed 1 --min-p 0.6", {"temperature": 2, "seed": 1, "min_p": 0.6}),
+    ],
+)
+def test_flags_are_the_options(tiny, load, capsys, tmp_path, monkeypatch, flags, options):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rule.lark").write_text('start: "é"+', "utf-8-sig")
+    (tmp_path / "schema.json").write_text('{"enum": ["é"]}', "utf-16")
+    (found,) = records(
+        call(capsys, "generate", tiny, "Hi", "--max-tokens=30", "--json", *flags.split())[1]
+    )
     model = load()
-    assert records[1]["text"] == model.generate("The type", max_tokens=3).result().text
-    assert records[4]["text"] == model.chat("Hi", max_tokens=5).result().text
-    assert records[1]["id"] == "a"
+    expected = model.generate("Hi", max_tokens=30, **options).result()
+    assert (found["token_ids"], found["parsed"]) == (expected.token_ids, expected.parsed)
+    assert found["token_ids"] != model.generate("Hi", max_tokens=30).result().token_ids
 
 
-def test_results_come_while_the_input_is_still_open(tiny):
-    with started(*COMMAND, "generate", tiny, "--input", "-", "--max-tokens", 2) as process:
-        print("The type", file=process.stdin, flush=True)
-        assert json.loads(process.stdout.readline())["line"] == 1
-        process.send_signal(signal.SIGINT)
-        assert (process.wait(PATIENCE), process.stderr.read()) == (130, "")
+def test_top_logprobs_imply_json(tiny, capsys):
+    (found,) = records(
+        call(capsys, "generate", tiny, "Hi", "--max-tokens=2", "--top-logprobs=3")[1]
+    )
+    assert [len(top) for top in found["top_logprobs"]] == [3, 3]
+    assert [int(next(iter(top))) for top in found["top_logprobs"]] == found["token_ids"]
+    assert found["usage"]["total_tokens"] == found["usage"]["prompt_tokens"] + 2
 
 
-def test_a_progress_bar_on_a_terminal(tiny, tmp_path):
-    (tmp_path / "in.txt").write_text("a\n\nb\nc\n")
-    terminal = on_terminal("generate", tiny, "--input", tmp_path / "in.txt", "--max-tokens", 2)
-    assert "3/3" in terminal.read() and terminal.wait() == 0
+def test_tools_imply_chat_and_json(puppet, capsys):
+    flags = ["--tools", json.dumps(WEATHER), "--parallel-tool-calls", "false"]
+    (found,) = records(
+        call(capsys, "generate", puppet, "Hi", *flags, "--tool-choice=get_weather")[1]
+    )
+    (made,) = found["tool_calls"]
+    assert (made["name"], made["arguments"]) == ("get_weather", {"city": "Lyon"})
+    assert found["message"]["tool_calls"][0]["id"] == made["id"]
+    assert found["finish_reason"] == "tool_calls"
+
+
+def test_reasoning_is_a_field_of_its_own(puppet, capsys):
+    flags = ["--json", "--template-args", '{"enable_thinking": true}']
+    (found,) = records(call(capsys, "generate", puppet, "Hi", *flags)[1])
+    assert (found["reasoning"], found["message"]["content"]) == (THOUGHT, GREETING)
+
+
+def test_a_template_from_a_file(tiny, load, capsys, tmp_path):
+    (tmp_path / "t.jinja").write_text("Q: {{ messages[0].content }}")
+    flags = ["--chat", "--chat-template", tmp_path / "t.jinja", "--max-tokens", 5]
+    expected = load(chat_template="Q: {{ messages[0].content }}").chat("Hi", max_tokens=5)
+    assert call(capsys, "generate", tiny, "Hi", *flags)[1] == expected.result().text + "\n"

@@ -65,6 +65,14 @@ def test_loading_never_has_a_vocabulary_parsed_in_one_go(load, tiny, tokenizer, 
     assert set(sizes) <= {3}  # the added tokens alone
 
 
+@pytest.mark.parametrize("saved", [True, False])
+def test_any_transformers_opens_what_version_5_saved(tmp_path, saved):
+    settings = write_tiny(tmp_path) / "tokenizer_config.json"
+    extra = {"extra_special_tokens": ["<|im_start|>"]}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
+    assert "<|im_start|>" in open_tokenizer(tmp_path, False, saved).all_special_tokens
+
+
 @pytest.fixture(scope="module")
 def tekken(tmp_path_factory):
     """A tiny Mistral whose only tokenizer is the start of a real tekken.json."""

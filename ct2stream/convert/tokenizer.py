@@ -8,6 +8,9 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,18 +46,32 @@ def declared_context(tokenizer: Any) -> int | None:
     return length if isinstance(length, int) and 0 < length < 10**8 else None
 
 
-def _import_transformers() -> Any:
-    # That torch is absent is no news worth printing: it is meant to be.
+@contextmanager
+def _unsaid(logger_name: str, words: str) -> Iterator[None]:
     def quiet(record: logging.LogRecord) -> bool:
-        return "PyTorch" not in record.getMessage()
+        return words not in record.getMessage()
 
-    logger = logging.getLogger("transformers")
+    logger = logging.getLogger(logger_name)
     logger.addFilter(quiet)
     try:
-        import transformers
+        yield
     finally:
         logger.removeFilter(quiet)
+
+
+def _import_transformers() -> Any:
+    # That torch is absent is no news worth printing: it is meant to be.
+    with _unsaid("transformers", "PyTorch"):
+        import transformers
     return transformers
+
+
+def _for_transformers_4(transformers: Any, folder: Path) -> dict[str, Any]:
+    """Version 5 saves a list under a name that 4 takes for a dict, and both share one cache."""
+    extra = read_json(folder / "tokenizer_config.json").get("extra_special_tokens")
+    if not (transformers.__version__.startswith("4.") and isinstance(extra, list)):
+        return {}
+    return {"extra_special_tokens": {}, "additional_special_tokens": extra}
 
 
 def _parse_in_steps(text: str) -> Any:
@@ -81,7 +98,8 @@ def _open_saved(transformers: Any, folder: Path) -> Any:
     """
     from tokenizers.models import BPE
 
-    open_folder = transformers.PreTrainedTokenizerFast.from_pretrained
+    options = _for_transformers_4(transformers, folder)
+    open_folder = partial(transformers.PreTrainedTokenizerFast.from_pretrained, **options)
     saved = _parse_in_steps((folder / "tokenizer.json").read_text("utf-8"))
     model = saved["model"]
     if model.pop("type", None) != "BPE" or not all(type(m) is tuple for m in model["merges"][:1]):
@@ -105,7 +123,12 @@ def _open_saved(transformers: Any, folder: Path) -> Any:
 
 def _open_tekken(path: Path) -> Any:
     """Mistral's own file, as a tokenizer like any other, with a chat template."""
-    from transformers.integrations.mistral import convert_tekken_tokenizer
+    try:
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+    except ImportError as error:
+        raise ModelLoadError(
+            f"{path} needs a newer transformers: pip install -U transformers"
+        ) from error
 
     template = read_json(path.with_name("tokenizer_config.json")).get("chat_template")
     tokenizer = convert_tekken_tokenizer(str(path), template if isinstance(template, str) else None)
@@ -119,6 +142,7 @@ def _open_any(transformers: Any, name: str | os.PathLike[str], trust_remote_code
         return _open_tekken(folder / _TEKKEN)
     # transformers takes the engine's config.json for a Mistral's, and would warn of its regex.
     options = {"fix_mistral_regex": False} if (folder / WEIGHTS).is_file() else {}
+    options |= _for_transformers_4(transformers, folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         name, trust_remote_code=trust_remote_code, **options
     )
@@ -168,7 +192,8 @@ def open_tokenizer(
     transformers = _import_transformers()
     try:
         if saved:
-            return _open_saved(transformers, Path(name))
+            with _unsaid("transformers.tokenization_utils_base", "not the same type as the class"):
+                return _open_saved(transformers, Path(name))
         return _open_any(transformers, name, trust_remote_code)
     except Exception as error:
         raise ModelLoadError(

@@ -164,6 +164,12 @@ def _require_official(source: Source, config: dict[str, Any], reason: Exception)
     if config["model_type"] in families.DIRECT_ONLY:
         raise ModelLoadError(f"{source.name} cannot be converted: {reason}. Use another model.")
     check_faults([fault for fault in likely_faults(config) if not fault.cure], source.name, None)
+    # The checks of that converter read configurations as version 5 lays them out.
+    if importlib.metadata.version("transformers").startswith("4."):
+        raise ModelLoadError(
+            f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch and "
+            "transformers 5. In ct2stream's checkout, run: pip install '.[convert]'"
+        )
     with suppress(ValueError):
         if importlib.util.find_spec("torch") is not None:
             return
