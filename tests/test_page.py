@@ -75,6 +75,8 @@ def test_side_by_side_replies(visit):
 def test_escape_stops_the_model_and_keeps_the_text(visit, spied):
     model, spy = spied()
     spy.allow(0)
+    results = []
+    model.on_result(results.append)
     _, page = visit(model, scripted=False)
     configure(page, temperature="0", limit="30")
     page.keyboard.type("Hi")
@@ -85,7 +87,7 @@ def test_escape_stops_the_model_and_keeps_the_text(visit, spied):
     page.keyboard.press("Escape")
     expect(page.locator(".ending")).to_have_text("Stopped.")
     expect(page.locator("#message")).to_be_focused()
-    wait_for(lambda: not model.stats().running)
+    assert wait_for(lambda: results)[0].finish_reason == "cancelled"
     spy.allow()
     assert say(page, "Go on")[1]
 
