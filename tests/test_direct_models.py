@@ -37,7 +37,7 @@ def stream(tmp_path):
     def reply(name, prompt, quantization="float32", method="generate", **options):
         job = json.dumps([str(name), quantization, method, prompt, options])
         done = run(sys.executable, "-c", STREAM, job, env={"PYTHONPATH": path})
-        assert done.returncode == 0, done.stderr
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return json.loads(done.stdout)
 
     return reply
@@ -88,6 +88,7 @@ def publish(model, tokenizer, folder, **more):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:Recommended")
 def test_marian_with_its_own_tokenizer(stream, tmp_path):
     spm, vocabulary = pieces(tmp_path, ["</s>", "<unk>"], ["<pad>"])
     tokenizer = transformers.MarianTokenizer(spm, spm, vocabulary)

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -60,6 +61,8 @@ def _unsaid(logger_name: str, words: str) -> Iterator[None]:
 
 
 def _import_transformers() -> Any:
+    # Marian's tokenizer asks for it at each load and copy, and never uses it to encode.
+    warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
     # That torch is absent is no news worth printing: it is meant to be.
     with _unsaid("transformers", "PyTorch"):
         import transformers
