@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import httpx
@@ -22,14 +22,13 @@ from safetensors.numpy import load_file, save_file
 import ct2stream
 from benchmarks.common import SMALL, print_table
 from benchmarks.contenders import LlamaServer
-from benchmarks.drafts import CHATS
+from benchmarks.drafts import CHATS, ESSAY
 from benchmarks.schemas import CASES
 from tests.tiny import write_tiny
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 HINT = "Reply with JSON that fits this schema, and nothing else:\n"
 LONGEST = 200
-SAMPLED = {"temperature": 0.8, "top_k": 50}
 FREE_REQUESTS = f"""
 import statistics, ct2stream
 with ct2stream.load_sync({SMALL!r}, progress=False) as model:
@@ -76,8 +75,8 @@ def report(title: str, ways: dict[str, list[Reply]]) -> None:
     for name, replies in ways.items():
         valid = sum(fits(r.text, schema) for r, (_, schema) in zip(replies, CASES, strict=True))
         _, tokens, seconds, legs = zip(*replies, strict=True)
-        spread = "" if None in legs else f"{statistics.mean(legs):.1f} ({min(legs)}-{max(legs)})"
-        means = statistics.fmean(tokens), statistics.fmean(seconds)
+        spread = "" if None in legs else f"{fmean(legs):.1f} ({min(legs)}-{max(legs)})"
+        means = fmean(tokens), fmean(seconds)
         rows.append([name, f"{valid} of {len(CASES)}", *means, pace(replies), spread])
     print_table([title, "valid", "tokens", "s a reply", "ms a token", "legs"], rows)
 
@@ -131,34 +130,36 @@ def options(_: argparse.Namespace) -> None:
     with ct2stream.load_sync(SMALL) as model:
         warm(model)
         common = model.tokenize(" the a and of")
+        frequency = {"frequency_penalty=0.5": {"frequency_penalty": 0.5}}
         greedy = {
-            "none": {},
             "ignore_eos": {"ignore_eos": True, "min_tokens": 0},
-            "top_logprobs=20": {"logprobs": True, "top_logprobs": 20},
+            "top_logprobs=20": {"top_logprobs": 20},
             "logit_bias, -100 on four common words": {"logit_bias": dict.fromkeys(common, -100)},
             "logit_bias, -2 on them": {"logit_bias": dict.fromkeys(common, -2)},
-            "frequency_penalty=0.5": {"frequency_penalty": 0.5},
             "presence_penalty=0.5": {"presence_penalty": 0.5},
         }
-        sampled = {
-            "none": {},
-            "min_p=0.05": {"min_p": 0.05},
-            "frequency_penalty=0.5": {"frequency_penalty": 0.5},
-        }
-        for title, base, cases in [("greedy", {}, greedy), ("temperature 0.8", SAMPLED, sampled)]:
-            replies: dict[str, list[Reply]] = {name: [] for name in cases}
-            for question in CHATS:
-                prompt = tokenize(model, question)
-                model.prefill(prompt)  # or only the later cases would find it cached
-                for name, case in cases.items():
-                    settings = {"min_tokens": 64, "max_tokens": 64} | base | case
-                    replies[name].append(ask(model, prompt, **settings))
-            free = pace(replies["none"])
-            rows = [
-                [name, pace(runs), pace(runs) / free, statistics.fmean(r.legs for r in runs)]
-                for name, runs in replies.items()
-            ]
-            print_table([f"SmolLM2-135M, 64 tokens, {title}", "ms a token", "times", "legs"], rows)
+        compare(model, CHATS, 64, 0, greedy | frequency)
+        compare(model, CHATS, 64, 0.8, {"min_p=0.05": {"min_p": 0.05}} | frequency)
+        compare(model, [ESSAY], 256, 0, frequency)
+
+
+def compare(
+    model: ct2stream.SyncModel, questions: list[str], length: int, heat: float, cases: dict
+) -> None:
+    cases = {"none": {}} | cases
+    replies: dict[str, list[Reply]] = {name: [] for name in cases}
+    for question in questions:
+        prompt = tokenize(model, question)
+        model.prefill(prompt)  # or only the later cases would find it cached
+        for name, case in cases.items():
+            settings = {"min_tokens": length, "max_tokens": length, "temperature": heat} | case
+            replies[name].append(ask(model, prompt, **settings))
+    rows = [
+        [name, pace(runs), pace(runs) / pace(replies["none"]), fmean(r.legs for r in runs)]
+        for name, runs in replies.items()
+    ]
+    title = f"SmolLM2-135M, {length} tokens, temperature {heat}"
+    print_table([title, "ms a token", "times", "legs"], rows)
 
 
 def wide_model(folder: Path) -> Path:

@@ -72,7 +72,8 @@ def _fault(lark: str, has_regex: bool) -> str:
         return "it has a lone surrogate, which is half of a character. Remove it."
     if has_regex or len(lark) > _LONGEST_UNTRIED:
         command = [sys.executable, "-I", "-S", "-c", _TRIAL, *map(str, sys.path)]
-        trial = subprocess.run(command, input=data, capture_output=True)
+        # In a session of its own, or a Ctrl-C would be remembered as the grammar's fault.
+        trial = subprocess.run(command, input=data, capture_output=True, start_new_session=True)
         if trial.returncode == _TOO_SLOW:
             return f"it is too complex to compile within the limit of {_SECONDS} s. Simplify it."
         if trial.returncode == 1:  # Python's own failure, which says nothing of the grammar

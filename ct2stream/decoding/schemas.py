@@ -13,8 +13,7 @@ _COMPILER_OPTIONS = {
     "json_allow_general_unicode_escapes": True,
 }
 _COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
-_HOLD_SCHEMAS = {"allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems"}
-_HOLD_SCHEMAS.add("additionalProperties")
+_HOLD_SCHEMAS = _COMBINATORS | {"prefixItems", "items", "additionalItems", "additionalProperties"}
 _NAME_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _ASK_FOR_MORE = {"additionalProperties", "patternProperties", "minProperties", "enum", "const"}
 _SHAPE = {"properties", "required", "prefixItems", "items"} | _ASK_FOR_MORE | _COMBINATORS
@@ -29,7 +28,7 @@ _REAL = {"date": f"^{_DAY}", "time": f"^{_TIME}", "date-time": f"^{_DAY}.{_TIME}
 
 def json_expression(schema: Mapping[str, Any], name: str = "json_schema") -> str:
     """The body of a Lark rule for the JSON that fits `schema`. Errors call the schema `name`."""
-    text = dump_schema(schema, name)
+    text = _dump(schema, name)
     own = json.loads(text)
     parts = list(_subschemas(own))
     for part in parts:
@@ -49,10 +48,10 @@ def json_expression(schema: Mapping[str, Any], name: str = "json_schema") -> str
             part["additionalProperties"] = False
         if pattern := _REAL.get(str(part.get("format"))):
             part.setdefault("pattern", pattern)
-    return f"%json {dump_schema({**own, 'x-guidance': _COMPILER_OPTIONS}, name)}"
+    return f"%json {_dump({**own, 'x-guidance': _COMPILER_OPTIONS}, name)}"
 
 
-def dump_schema(schema: Mapping[str, Any], name: str) -> str:
+def _dump(schema: Mapping[str, Any], name: str) -> str:
     try:
         return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
     except RecursionError:
