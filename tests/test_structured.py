@@ -17,7 +17,6 @@ from tests.test_constraints import PERSON
 jsonschema = pytest.importorskip("jsonschema")
 
 SAMPLED = {"temperature": 1.0, "top_k": 0}
-WORDS = "[a-z ]{400}"
 
 
 class Verdict(pydantic.BaseModel):
@@ -156,13 +155,17 @@ def test_a_bad_constraint_fails_its_own_request_alone(load, alone, tokenizer):
     assert model.generate(ids(5), choices=["a", "b"]).result().finish_reason == "stop"
 
 
-def test_a_constrained_reply_can_be_cancelled(load):
-    model = load()
-    stream = model.generate(ids(5), regex=WORDS, boundary="token")
-    next(iter(stream))
+def test_a_cancelled_reply_takes_no_more_legs(spied):
+    model, spy = spied()
+    model = ct2stream.SyncModel(model._handle)
+    spy.allow(5)
+    stream = model.generate(ids(5), json_schema={"type": "string", "pattern": "^[0-9]{400}$"})
+    wait_for(lambda: spy.steps == 5)
     stream.cancel()
+    spy.allow()
+    assert (stream.result().finish_reason, stream.result().parsed) == ("cancelled", None)
     wait_for(lambda: not model.stats().running + model.stats().waiting)
-    assert stream.result().parsed is None
+    assert spy.steps <= 6
 
 
 def test_the_example(tiny):
