@@ -8,7 +8,9 @@ LOCK := requirements.lock
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # These need only the `server` and `test` extras.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,\
-	chat cli packaging planner streams surface sync text))
+	chat cli constraints engine_facts exit histories packaging page_routes parser prompt_files \
+	protocols replacing reply rules sentences serve server sse stored streams structured surface \
+	sync terminal_chat text tokenizers tool_grammar))
 # With it, each of the many processes that the tests start would compile transformers anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -24,6 +26,8 @@ demo: .venv/base
 test: .venv/dev
 	. $(BIN)/activate && $(PYTEST) $(ARGS)
 
+# The oldest tokenizers would otherwise print a warning at every fork.
+test-oldest: export TOKENIZERS_PARALLELISM := false
 test-oldest: $(UV)
 	$(UV) venv -q --clear --python $(BIN)/python .venv-oldest
 	$(UV) pip install -q --python .venv-oldest --resolution lowest-direct -e '.[server,test]'

@@ -149,7 +149,7 @@ def test_a_user_s_file_that_has_a_new_file_s_name_is_kept(prepare, source, tmp_p
 def test_with_no_manifest_only_a_model_s_usual_files_are_replaced(prepare, source, tmp_path):
     folder = prepare(tmp_path)
     (folder / "ct2stream.json").unlink()
-    (folder / "old.json").rename(folder / "special_tokens_map.json")
+    (folder / "old.json").rename(folder / "added_tokens.json")
     convert_model(source, folder, force=True)
-    assert age_of_whole(folder) == "new" and not (folder / "special_tokens_map.json").exists()
+    assert age_of_whole(folder) == "new" and not (folder / "added_tokens.json").exists()
     assert not list(folder.glob("*.1"))

@@ -75,7 +75,7 @@ def reference(name, tokenizer, ids):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["why"])
 def test_cases(named, case, boundary):
     tokenizer = named(case["tokenizer"])
-    kinds = [tokenizer, tokenizer.backend_tokenizer]
+    kinds = [tokenizer, getattr(tokenizer, "backend_tokenizer", tokenizer)]  # 4.x has slow ones
     kinds += [named("bare")] if case["tokenizer"] == "mistral" else []
     options = {"prompt_ids": case["prompt_ids"], "stop": case.get("stop", ()), "boundary": boundary}
     for kind in kinds:
