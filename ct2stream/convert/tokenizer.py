@@ -88,7 +88,7 @@ def _parse_in_steps(text: str) -> Any:
         return tuple(value) if isinstance(value, list) else value, end
 
     array = decoder.parse_array
-    decoder.parse_array = lambda place, _: array(place, item)
+    decoder.parse_array = lambda place, _, *hooks: array(place, item, *hooks)
     decoder.scan_once = py_make_scanner(decoder)
     return decoder.decode(text)
 
