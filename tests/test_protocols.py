@@ -292,7 +292,7 @@ def test_log_probs_beside_reasoning_are_those_of_the_content(ask):
     whole = ask(CHAT, **fields).json()["choices"][0]["logprobs"]["content"]
     chunks = [e["choices"][0]["logprobs"] for e in events(ask(CHAT, stream=True, **fields))[:-1]]
     assert [item for chunk in chunks if chunk for item in chunk["content"]] == whole
-    assert " there, wörld." in "".join(item["token"] for item in whole)
+    assert GREETING in "".join(item["token"] for item in whole)
 
 
 PICTURE = [{"role": "user", "content": [{"type": "input_image"}]}]

@@ -40,7 +40,7 @@ class Conversation:
         choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
         return self.prompt_arguments() | choice
 
-    def allow_only(self, names: list[Any], mode: str) -> None:
+    def allow_only(self, names: set[str], mode: str) -> None:
         """OpenAI's `allowed_tools`."""
         self.tools = [tool for tool in self.tools if tool["function"]["name"] in names]
         if not self.tools or len(self.tools) < len(names):

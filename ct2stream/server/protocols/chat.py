@@ -60,7 +60,7 @@ class ChatFields(TemplateFields):
         )
         match self.tool_choice:
             case AllowedToolsChoice(allowed_tools=allowed):
-                conversation.allow_only([t.function.name for t in allowed.tools], allowed.mode)
+                conversation.allow_only({t.function.name for t in allowed.tools}, allowed.mode)
             case Tool():
                 conversation.tool_choice = self.tool_choice.model_dump()
             case _:

@@ -32,7 +32,7 @@ class ToolUse(Part):
     input: Json
 
 
-Texts = str | list[Annotated[TextBlock, Discriminator("type")]]
+Texts = str | list[Annotated[TextBlock, Field(discriminator="type")]]
 
 
 class ToolResult(Part):

@@ -161,7 +161,7 @@ class ResponseRequest(TemplateFields, Generation):
         )
         match self.tool_choice:
             case AllowedFunctions(tools=allowed, mode=mode):
-                conversation.allow_only([tool.name for tool in allowed], mode)
+                conversation.allow_only({tool.name for tool in allowed}, mode)
             case FunctionTool(name=name):
                 conversation.tool_choice = function(name=name)
             case _:
