@@ -32,22 +32,24 @@ class Cursor:
     `claim` is called before each read through the request's own stream, and may refuse it.
     """
 
-    __slots__ = ("_events", "_tokens", "channel", "claim", "lock", "place", "request")
+    __slots__ = ("_events", "_seen", "_tokens", "channel", "claim", "lock", "place", "request")
 
     def __init__(self, request: Request, claim: Callable[[], None] = lambda: None) -> None:
         self.request, self.channel, self.claim = request, request.channel, claim
         self.lock = threading.Lock()
         self.place = 0
+        self._seen = 0  # the pieces between `place` and here are empty
         self._events: deque[Event] = deque()  # the rest of the last piece's
         self._tokens = 0  # where the tokens of the next TextDelta start
 
     def take(self) -> Chunk | None:
         """The next piece, if one is there."""
         channel, start = self.channel, self.place
-        for index in range(start, 0 if channel.cancelled else len(channel.pieces)):
+        for index in range(max(start, self._seen), 0 if channel.cancelled else len(channel.pieces)):
             if text := channel.pieces[index]:
                 self.place = self._tokens = index + 1
                 return channel.chunk(text, start, index + 1)
+            self._seen = index + 1
         return None
 
     def take_event(self) -> Event | None:
@@ -88,9 +90,9 @@ class Cursor:
             return self._nothing(outcome)
         if self.place >= len(channel.steps):
             raise RuntimeError(
-                "The engine has no step for this token. With drafts, or in a large batch, call "
-                "steps() before the request starts. Where a constraint, a bias or a penalty can "
-                "replace the engine's token, read chunks() instead."
+                "The engine has no step for this token. With drafts, top_logprobs or a large "
+                "batch, call steps() before the request starts. Where a constraint, a bias or a "
+                "penalty can replace the engine's token, read chunks() instead."
             )
         self.place += 1
         return channel.steps[self.place - 1]

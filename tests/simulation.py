@@ -87,7 +87,11 @@ class Simulation:
 
     def tick(self):
         self.now += TICK
-        for command in self.policy.advance(self.now)[0]:
+        commands, wake = self.policy.advance(self.now)
+        assert wake > self.now, "it would spin"
+        if not (commands or self.running or self.reloading):
+            assert wake < math.inf or not (self.policy.queue or self.policy.asked), "it would hang"
+        for command in commands:
             match command:
                 case Start(call):
                     self._start(call)
@@ -128,7 +132,7 @@ class Simulation:
         self.calls.append(call)
 
     def _check(self):
-        serving = [c for c in self.running if not (c.warming and self.limits.idle_replica)]
+        serving = [c for c in self.running if not c.idly]
         assert len(serving) <= self.limits.replicas
         held = [job for call in self.running for job in call.rows]
         assert len(held) == len(set(held))
@@ -142,7 +146,7 @@ class Simulation:
         assert sum(needs[:-2]) <= self.limits.memory
 
     def _step(self, call):
-        if call.warming and self.limits.idle_replica and len(self.running) > 1:
+        if call.idly and len(self.running) > 1:
             return
         step = self.running[call]
         self.running[call] += 1

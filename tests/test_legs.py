@@ -179,10 +179,28 @@ def test_leaving_a_finished_stream_does_not_skew_the_learned_length(load, monkey
     assert learned == [(3, False)] * 20 + [(4, False)]
 
 
+def test_a_row_with_logits_takes_several_legs_to_bound_them(load, alone):
+    tight, roomy = load(batch_memory_mb=0.1), load()
+    options = {"top_logprobs": 1, "min_tokens": 60, "max_tokens": 60}
+    assert tight.generate(ids(9), **options).result().token_ids == alone(ids(9), 60)
+    assert tight.stats().engine_calls == 4
+    seeded = [m.generate(ids(9), temperature=1, seed=1, **options).result() for m in (tight, roomy)]
+    assert seeded[0].token_ids == seeded[1].token_ids
+
+
+def test_listeners_can_cancel_each_others_requests(watched):
+    (model, spy), meeting = watched(replicas=2), threading.Barrier(2)
+    spy.allow(0)
+    streams = [model.generate(ids(9), max_tokens=1, temperature=t) for t in (0, 1)]
+    model.on_result(lambda _: (meeting.wait(), [stream.cancel() for stream in streams]))
+    spy.allow()
+    assert [stream.result().finish_reason for stream in streams] == ["length"] * 2
+
+
 def test_a_fault_in_the_policy_ends_the_streams(load, monkeypatch):
     model = load()
     with monkeypatch.context() as patch:
-        patch.setattr(Policy, "_start_requests", lambda self: 1 / (not self.queue))
+        patch.setattr(Policy, "_start_requests", lambda self, _: 1 / (not self.queue))
         with pytest.raises(ct2stream.GenerationError):
             model.generate(ids(9)).result()
     assert model.generate(ids(9), max_tokens=1).result().token_ids

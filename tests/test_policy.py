@@ -127,6 +127,23 @@ def test_steady_urgent_work_cannot_starve_the_rest():
     assert 1 < patient.legs <= 4
 
 
+def test_a_request_that_has_waited_its_turn_keeps_it():
+    simulation = Simulation(replicas=1)
+    keep_busy(simulation)
+    simulation.run(1)
+    patient = simulation.ask(ids(3000), 50, priority=1)
+    simulation.run(until=lambda: patient.outcome)
+    assert patient.legs == 1
+
+
+@pytest.mark.parametrize("capacity", [0, 100])
+def test_an_entry_that_could_never_fit_is_no_reason_to_reload(capacity):
+    simulation = Simulation(capacity=capacity)
+    simulation.ask(ids(300), 40, logits=True, constrained=True, misses=range(0, 40, 2))
+    simulation.settle()
+    assert not simulation.reloads
+
+
 def test_small_calls_merge_when_they_crowd_the_cores():
     simulation, asked = Simulation(replicas=6, cores=1), []
     for index in range(4):

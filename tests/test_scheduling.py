@@ -55,7 +55,7 @@ async def test_a_step_reaches_its_readers_before_the_next_begins(spied, callback
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (0, [2, 3, 4])])
+@pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (1e-9, [2, 3, 4])])
 async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, head_start, order):
     monkeypatch.setattr(queue, "SECONDS_PER_PRIORITY", head_start)
     model, spy = spied(max_batch_size=1)

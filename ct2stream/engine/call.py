@@ -35,16 +35,15 @@ class Building:
 
     def __init__(self, call: Call, shared: Shared) -> None:
         self._call, self._shared = call, shared
-        self._idly = call.warming and shared.backend.has_idler
         self._claim = Claim(background=True)
-        if not self._idly:
+        if not call.idly:
             shared.cores.join(self._claim)
 
     def run(self) -> None:
         call, shared = self._call, self._shared
         ids = unpack(call.entry.tokens) if call.entry else []
-        threads = shared.cores.width if self._idly else shared.cores.threads(self._claim)
-        order = Order([ids[-1:]], ids, device=call.device, idly=self._idly)
+        threads = shared.cores.width if call.idly else shared.cores.threads(self._claim)
+        order = Order([ids[-1:]], ids, device=call.device, idly=call.idly)
         shared.backend.generate(order, self._on_step, threads if call.wide else 1, lambda: False)
 
     def _on_step(self, _: Any) -> bool:
@@ -99,6 +98,7 @@ class Serving:
         rows, group = self._rows, self._call.group
         first, cached = rows[0], group.prefix.length
         least = max(row.least and row.least + len(row.replayed) for row in rows)
+        most = max(w.steps + len(row.replayed) for w, row in zip(group.rows, rows, strict=True))
         end_ids = frozenset() if first.request.settings.ignore_eos else self._facts.end_ids
         return Order(
             [row.ids[cached:] for row in rows],
@@ -106,8 +106,8 @@ class Serving:
             forced=[row.forced for row in rows],
             sampling=first.sampling,
             seed=first.seed,
-            least=least,
-            most=max(w.steps + len(row.replayed) for w, row in zip(group.rows, rows, strict=True)),
+            least=min(least, most),
+            most=most,
             end_ids=first.request.terms.end_ids if least else end_ids,
             suppressed=first.suppressed,
             scores=not first.needs_logits and any(row.request.settings.logprobs for row in rows),

@@ -86,6 +86,11 @@ class Cores:
         free = self._neighbours.free_cores() + _TOLERATED
         return max(1, int(min(self._width.at(time.monotonic()), free)))
 
+    @property
+    def crowded(self) -> bool:
+        """Whether other programs leave no core idle."""
+        return self._neighbours.free_cores() + _TOLERATED < 1
+
     def threads(self, claim: Claim) -> int:
         claims = self._claims
         # A prefill cannot be narrowed later, so one made ahead of need leaves room for requests.

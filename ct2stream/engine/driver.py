@@ -121,7 +121,9 @@ class Driver:
                 for _ in range(len(self._inbox)):
                     self._inbox.popleft()()
                 if not self._stopping:
-                    commands, wake = self.policy.advance(time.monotonic(), self._more_coming())
+                    commands, wake = self.policy.advance(
+                        time.monotonic(), self._more_coming(), self._shared.cores.crowded
+                    )
                     self._carry_out(commands)
             except Exception as error:  # every stream must end, whatever went wrong
                 logger.exception("The scheduler failed")
@@ -200,8 +202,9 @@ class Driver:
         legs = {job: job.request.leg() for job in call.rows}
         self.policy.finished(call, error, legs)
         for job in legs:
+            request: Request = job.request.request
             if error is None:  # the engine passes over a source that has only special tokens
-                job.request.request.finish("stop")
+                request.finish("cancelled" if request.channel.cancelled else "stop")
             self._let_go(job)
 
     def _let_go(self, job: Job) -> None:

@@ -38,7 +38,7 @@ class Office(Protocol):
         """Said once, before any reader can know."""
 
     def aside(self, function: Callable[[], object]) -> None:
-        """Run this soon, on a thread that no other request waits for."""
+        """Run this soon, on a thread that no running request waits for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +130,8 @@ class Request:
             owner.produced(self)
 
     def finish(self, reason: FinishReason, last: Output = ("", None)) -> None:
+        if self._owner is None:  # with no lock: its listeners may be cancelling the one who asks
+            return
         with self._lock:
             if self.complete or self.channel.outcome is not None:
                 return

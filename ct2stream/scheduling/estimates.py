@@ -21,8 +21,6 @@ class Estimates:
         self._typical_reply = 128.0
         # Four bytes a logit, and as much again that is lost to fragmentation.
         self.logits_bytes = 8 * len(facts.tokens)
-        room = min(_LOGITS_BYTES, limits.memory / 4)
-        self._longest_leg = max(_SHORTEST_LEG, int(room / self.logits_bytes))
 
     @property
     def costs(self) -> Costs:
@@ -38,8 +36,11 @@ class Estimates:
 
     def steps(self, job: Job) -> int:
         """The most tokens that its next leg may take."""
-        bounded = job.logits and not job.penalized
-        return min(job.leg.left, self._longest_leg) if bounded else job.leg.left
+        if not job.logits or job.penalized:
+            return job.leg.left
+        # Each leg has a seed of its own, so a seeded reply's legs must not depend on the memory.
+        room = _LOGITS_BYTES if job.seeded else min(_LOGITS_BYTES, self._limits.memory / 4)
+        return min(job.leg.left, max(_SHORTEST_LEG, int(room / self.logits_bytes)))
 
     def waiting(self, job: Job, entries: Sequence[Entry], decoded: int = 0) -> Waiting:
         """`decoded` describes a running row as it would be if it left its call now."""

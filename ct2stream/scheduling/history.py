@@ -77,7 +77,7 @@ class History:
             return None
         entry = self.cache.admit(first(job.leg.tokens, length))
         if entry is None:
-            self.cache.regret += (length - cached) * bool(job.refed)
+            self.cache.regret += (length - cached) * bool(job.refed and self.cache.refused)
         else:
             job.refed = 0
         return entry

@@ -42,6 +42,7 @@ class Job:
     # The rest is the policy's own.
     state: JobState = JobState.WAITING
     since: float = 0  # when its wait began
+    rank: float = 0  # its priority, less what it had earned by waiting when its leg began
     recurs: bool = False  # a later prompt is likely to go on from this one
     lasting: int = 0  # how many of its tokens that prompt will start with
     refed: int = 0  # tokens that its legs have fed again since it last built an entry
@@ -78,6 +79,7 @@ class Call:
     device: int = 0
     wish: Wish | None = None
     wide: bool = True  # false holds a warming to one thread
+    idly: bool = False  # it runs on the idle replica
     rows: dict[Job, Waiting] = field(default_factory=dict)  # those that the engine still holds
     step: int = -1  # none until the prefill is over
     kept: float = 0  # bytes of logits of the rows that have left

@@ -63,6 +63,7 @@ class Policy:
         self._gather_until = self._gather_limit = self._merge_at = self._retry_at = 0.0
         self._idle_since: float | None = None
         self._trimmed = True
+        self._idly = False  # whether a warming can have the idle replica
         self._lull = 4.0  # how long the model usually stays idle
         self._reload_seconds = 0.0
 
@@ -139,8 +140,14 @@ class Policy:
         self._commands += [Answer(wish.asker, error) for wish in self.asked]
         self.asked.clear()
 
-    def advance(self, now: float, more_coming: bool = False) -> tuple[list[Command], float]:
-        """What to do now, and when to ask again if nothing happens."""
+    def advance(
+        self, now: float, more_coming: bool = False, crowded: bool = False
+    ) -> tuple[list[Command], float]:
+        """What to do now, and when to ask again if nothing happens.
+
+        `crowded` says that other programs leave no core idle.
+        """
+        self._idly = self._limits.idle_replica and not crowded
         wake = self._advance(now, more_coming)
         commands, self._commands = self._commands, []
         return commands, wake
@@ -166,7 +173,7 @@ class Policy:
     @property
     def _serving(self) -> list[Call]:
         """The calls that take a replica which a request could use."""
-        return [call for call in self.calls if not (call.warming and self._limits.idle_replica)]
+        return [call for call in self.calls if not call.idly]
 
     def _advance(self, now: float, more_coming: bool) -> float:
         self._watch_idleness(now)
@@ -182,10 +189,10 @@ class Policy:
             return max(min(self._gather_until, self._gather_limit), now + 0.001)
         self._gather_limit = 0.0
 
-        if self._start_asked(now):
+        if self.phase is Phase.SERVING and self._start_asked(now):
             self._reload()
             return math.inf
-        self._start_requests()
+        self._start_requests(now)
         self._recall(now)
         if not self.queue:
             self.cache.withdraw()
@@ -222,7 +229,7 @@ class Policy:
     def _leaves_soon(self, job: Job, prefill: int) -> bool:
         return job.resumable and self.estimates.prefill_seconds(prefill) < _SLOW_PREFILL
 
-    def _start_requests(self) -> None:
+    def _start_requests(self, now: float) -> None:
         if not any(call.rows for call in self._merging.values()):
             self._merging = {}
         while self.queue:
@@ -231,10 +238,10 @@ class Policy:
             limits = replace(self._limits, memory=self._limits.memory - sum(warming))
             running = [self.estimates.running(call) for call in serving]
             groups = plan(self._candidates(), running, self.estimates.costs, limits)
-            if not sum(map(self._start_group, groups)):
+            if not sum(self._start_group(group, now) for group in groups):
                 return
 
-    def _start_group(self, group: Group) -> bool:
+    def _start_group(self, group: Group, now: float) -> bool:
         entry = group.prefix.key if isinstance(group.prefix.key, Entry) else None
         if entry is not None and entry.state is EntryState.BUILDING:
             return False
@@ -247,6 +254,7 @@ class Policy:
         rows = {row.request: row for row in group.rows}
         for job in rows:
             self.queue.remove(job)
+            job.rank = self.queue.rank(job, now)
             job.change("start")
         self._start(Call(group, entry, rows=rows))
         return True
@@ -291,7 +299,9 @@ class Policy:
                 self._commands.append(Answer(self.asked.popleft().asker, True))
                 continue
             # Requests come first, but on a model that is never quiet its turn must still come.
-            quiet = not self.queue and len(serving) < self._limits.cores
+            used = sum(self.estimates.running(call).memory for call in serving)
+            fits = used + self.estimates.build(count(wish.tokens)).memory <= self._limits.memory
+            quiet = not self.queue and len(serving) < self._limits.cores and (fits or not serving)
             state, late = entry and entry.state, now >= wish.due
             if (
                 state is EntryState.BUILDING
@@ -310,7 +320,7 @@ class Policy:
 
     def _build(self, entry: Entry, wish: Wish, wide: bool = True) -> None:
         group = Group([self.estimates.build(entry.length)], Prefix(entry, entry.length))
-        self._start(Call(group, entry, wish=wish, wide=wide))
+        self._start(Call(group, entry, wish=wish, wide=wide, idly=self._idly and not wish.asker))
 
     def _use_idleness(self, now: float) -> float:
         """Warm the cache, then flush it if it has refused something, then give memory back."""
@@ -341,7 +351,7 @@ class Policy:
         if (
             tail < max(MIN_SHARED, 0 if wide else length // 8)
             or wish.tokens in self.cache.entries
-            or limits.replicas + limits.idle_replica < 2
+            or limits.replicas + self._idly < 2
             or self.estimates.build(length).memory > limits.memory / 2
             or not self._may_guess()
             or (entry := self.cache.admit(wish.tokens)) is None
@@ -352,22 +362,25 @@ class Policy:
 
     def _flush_pays(self) -> bool:
         """Whether a full cache has cost more than emptying it under load would."""
-        cache = self.cache
-        if not cache.regret:
+        cache, estimates = self.cache, self.estimates
+        if not (cache.refused and cache.regret):
             return False
         live = sum(entry.length for entry in cache.live())
         if cache.capacity - live < max(cache.refused, cache.capacity // 4):
             return False
-        running = sum(
-            row.length + max(call.step, 0)
-            for call in self.calls
-            for row in (call.group.rows if call.wish else call.rows.values())
-        )
-        gain = self.estimates.prefill_seconds(cache.regret - live - running)
-        return gain >= self._reload_seconds and self._can_flush()
+        rows = [row.length + max(call.step, 0) for call in self.calls for row in call.rows.values()]
+        cost = self._reload_seconds + estimates.prefill_seconds(live + sum(rows))
+        for call in self.calls:
+            if call.warming:  # it gets the cores only once every reply has paused
+                cost += estimates.prefill_seconds(call.group.rows[0].length) * (1 + len(rows))
+            elif not all(job.resumable for job in call.rows):  # its like must wait for its end
+                cost += estimates.costs.time(estimates.running(call).work)
+        return estimates.prefill_seconds(cache.regret) >= cost and self._can_flush()
 
     def _drain(self) -> bool:
         """Say whether starts must stop. They go on while a row that is slow to leave runs."""
+        if any(call.wish and not call.warming for call in self.calls):
+            return False
         rows = {job: call for call in self.calls for job in call.rows}
         for job, call in rows.items():
             cached = 0 if call.building else call.group.prefix.length

@@ -48,10 +48,16 @@ class Queue:
         ]
         return heapq.merge(*lanes, key=self._urgency)
 
+    def rank(self, job: Job, now: float) -> float:
+        """The priority that a request which arrives now must beat, to go before this one."""
+        return job.priority - (now - self._since(job)) / SECONDS_PER_PRIORITY
+
     def _urgency(self, job: Job) -> float:
+        return self._since(job) + SECONDS_PER_PRIORITY * job.priority
+
+    def _since(self, job: Job) -> float:
         # A bulk row has not been kept waiting while the rows before it ran.
-        since = max(job.since, self.bulk_served) if job.bulk else job.since
-        return since + SECONDS_PER_PRIORITY * job.priority
+        return max(job.since, self.bulk_served) if job.bulk else job.since
 
 
 def _up_to_a_seed(lane: list[Job]) -> Iterator[Job]:

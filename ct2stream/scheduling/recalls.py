@@ -18,7 +18,7 @@ def to_preempt(
 
     def yields(job: Job) -> bool:
         leaving = job.state in (JobState.RECALLED, JobState.ENDED)
-        return leaving or (job.recallable and job.priority > urgent.priority)
+        return leaving or (job.recallable and job.rank > urgent.priority)
 
     excess = urgent.need + sum(estimates.running(call).memory for call in calls) - limits.memory
     chosen: list[Job] = []
