@@ -86,7 +86,7 @@ def test_reasoning_is_shown_apart_and_kept(puppet, tmp_path):
     replied = person.types("Hi\r")
     person.types(f"/save {tmp_path}/a.json\r")
     for shown in [replied, person.types(f"/load {tmp_path}/a.json\r")]:
-        faint = "".join(re.findall(r"\x1b\[2m(.*?)\s*\x1b\[0m", shown))
+        faint = "".join(re.findall(r"\x1b\[2m(.*?)\x1b\[0m", shown.replace("\r\n", "")))
         assert f"[thinking]{THOUGHT}[done thinking]" in faint
         assert GREETING in shown and GREETING not in faint and "<think>" not in shown
     (tmp_path / "b.json").write_text(json.dumps([said("user", "\x1b]0;title\x07")]))

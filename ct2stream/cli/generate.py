@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 from argparse import Namespace
 from contextlib import closing
 from dataclasses import asdict, fields
@@ -146,6 +147,7 @@ async def _run_file(args: Namespace, file: PromptFile) -> int:
         start = model.chat_batch if args.chat else model.generate_batch
         start([], **arguments.request_options(args))
         total = file.count() if sys.stderr.isatty() else None
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
         with tqdm(total=total, unit="prompt", disable=None) as bar:
             async with asyncio.TaskGroup() as tasks:
                 async for entry in file:
