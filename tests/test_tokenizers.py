@@ -10,6 +10,7 @@ import transformers
 
 import ct2stream
 from ct2stream.convert.tokenizer import copy_tokenizer, open_tokenizer
+from tests.helpers import T5
 from tests.tiny import write_tiny
 
 TALK = [{"role": "user", "content": "Grüße, McDonald's 12345 a/b\n"}]
@@ -40,6 +41,12 @@ def test_a_saved_tokenizer_opens_and_copies_as_transformers_has_it(source, tmp_p
     copy.add_tokens(["<new>"])
     copy.backend_tokenizer.enable_truncation(1)
     assert facts(opened) == expected
+
+
+def test_a_precompiled_normalizer_is_copied():
+    original = open_tokenizer(T5, False)
+    assert "Precompiled" in str(original.backend_tokenizer.normalizer)
+    assert facts(copy_tokenizer(original)) == facts(original)
 
 
 def test_an_end_token_named_afterwards_has_its_own_id(tiny, tokenizer, tmp_path):

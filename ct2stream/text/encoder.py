@@ -1,6 +1,5 @@
 """Text to token ids, behind one face for every kind of tokenizer."""
 
-import copy
 import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,10 +24,15 @@ def rebuilt(backend: Any, added: Iterable[Any]) -> Any:
 
     It shares the vocabulary: a copy of that takes up to seconds, and holds the GIL throughout.
     """
-    twin = type(backend)(backend.model)
+    from tokenizers.models import BPE
+
+    # Some parts, such as T5's normalizer, can be copied only within a tokenizer.
+    hollow = type(backend)(BPE())
     for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
         if getattr(backend, part) is not None:
-            setattr(twin, part, copy.deepcopy(getattr(backend, part)))
+            setattr(hollow, part, getattr(backend, part))
+    twin = hollow.from_str(hollow.to_str())
+    twin.model = backend.model
     twin.add_tokens(list(added))
     return twin
 
