@@ -1,6 +1,6 @@
 """Server-sent events from FastAPI, with the whole server and its chat page mounted beside them.
 
-Run: uvicorn examples.fastapi_sse:app
+Run: uvicorn --app-dir examples fastapi_sse:app
 Try: curl -N 'localhost:8000/ask?question=Hello'
 """
 

@@ -1,6 +1,6 @@
 """A WebSocket chat with a stop button.
 
-Run: uvicorn examples.websocket_chat:app, and open http://localhost:8000
+Run: uvicorn --app-dir examples websocket_chat:app, and open http://localhost:8000
 """
 
 import asyncio

@@ -23,7 +23,7 @@ def example(name, model):
 
 @contextmanager
 def under_uvicorn(name, model):
-    command = [sys.executable, "-m", "uvicorn", f"examples.{name}:app", "--port", 0]
+    command = [sys.executable, "-m", "uvicorn", "--app-dir", "examples", f"{name}:app", "--port", 0]
     with started(*command, env={"MODEL": model}) as process:
         yield address(process.stderr)
 

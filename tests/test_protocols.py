@@ -324,6 +324,7 @@ PICTURE = [{"role": "user", "content": [{"type": "input_image"}]}]
         (MESSAGES, {"messages": PICTURE}, "messages.0.content.0: Input tag 'input_image'"),
         (MESSAGES, {"stop_sequences": "x"}, "stop_sequences: Input should be a valid list"),
         ("/tokenize", {"prompt": "a", "messages": HI}, "either"),
+        ("/tokenize", {"tools": nested(WEATHER), "prompt": "a"}, "only to messages"),
         ("/detokenize", {"tokens": [-1]}, "-1"),
     ],
     ids=lambda value: str(value)[:40],
@@ -349,6 +350,7 @@ def test_tokens(ask, served):
         "token_strs": ["Hello", " there,"],
     }
     assert ask("/tokenize", prompt="").json()["tokens"] == []
+    assert ask("/tokenize", prompt="Hello there,", add_special_tokens=False).json()["count"] == 2
     fields = {"messages": HI, "tools": nested(WEATHER)}
     tokens = ask("/tokenize", **fields).json()["tokens"]
     assert len(tokens) == ask(CHAT, **fields).json()["usage"]["prompt_tokens"]

@@ -1,13 +1,14 @@
 """The WebSocket example's stop button, in Chromium."""
 
+import runpy
+
 from playwright.sync_api import expect
 
-from tests.helpers import PATIENCE, serving, wait_for
+from tests.helpers import PATIENCE, ROOT, serving, wait_for
 
 
 def test_the_stop_button(browser, spied, monkeypatch):
-    from examples.websocket_chat import app
-
+    app = runpy.run_path(str(ROOT / "examples/websocket_chat.py"))["app"]
     model, spy = spied()
     monkeypatch.setattr("ct2stream.load", lambda _: model)
     spy.allow(30)

@@ -125,6 +125,7 @@ def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
         complaints.setdefault(tuple(path), []).append(message)
     where = max(complaints, key=len)
     reasons = ", or ".join(dict.fromkeys(complaints[where])).replace("or Input should be", "or")
+    reasons = reasons.replace("an instance of Sequence", "a valid list")
     return ApiError(f"{'.'.join(where) or 'The body'}: {reasons}.", where[0] if where else None)
 
 

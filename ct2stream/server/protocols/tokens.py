@@ -39,6 +39,9 @@ async def tokenize(site: Site, body: TokenizeRequest) -> Response:
     model = site.model
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Send either prompt or messages.", "prompt")
+    for name in body.model_fields_set & ChatFields.model_fields.keys():
+        if body.messages is None and getattr(body, name):
+            raise ApiError(f"{name} applies only to messages.", name)
     if body.messages is not None and body.add_special_tokens:
         raise ApiError.unsupported("add_special_tokens", "The template adds what messages need.")
 
