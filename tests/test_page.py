@@ -293,6 +293,7 @@ def test_reasoning_and_tool_calls(visit):
     call_tools(reply)
     expect(page.locator(".call pre")).to_have_text(['{"city": "Lyon"}', '{"city": "Oslo"}'])
     expect(page.get_by_text("I need the weather.")).to_be_hidden()
+    expect(page.locator(".figures")).to_contain_text(re.compile(r"≈.*16\sof\s20\scached"))
     page.click("summary")
     expect(page.get_by_text("I need the weather.")).to_be_visible()
     send(page, "Sun")

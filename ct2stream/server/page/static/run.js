@@ -18,6 +18,9 @@ export function runsElsewhere(chat) {
   return !chat.run && unfinished && Date.now() - chat.saved < 5 * SAVE_MS;
 }
 
+// Otherwise a piece is taken for a token: the count comes last, and a call's first tokens are unseen.
+export const hasExactRate = ({tokens, calls}) => Boolean(tokens) && !calls.length;
+
 export const isBusy = (chat) => Boolean(chat.run) || runsElsewhere(chat);
 
 /** Adds a turn and gets its replies. If it is refused, takes it out again and calls `giveBack`. */
@@ -45,16 +48,20 @@ export async function regenerate(chat, index, options, onChange) {
   onChange();
 }
 
+function endReplies(chat, finish) {
+  for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= finish;
+}
+
 /** Marks the replies that have not ended, and saves. */
 export function interrupt(chat, finish = "interrupted") {
-  for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= finish;
+  endReplies(chat, finish);
   store.save(chat);
 }
 
 // Returns false if the request was refused, or stopped before anything came.
 async function answer(chat, turn, options, onChange) {
   const body = {messages: messages(chat), ...options, ...FIXED};
-  for (const reply of chat.turns.flatMap(({replies}) => replies)) reply.finish ??= "interrupted";
+  endReplies(chat, "interrupted"); // a tab that crashed left them open
   turn.replies = Array.from({length: options.n}, newReply);
   turn.json = Boolean(options.response_format);
   const run = {turn, controller: new AbortController(), start: performance.now(), accepted: false};
@@ -110,7 +117,6 @@ function take({delta, finish_reason, usage}, reply, clock) {
     reply.promptTokens = usage.prompt_tokens;
     reply.cachedTokens = usage.prompt_tokens_details.cached_tokens;
   }
-  // Until the server gives the count, a piece is taken for a token.
-  const later = (reply.tokens ?? clock.pieces) - 1;
+  const later = (hasExactRate(reply) ? reply.tokens : clock.pieces) - 1;
   if (clock.pieces > 1 && now > clock.first) reply.rate = 1000 * later / (now - clock.first);
 }

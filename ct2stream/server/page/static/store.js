@@ -77,7 +77,7 @@ export function save(chat) {
     chats.set(chat.id, chat);
     load(id);
   }
-  chat.saved = Date.now();
+  if (chat.run) chat.saved = Date.now(); // a sign of life, for other tabs
   write(`chat:${chat.id}`, chat.turns.length || chat.title ? JSON.stringify(record(chat)) : null);
   saveForm(chat);
 }

@@ -1,7 +1,7 @@
 // What the list and the log show, as nodes. A button names its action in `data-action`.
 
 import {codeBlock, markdown} from "./markdown.js";
-import {isBusy, runsElsewhere} from "./run.js";
+import {hasExactRate, isBusy, runsElsewhere} from "./run.js";
 import {children, hasOutput, path} from "./turns.js";
 
 const ENDINGS = {
@@ -110,11 +110,13 @@ function progress({run}, reply) {
   return ["p", {class: "progress"}, seconds ? `${stage} ${seconds} s` : stage];
 }
 
-function figures({figures, firstToken, rate, tokens, promptTokens, cachedTokens}) {
+function figures(reply) {
+  const {firstToken, rate, promptTokens, cachedTokens} = reply;
   const parts = [
     firstToken !== undefined && `first token ${firstToken.toFixed(2)} s`,
-    rate && `${tokens ? "" : "≈"}${rate.toFixed(1)} tokens/s`,
+    rate && `${hasExactRate(reply) ? "" : "≈"}${rate.toFixed(1)} tokens/s`,
     promptTokens && `${cachedTokens} of ${promptTokens} cached`,
   ];
-  return figures ?? parts.filter(Boolean).map((part) => part.replaceAll(" ", "\u00a0")).join("\u00a0· ");
+  // The first release saved its figures as text.
+  return reply.figures ?? parts.filter(Boolean).map((part) => part.replaceAll(" ", "\u00a0")).join("\u00a0· ");
 }
