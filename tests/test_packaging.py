@@ -11,9 +11,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+import ct2stream
 from tests.helpers import ROOT
+from tests.tiny import write_tiny
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+at_floors = pytest.mark.skipif(not os.environ.get("AT_FLOORS"), reason="for `make test-oldest`")
 
 
 def declared(*extras):
@@ -51,8 +54,14 @@ def test_the_lock_is_up_to_date():
     assert stale == [], "run `make lock`"
 
 
-@pytest.mark.skipif(not os.environ.get("AT_FLOORS"), reason="for `make test-oldest`")
+@at_floors
 def test_no_package_has_lifted_another_off_its_floor():
     for requirement in declared("server"):
         (floor,) = [spec.version for spec in requirement.specifier if spec.operator == ">="]
         assert Version(metadata.version(requirement.name)) == Version(floor), requirement
+
+
+@at_floors
+def test_the_official_converter_refuses_transformers_4(tmp_path):
+    with pytest.raises(ct2stream.ModelLoadError, match="transformers 5"):
+        ct2stream.convert_model(write_tiny(tmp_path, unknown_setting=1), progress=False)
