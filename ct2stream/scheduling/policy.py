@@ -39,6 +39,7 @@ _WARMINGS = 64
 _IDLE_BEFORE_WARMING = 0.05  # a program that answers at once would only interrupt it
 _SLOW_PREFILL = 1.0
 _LONGEST_LULL = 30.0
+_LULL_USED = 0.75
 
 
 class Policy:
@@ -346,10 +347,13 @@ class Policy:
     def _warm(self, wish: Wish) -> bool:
         limits, length = self._limits, count(wish.tokens)
         tail = length - max((entry.length for entry in self.cache.matches(wish.tokens)), default=0)
-        # Several threads that are stopped midway would slow the call that stops them.
-        wide = self.estimates.prefill_seconds(length) <= self._lull
+        # Several threads slow the request that interrupts them, so one is used where it will do.
+        on_one, on_all = (
+            self.estimates.costs.time(Work(prefill=length), n) for n in (1, limits.cores)
+        )
+        wide = on_all <= self._lull * _LULL_USED < on_one
         if (
-            tail < max(MIN_SHARED, 0 if wide else length // 8)
+            tail < max(MIN_SHARED, 0 if on_all <= self._lull else length // 8)
             or wish.tokens in self.cache.entries
             or limits.replicas + self._idly < 2
             or self.estimates.build(length).memory > limits.memory / 2
