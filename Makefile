@@ -56,7 +56,8 @@ lock: $(UV)
 		--no-annotate --custom-compile-command 'make lock' -o $(LOCK) $(ARGS)
 
 bench: .venv/dev
-	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.chat $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
