@@ -62,7 +62,7 @@ class Simulation:
     def prefill(self, prompt):
         asker = object()
         self.answers[asker] = None
-        self.policy.wished(Wish(pack(prompt), asker, self.now + 1))
+        self.policy.builds.add(Wish(pack(prompt), asker, self.now))
         return asker
 
     def end(self, asked, outcome):
@@ -70,7 +70,7 @@ class Simulation:
             asked.outcome = outcome
             self.policy.ended(asked.job)
             if outcome == "stop" and asked.job.recurs:
-                self.policy.wished(Wish(pack(asked.prompt + asked.reply)))
+                self.policy.builds.add(Wish(pack(asked.prompt + asked.reply)))
 
     def run(self, seconds=None, until=None):
         deadline = self.now + (seconds or 3600)
@@ -90,7 +90,9 @@ class Simulation:
         commands, wake = self.policy.advance(self.now)
         assert wake > self.now, "it would spin"
         if not (commands or self.running or self.reloading):
-            assert wake < math.inf or not (self.policy.queue or self.policy.asked), "it would hang"
+            assert wake < math.inf or not (self.policy.queue or self.policy.builds.asked), (
+                "it would hang"
+            )
         for command in commands:
             match command:
                 case Start(call):

@@ -9,7 +9,7 @@ import pytest
 
 import ct2stream
 from ct2stream.engine import driver
-from ct2stream.scheduling import policy, queue
+from ct2stream.scheduling import builds, policy, queue
 from tests.helpers import ids, policy_of, until, wait_for
 
 SYSTEM = ids(200)
@@ -143,14 +143,14 @@ async def test_a_wrapped_engine_is_never_flushed(spied):
 @pytest.mark.anyio
 @pytest.mark.parametrize(("patience", "order"), [(1000, [0, 0, 1]), (0, [0, 1, 0])])
 async def test_requests_come_before_a_prefill_for_a_while(spied, monkeypatch, patience, order):
-    monkeypatch.setattr(policy, "PREFILL_PATIENCE", patience)
+    monkeypatch.setattr(builds, "PREFILL_PATIENCE", patience)
     model, spy = spied()
     spy.allow(0)
     streams = [model.generate(ids(9), max_tokens=1)]
     await until(lambda: spy.calls)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(model.prefill, SYSTEM)
-        await until(lambda: policy_of(model).asked)
+        await until(lambda: policy_of(model).builds.asked)
         streams.append(model.generate(ids(5), max_tokens=1))
         await until(lambda: policy_of(model).queue)
         spy.allow()

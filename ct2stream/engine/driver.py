@@ -22,7 +22,6 @@ from ct2stream.engine.totals import Totals
 from ct2stream.errors import Error, GenerationError
 from ct2stream.host import return_freed_memory
 from ct2stream.results import Result
-from ct2stream.scheduling import policy
 from ct2stream.scheduling.costs import CPU_GUESS, GPU_GUESS, CostModel, Work
 from ct2stream.scheduling.estimates import Estimates
 from ct2stream.scheduling.history import History
@@ -40,6 +39,7 @@ from ct2stream.scheduling.jobs import (
     Wish,
 )
 from ct2stream.scheduling.planner import Limits
+from ct2stream.scheduling.policy import Policy
 from ct2stream.scheduling.states import JobState, Phase
 from ct2stream.scheduling.tokens import pack
 from ct2stream.waiting import Outcome
@@ -66,7 +66,7 @@ class Driver:
         self._more_coming, self._recurring = more_coming, recurring
         model = self._model = CostModel(CPU_GUESS if backend.on_cpu else GPU_GUESS, backend.scales)
         estimates = Estimates(backend.facts, limits, model)
-        self.policy = policy.Policy(limits, estimates, history, backend.can_flush)
+        self.policy = Policy(limits, estimates, history, backend.can_flush)
         self.healthy = True
         self.started: set[Request] = set()  # until they have ended and the engine has let go
         # Not a SimpleQueue: before Python 3.13, its get can miss its timeout and wait for ever.
@@ -94,11 +94,11 @@ class Driver:
 
     def wish(self, ids: list[int], asker: Outcome | None = None) -> None:
         """Cache a prefix. With no `asker`, only if that costs the requests nothing."""
-        wish = Wish(pack(ids), asker, time.monotonic() + policy.PREFILL_PATIENCE)
-        self.post(lambda: None if asker and asker.done else self.policy.wished(wish))
+        wish = Wish(pack(ids), asker, time.monotonic())
+        self.post(lambda: None if asker and asker.done else self.policy.builds.add(wish))
 
     def withdraw(self, asker: Outcome) -> None:
-        self.post(partial(self.policy.withdrawn, asker))
+        self.post(partial(self.policy.builds.withdraw, asker))
 
     def stop(self) -> None:
         """Wait for the calls to end. Their requests must have been ended first."""

@@ -1,5 +1,6 @@
 """Requests and engine calls as the policy knows them, and the commands that it gives."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Job:
     answered: bool = False  # the conversation holds an earlier reply
     # The rest is the policy's own.
     state: JobState = JobState.WAITING
+    number: int = field(default_factory=itertools.count().__next__)  # in order of making
     since: float = 0  # when its wait began
     rank: float = 0  # its priority, less what it had earned by waiting when its leg began
     recurs: bool = False  # a later prompt is likely to go on from this one
@@ -66,7 +68,7 @@ class Wish(NamedTuple):
 
     tokens: bytes
     asker: Any = None  # who waits for it; None if it is only expected to be of use
-    due: float = 0
+    made: float = 0
 
 
 @dataclass(eq=False, slots=True)

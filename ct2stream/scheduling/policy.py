@@ -1,15 +1,15 @@
 """The scheduler's policy. Each method but `advance` takes an event; `advance` gives commands."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
 from ct2stream.scheduling import recalls
+from ct2stream.scheduling.builds import Builds
 from ct2stream.scheduling.costs import Work
 from ct2stream.scheduling.estimates import Estimates
-from ct2stream.scheduling.history import MIN_SHARED, History
+from ct2stream.scheduling.history import History
 from ct2stream.scheduling.jobs import (
     Answer,
     Call,
@@ -27,19 +27,14 @@ from ct2stream.scheduling.planner import Group, Limits, Prefix, Waiting, plan
 from ct2stream.scheduling.prefixes import Entry
 from ct2stream.scheduling.queue import Queue
 from ct2stream.scheduling.states import EntryState, JobEvent, JobState, Phase
-from ct2stream.scheduling.tokens import count
 
 _GATHER_SECONDS = (0.002, 0.010)  # the pause in arrivals that ends a gathering: least and most
 _LONGEST_GATHER = 0.08
 _MERGE_INTERVAL = 0.25
-PREFILL_PATIENCE = 1.0  # how long `prefill` lets requests go first
 IDLE_BEFORE_FLUSH = 2.0
-_RETRY_SECONDS = 2.0
-_WARMINGS = 64
 _IDLE_BEFORE_WARMING = 0.05  # a program that answers at once would only interrupt it
+_RETRY_SECONDS = 2.0
 _SLOW_PREFILL = 1.0
-_LONGEST_LULL = 30.0
-_LULL_USED = 0.75
 
 
 class Policy:
@@ -55,25 +50,20 @@ class Policy:
         self.cache, self.estimates = history.cache, estimates
         self.queue = Queue()
         self.calls: list[Call] = []
-        self.asked: deque[Wish] = deque()  # by `prefill`
+        self.builds = Builds(limits, estimates, self.cache, can_flush)
         self.phase = Phase.SERVING
         self._limits, self._history, self._can_flush = limits, history, can_flush
-        self._expected: deque[Wish] = deque(maxlen=_WARMINGS)
         self._commands: list[Command] = []
         self._merging: dict[Job, Call] = {}  # these wait until all have left their calls
         self._gather_until = self._gather_limit = self._merge_at = self._retry_at = 0.0
-        self._idle_since: float | None = None
         self._trimmed = True
-        self._idly = False  # whether a warming can have the idle replica
-        self._lull = 4.0  # how long the model usually stays idle
         self._reload_seconds = 0.0
 
     def arrived(self, job: Job, now: float) -> None:
         self._gather(now)
         self._history.observe(job)
-        # Its reply will bring a longer wish.
-        for wish in [w for w in self._expected if job.recurs and job.leg.tokens.startswith(w[0])]:
-            self._expected.remove(wish)
+        if job.recurs:
+            self.builds.overtaken(job)
         job.since = now
         self.queue.add(job)
 
@@ -119,27 +109,17 @@ class Policy:
             self._requeue(job, "fail", legs[job])
         call.rows = {}
 
-    def wished(self, wish: Wish) -> None:
-        (self._expected if wish.asker is None else self.asked).append(wish)
-
-    def withdrawn(self, asker: object) -> None:
-        self.asked = deque(wish for wish in self.asked if wish.asker is not asker)
-
     def reloaded(self, seconds: float, error: Exception | None, now: float) -> None:
         self.phase = Phase.BROKEN if error else Phase.SERVING
         if error is None:
             self._reload_seconds = seconds
             return
         self._retry_at = now + _RETRY_SECONDS
-        self.fail_all(error)
-
-    def fail_all(self, error: Exception) -> None:
-        """End whatever waits."""
         for job in self.queue.all():
             self.ended(job)
             self._commands.append(Fail(job, error))
-        self._commands += [Answer(wish.asker, error) for wish in self.asked]
-        self.asked.clear()
+        self._commands += [Answer(wish.asker, error) for wish in self.builds.asked]
+        self.builds.asked.clear()
 
     def advance(
         self, now: float, more_coming: bool = False, crowded: bool = False
@@ -148,8 +128,7 @@ class Policy:
 
         `crowded` says that other programs leave no core idle.
         """
-        self._idly = self._limits.idle_replica and not crowded
-        wake = self._advance(now, more_coming)
+        wake = self._advance(now, more_coming, crowded)
         commands, self._commands = self._commands, []
         return commands, wake
 
@@ -176,39 +155,43 @@ class Policy:
         """The calls that take a replica which a request could use."""
         return [call for call in self.calls if not call.idly]
 
-    def _advance(self, now: float, more_coming: bool) -> float:
-        self._watch_idleness(now)
+    def _advance(self, now: float, more_coming: bool, crowded: bool) -> float:
+        if any(call.group.rows[0].bulk for call in self.calls):
+            self.queue.bulk_served = now
+        self.builds.watch(not self.queue and all(call.warming for call in self.calls), now)
         if self.phase is Phase.BROKEN:
-            if now < self._retry_at and not self.queue and not self.asked:
+            if now < self._retry_at and not self.queue and not self.builds.asked:
                 return self._retry_at
             self._reload()
-        if self.phase is Phase.SERVING and self.queue and self._flush_pays():
-            self.phase = Phase.DRAINING
+        if self.phase is Phase.SERVING and self.queue:
+            gain = recalls.flush_gain(self.calls, self.cache, self.estimates)
+            if gain >= self._reload_seconds and self._can_flush():
+                self.phase = Phase.DRAINING
         if self.phase is Phase.RELOADING or (self.phase is Phase.DRAINING and self._drain()):
             return math.inf
         if now < self._gather_limit and (now < self._gather_until or more_coming):
             return max(min(self._gather_until, self._gather_limit), now + 0.001)
         self._gather_limit = 0.0
 
-        if self.phase is Phase.SERVING and self._start_asked(now):
-            self._reload()
-            return math.inf
+        while (
+            self.phase is Phase.SERVING
+            and (step := self.builds.next_asked(self.calls, bool(self.queue), now)) is not None
+        ):
+            if isinstance(step, Reload):
+                self._reload()
+                return math.inf
+            if isinstance(step, Call):
+                self._start(step)
+            else:
+                self._commands.append(step)
         self._start_requests(now)
         self._recall(now)
         if not self.queue:
             self.cache.withdraw()
         if self.calls or self.queue:
-            return self.asked[0].due if self.asked and self.asked[0].due > now else math.inf
-        return self._use_idleness(now)
-
-    def _watch_idleness(self, now: float) -> None:
-        if any(call.group.rows[0].bulk for call in self.calls):
-            self.queue.bulk_served = now
-        if not self.queue and all(call.warming for call in self.calls):
-            self._idle_since = now if self._idle_since is None else self._idle_since
-        elif self._idle_since is not None:
-            self._lull += (min(now - self._idle_since, _LONGEST_LULL) - self._lull) / 4
-            self._idle_since = None
+            late = self.builds.late_at()
+            return late if late is not None and late > now else math.inf
+        return self._use_idleness(now, self._limits.idle_replica and not crowded)
 
     def _candidates(self) -> Iterator[Waiting]:
         rows = [call.group.rows[0] for call in self.calls]
@@ -248,8 +231,9 @@ class Policy:
             return False
         job: Job = group.rows[0].request
         unpromised = entry is None or entry.state is EntryState.BUILT
-        if len(group.rows) == 1 and job.state is JobState.WAITING and unpromised:
-            own = self._history.own_entry(job, group.prefix.length) if self._may_guess() else None
+        alone = len(group.rows) == 1 and job.state is JobState.WAITING
+        if alone and unpromised and self.builds.may_guess():
+            own = self._history.own_entry(job, group.prefix.length)
             if own is not None and own.state is EntryState.PROMISED:
                 entry, group = own, replace(group, prefix=Prefix(own, own.length))
         rows = {row.request: row for row in group.rows}
@@ -259,10 +243,6 @@ class Policy:
             job.change("start")
         self._start(Call(group, entry, rows=rows))
         return True
-
-    def _may_guess(self) -> bool:
-        """A cache that can never be emptied keeps half its room for prefixes known to be shared."""
-        return self.cache.size < self.cache.capacity / 2 or self._can_flush()
 
     def _start(self, call: Call) -> None:
         holders = call.entry.devices if call.entry else set()
@@ -291,46 +271,14 @@ class Policy:
             job.change("recall")
             self._commands.append(Recall(job))
 
-    def _start_asked(self, now: float) -> bool:
-        """Build what `prefill` waits for. Say if a flush should first make room for it."""
-        while self.asked and not any(call.wish and not call.warming for call in self.calls):
-            wish, serving = self.asked[0], self._serving
-            entry = self.cache.entries.get(wish.tokens)
-            if entry is not None and entry.state is EntryState.BUILT:
-                self._commands.append(Answer(self.asked.popleft().asker, True))
-                continue
-            # Requests come first, but on a model that is never quiet its turn must still come.
-            used = sum(self.estimates.running(call).memory for call in serving)
-            fits = used + self.estimates.build(count(wish.tokens)).memory <= self._limits.memory
-            quiet = not self.queue and len(serving) < self._limits.cores and (fits or not serving)
-            state, late = entry and entry.state, now >= wish.due
-            if (
-                state is EntryState.BUILDING
-                or (state is EntryState.WARMING and not (late and any(c.rows for c in serving)))
-                or len(serving) >= self._limits.replicas
-                or not (quiet or late)
-            ):
-                break
-            if (entry := self.cache.admit(wish.tokens)) is not None:
-                self._build(entry, self.asked.popleft())
-            elif self._idle_since is not None and self.cache.size and self._can_flush():
-                return not self.calls
-            else:
-                self._commands.append(Answer(self.asked.popleft().asker, False))
-        return False
-
-    def _build(self, entry: Entry, wish: Wish, wide: bool = True) -> None:
-        group = Group([self.estimates.build(entry.length)], Prefix(entry, entry.length))
-        self._start(Call(group, entry, wish=wish, wide=wide, idly=self._idly and not wish.asker))
-
-    def _use_idleness(self, now: float) -> float:
-        """Warm the cache, then flush it if it has refused something, then give memory back."""
-        since = self._idle_since = now if self._idle_since is None else self._idle_since
-        if self._expected and now < since + _IDLE_BEFORE_WARMING:
+    def _use_idleness(self, now: float, idly: bool) -> float:
+        """Warm the cache, then give memory back, then flush if the cache has refused something."""
+        since = self.builds.idle_since or now
+        if self.builds.expected and now < since + _IDLE_BEFORE_WARMING:
             return since + _IDLE_BEFORE_WARMING
-        while self._expected:
-            if self._warm(self._expected.popleft()):
-                return math.inf
+        if call := self.builds.next_warming(idly):
+            self._start(call)
+            return math.inf
         rest = since + IDLE_BEFORE_FLUSH
         if not self._trimmed:
             if now < rest:
@@ -343,43 +291,6 @@ class Policy:
                 return rest
             self._reload()
         return math.inf
-
-    def _warm(self, wish: Wish) -> bool:
-        limits, length = self._limits, count(wish.tokens)
-        tail = length - max((entry.length for entry in self.cache.matches(wish.tokens)), default=0)
-        # Several threads slow the request that interrupts them, so one is used where it will do.
-        on_one, on_all = (
-            self.estimates.costs.time(Work(prefill=length), n) for n in (1, limits.cores)
-        )
-        wide = on_all <= self._lull * _LULL_USED < on_one
-        if (
-            tail < max(MIN_SHARED, 0 if on_all <= self._lull else length // 8)
-            or wish.tokens in self.cache.entries
-            or limits.replicas + self._idly < 2
-            or self.estimates.build(length).memory > limits.memory / 2
-            or not self._may_guess()
-            or (entry := self.cache.admit(wish.tokens)) is None
-        ):
-            return False
-        self._build(entry, wish, wide)
-        return True
-
-    def _flush_pays(self) -> bool:
-        """Whether a full cache has cost more than emptying it under load would."""
-        cache, estimates = self.cache, self.estimates
-        if not (cache.refused and cache.regret):
-            return False
-        live = sum(entry.length for entry in cache.live())
-        if cache.capacity - live < max(cache.refused, cache.capacity // 4):
-            return False
-        rows = [row.length + max(call.step, 0) for call in self.calls for row in call.rows.values()]
-        cost = self._reload_seconds + estimates.prefill_seconds(live + sum(rows))
-        for call in self.calls:
-            if call.warming:  # it gets the cores only once every reply has paused
-                cost += estimates.prefill_seconds(call.group.rows[0].length) * (1 + len(rows))
-            elif not all(job.resumable for job in call.rows):  # its like must wait for its end
-                cost += estimates.costs.time(estimates.running(call).work)
-        return estimates.prefill_seconds(cache.regret) >= cost and self._can_flush()
 
     def _drain(self) -> bool:
         """Say whether starts must stop. They go on while a row that is slow to leave runs."""
@@ -404,7 +315,7 @@ class Policy:
         self.cache.clear()
         for entry in live:
             if (room := room - entry.length) >= 0:
-                self._expected.append(Wish(entry.tokens))
+                self.builds.add(Wish(entry.tokens))
                 if self.queue:
                     self.cache.admit(entry.tokens)
         self.phase = Phase.RELOADING

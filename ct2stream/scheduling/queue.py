@@ -11,7 +11,7 @@ SECONDS_PER_PRIORITY = 10.0
 
 
 def _due(job: Job) -> tuple[float, int]:
-    return job.since + SECONDS_PER_PRIORITY * job.priority, id(job)
+    return job.since + SECONDS_PER_PRIORITY * job.priority, job.number
 
 
 class Queue:

@@ -1,5 +1,6 @@
 """Which running rows to take out of their calls. Each goes on in a new leg."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 from ct2stream.scheduling.estimates import Estimates
@@ -77,3 +78,20 @@ def to_merge(
     now = [[next(places) for _ in call.rows] for call in merged]
     others = [estimates.running(call) for call in busy if call not in merged]
     return merged if regrouping_pays(now, others, estimates.costs, limits) else []
+
+
+def flush_gain(calls: Sequence[Call], cache: PrefixCache, estimates: Estimates) -> float:
+    """The seconds that a full cache has cost, less those of recalling every row to empty it."""
+    if not (cache.refused and cache.regret):
+        return -math.inf
+    live = sum(entry.length for entry in cache.live())
+    if cache.capacity - live < max(cache.refused, cache.capacity // 4):
+        return -math.inf
+    rows = [row.length + max(call.step, 0) for call in calls for row in call.rows.values()]
+    gain = estimates.prefill_seconds(cache.regret - live - sum(rows))
+    for call in calls:
+        if call.warming:  # it gets the cores only once every reply has paused
+            gain -= estimates.prefill_seconds(call.group.rows[0].length) * (1 + len(rows))
+        elif not all(job.resumable for job in call.rows):  # its like must wait for its end
+            gain -= estimates.costs.time(estimates.running(call).work)
+    return gain
