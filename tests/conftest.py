@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 from contextlib import ExitStack
 
 import ctranslate2
@@ -11,6 +12,11 @@ import transformers
 import ct2stream
 from tests.helpers import SMOL, Spy
 from tests.tiny import write_tiny
+
+
+def pytest_configure():
+    # A script's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
