@@ -1,11 +1,15 @@
 """`ct2stream serve` as a process: its flags, its log, and how it ends."""
 
+import asyncio
 import signal
 import sys
+import time
 from contextlib import contextmanager
+from unittest import mock
 
 import httpx
 
+from ct2stream.cli.draining import DrainingServer
 from tests.helpers import COMMAND, PATIENCE, address, run, started, wait_for
 from tests.wire import CHAT, HI, TEXT
 
@@ -78,3 +82,15 @@ def test_the_drain_ends_on_time_though_the_engine_is_stuck(tiny):
             process.send_signal(signal.SIGTERM)
             assert b'"shutting_down"' in response.read()
         assert process.wait(PATIENCE) == 0
+
+
+def test_the_drain_counts_from_the_first_signal():
+    server = DrainingServer(None, None, drain=600)
+    server._model = mock.AsyncMock()
+    server.handle_exit(signal.SIGTERM, None)
+    time.sleep(0.1)
+    server.handle_exit(signal.SIGTERM, None)
+    with mock.patch("os._exit"):
+        asyncio.run(server.shutdown())
+    (left_for_replies,) = server._model.aclose.call_args.args
+    assert 0 < left_for_replies <= 599.4

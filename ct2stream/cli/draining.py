@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -29,6 +30,7 @@ class DrainingServer(uvicorn.Server):
         quiet: dict[str, Any] = {"log_config": None, "log_level": "warning", "access_log": False}
         super().__init__(uvicorn.Config("", lifespan="off", ws="none", **quiet))
         self._loading, self._prepare, self._drain = loading, prepare, drain
+        self._signalled: float | None = None
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         async with self._loading as self._model:
@@ -46,10 +48,16 @@ class DrainingServer(uvicorn.Server):
         place = f"[{host}]" if ":" in host else host
         print(f"Serving on http://{place}:{port}", file=sys.stderr, flush=True)
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The drain counts from the signal, since uvicorn acts on it only at its next tick."""
+        self._signalled = self._signalled or time.monotonic()
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open, so that /health can say 503 and /metrics can be read."""
-        seconds = max(self._drain, _LAST_WORDS_SECONDS)
-        deadline = time.monotonic() + seconds
+        now = time.monotonic()
+        seconds = max((self._signalled or now) + self._drain - now, _LAST_WORDS_SECONDS)
+        deadline = now + seconds
         closing = asyncio.create_task(self._model.aclose(seconds - _LAST_WORDS_SECONDS))
         while self._busy() and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.02)
