@@ -167,6 +167,8 @@ def check_options(options: Mapping[str, Any], vocabulary_size: int) -> dict[str,
             hint = f"did you mean {close[0]}?" if close else "see ct2stream.Options."
             if name in ("tools", "tool_choice", "parallel_tool_calls"):
                 hint = "only chat and chat_batch take tools."
+            elif name == "response_format":
+                hint = "give its schema as json_schema."
             raise TypeError(f"Unknown option {name!r}: {hint}")
         if value is not None:
             values[name] = _check(name, value, vocabulary_size)

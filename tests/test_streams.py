@@ -255,6 +255,7 @@ async def test_a_huge_prompt_is_refused_untokenized(model, monkeypatch):
         ({"boundary": "line"}, ValueError, "boundary"),
         ({"target_lang": "deu_Latn"}, ValueError, "encoder-decoder"),
         ({"max_token": 3}, TypeError, "did you mean max_tokens"),
+        ({"response_format": {"type": "json_object"}}, TypeError, "as json_schema"),
     ],
 )
 def test_a_bad_option_raises_at_the_call(shared_model, options, kind, cause):
