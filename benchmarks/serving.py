@@ -1,6 +1,6 @@
 """ct2stream beside the other ways to stream SmolLM2-135M-Instruct in int8.
 
-python -m benchmarks.serving [--seed N] [--only burst,late] [--llama-server PATH]
+python -m benchmarks.serving [--seed N] [--only burst,late] [--llama-server PATH] [--before PATH]
 """
 
 import argparse
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, with commas")
     parser.add_argument("--skip", default="", help="contenders, with commas")
     parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
+    parser.add_argument("--before", help="another checkout, to run as a contender")
     parser.add_argument("--chart", type=Path, default=Path("docs/serving.png"))
     args = parser.parse_args()
     chosen = args.only.split(",")
@@ -117,12 +118,18 @@ def main() -> None:
     kinds = [contenders.PlainBatch, contenders.Transformers]
     field = [Apart(contenders.Ours), one_at_a_time]
     field += [Apart(kind) for kind in kinds if kind.name not in skipped]
+    if args.before:
+        sys.path.insert(0, args.before)  # a spawned process takes its modules from here
+        field.insert(1, Apart(contenders.Ours))
+        field[1].name = "before"
+        sys.path.remove(args.before)
     if "burst" in chosen and contenders.OursOverHttp.name not in skipped:
         field.insert(1, contenders.OursOverHttp())
     if args.llama_server:
         field += [
             contenders.LlamaServer(f"llama-server {flags}", f"{args.llama_server} {flags}")
             for flags in contenders.LlamaServer.TUNINGS
+            if f"llama-server {flags}" not in skipped
         ]
     else:
         print("llama-server is not on PATH, so it is left out.")
