@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
     parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
+    parser.add_argument("--before", help="another checkout, to run as a contender")
     args = parser.parse_args()
     if unknown := set(args.only.split(",")) - set(WORKLOADS):
         parser.error(f"no workload is named {min(unknown)}; choose from {list(WORKLOADS)}")
@@ -133,6 +134,8 @@ def main() -> None:
         "ct2stream": contenders.OursOverHttp,
         "no cache": partial(contenders.OursOverHttp, SMALL, "--prefix-cache-mb", "0"),
     }
+    if args.before:
+        field["before"] = partial(contenders.OursOverHttp, checkout=args.before)
     for flags in contenders.LlamaServer.TUNINGS if args.llama_server else ():
         name, command = f"llama-server {flags}", f"{args.llama_server} {flags}"
         field[name] = partial(contenders.LlamaServer, name, command, context=16 * 4096)

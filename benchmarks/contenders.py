@@ -186,7 +186,7 @@ def _work(pipe: Connection, kind: type, options: dict[str, object]) -> None:
 class Server(Concurrent):
     """A server on the loopback interface, whose events each carry one token."""
 
-    def start(self, command: list[str]) -> None:
+    def start(self, command: list[str], cwd: str | None = None) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -196,6 +196,7 @@ class Server(Concurrent):
             [*command, "--host", "127.0.0.1", "--port", str(port)],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
+            cwd=cwd,
         )
         while self.process.poll() is None:
             try:
@@ -267,8 +268,9 @@ class LlamaServer(Server):
 class OursOverHttp(Server):
     name = "ct2stream serve"
 
-    def __init__(self, model: str = SMALL, *flags: str) -> None:
-        self.start([sys.executable, "-m", "ct2stream", "serve", model, *flags])
+    def __init__(self, model: str = SMALL, *flags: str, checkout: str | None = None) -> None:
+        # With -m, a package in the working directory comes before an installed one.
+        self.start([sys.executable, "-m", "ct2stream", "serve", model, *flags], checkout)
 
     async def serve(self, job: Job) -> None:
         body = {
