@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _SAMPLE_SECONDS = 0.25  # the kernel counts in hundredths
+_NOTICED = 0.25  # of a core
 
 
 def _limits(controller: str, name: str, root: Path) -> Iterator[list[str]]:
@@ -61,13 +62,23 @@ class Neighbours:
         return float(busy) - time.process_time()
 
     def free_cores(self) -> float:
-        """On average, since the last time that this was worked out."""
+        """On average since the last look, or at this moment if that is more."""
         now, since = time.monotonic(), self._since
         if now - since >= _SAMPLE_SECONDS:
             before, self._since = self._taken, now
             self._taken = self._read()
             self._free = self._count - (self._taken - before) / (now - since)
+        if self._free < self._count - _NOTICED:  # that load may be long over
+            self._free = max(self._free, self._count - _others_running())
         return self._free
+
+
+def _others_running() -> float:
+    """How many threads want a processor now, besides the one that asks. Only Linux says."""
+    try:
+        return int(Path("/proc/loadavg").read_bytes().split()[3].split(b"/")[0]) - 1
+    except OSError:
+        return math.inf
 
 
 def free_memory(root: Path = Path("/")) -> int:

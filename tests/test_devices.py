@@ -78,8 +78,11 @@ def test_on_arm_calls_take_turns_at_the_cores(load, engines, monkeypatch):
     assert all(a != b for a, b in zip(order[start:end], order[start + 1 : end], strict=False))
 
 
-@pytest.mark.parametrize(("taken", "width"), [(0.1, 8), (1, 7), (4.2, 4), (9, 1)])
-def test_cores_that_other_programs_use_are_left_to_them(monkeypatch, taken, width):
+@pytest.mark.parametrize(
+    ("taken", "running", "width"), [(0.1, 9, 8), (1, 9, 7), (4.2, 9, 4), (9, 9, 1), (4.2, 0, 8)]
+)
+def test_cores_that_other_programs_use_are_left_to_them(monkeypatch, taken, running, width):
+    monkeypatch.setattr("ct2stream.host._others_running", lambda: running)
     clock = [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Neighbours, "_read", lambda _: taken * clock[0])
