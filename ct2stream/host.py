@@ -6,12 +6,14 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _SAMPLE_SECONDS = 0.25  # the kernel counts in hundredths
 _NOTICED = 0.25  # of a core
+_LOOKS, _LOOK_SECONDS = 5, 2e-4
 
 
 def _limits(controller: str, name: str, root: Path) -> Iterator[list[str]]:
@@ -68,17 +70,22 @@ class Neighbours:
             before, self._since = self._taken, now
             self._taken = self._read()
             self._free = self._count - (self._taken - before) / (now - since)
-        if self._free < self._count - _NOTICED:  # that load may be long over
-            self._free = max(self._free, self._count - _others_running())
+            if self._free < self._count - _NOTICED:  # that load may be long over
+                self._free = max(self._free, self._count - _others_running())
         return self._free
 
 
 def _others_running() -> float:
-    """How many threads want a processor now, besides the one that asks. Only Linux says."""
-    try:
-        return int(Path("/proc/loadavg").read_bytes().split()[3].split(b"/")[0]) - 1
-    except OSError:
-        return math.inf
+    """How many threads want a processor now, besides the one that asks. Only Linux says.
+
+    It is the least of a few looks, as our own threads are briefly awake when a request comes.
+    """
+    counts: list[int] = []
+    with suppress(OSError):
+        while len(counts) < _LOOKS and 0 not in counts:
+            time.sleep(_LOOK_SECONDS)
+            counts.append(int(Path("/proc/loadavg").read_bytes().split()[3].split(b"/")[0]) - 1)
+    return min(counts, default=math.inf)
 
 
 def free_memory(root: Path = Path("/")) -> int:
