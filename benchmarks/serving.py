@@ -28,6 +28,7 @@ WORKLOADS = ["lone", "burst", "equal", "late", "poisson", "system", "turns", "so
 
 def scheduled(name: str, prompts: w.Prompts, contender: object, rate: float) -> dict[str, float]:
     jobs = prompts.poisson(rate) if name == "poisson" else getattr(prompts, name)()
+    time.sleep(0.5)  # the last contender's threads spin for a while after it has finished
     contender.run(jobs)
     if name == "late":
         idle = [prompts.idle() for _ in range(3)]
