@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--skip", default="", help="contenders, with commas")
     parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
     parser.add_argument("--before", help="another checkout, to run as a contender")
-    parser.add_argument("--chart", type=Path, default=Path("docs/serving.png"))
+    parser.add_argument("--chart", type=Path, help="a picture to draw")
     args = parser.parse_args()
     chosen = args.only.split(",")
     if unknown := set(chosen) - set(WORKLOADS):
@@ -176,7 +176,8 @@ def main() -> None:
         for key, values in figures.items()
     ]
     print_table(["workload", "measure", *names], rows)
-    draw(figures, args.chart)
+    if args.chart:
+        draw(figures, args.chart)
     if "soak" in chosen:
         subprocess.run([sys.executable, "-m", "benchmarks.soak"], check=True)
 
