@@ -42,8 +42,8 @@ test-sanitized: .venv/dev .venv/sanitized.so
 	. $(BIN)/activate && SANITIZED_ACCELERATOR=$(CURDIR)/.venv/sanitized.so \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
-		$(PYTEST) --capture=sys tests/test_native.py tests/test_native_kernels.py \
-		tests/test_kept_cache.py -k "not native_memory" $(ARGS)
+		$(PYTEST) --capture=sys tests/test_native.py tests/test_native_attention.py \
+		tests/test_native_linear.py tests/test_kept_cache.py -k "not native_memory" $(ARGS)
 
 # The oldest tokenizers would otherwise print a warning at every fork.
 test-oldest: export TOKENIZERS_PARALLELISM := false

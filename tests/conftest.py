@@ -13,6 +13,7 @@ import transformers
 import ct2stream
 from ct2stream.native import build
 from tests.helpers import SMOL, Spy
+from tests.native import find_kernels
 from tests.tiny import write_tiny
 
 
@@ -112,6 +113,11 @@ def shared_model(tiny):
     loaded = asyncio.run(load())
     yield loaded
     asyncio.run(loaded.aclose())
+
+
+@pytest.fixture(scope="session", params=build.INSTRUCTION_SETS)
+def kernels(request, tmp_path_factory):
+    return find_kernels(request.param, tmp_path_factory.mktemp("emulated"))
 
 
 @pytest.fixture(scope="module")

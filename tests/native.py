@@ -3,14 +3,15 @@
 import ctypes
 import os
 import shlex
-from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_float, c_long, c_void_p
+import subprocess
+from ctypes import CFUNCTYPE, POINTER, Structure, c_float, c_int8, c_long, c_void_p
 from pathlib import Path
 
 import pytest
 
 from ct2stream.native import build
 
-EMULATED_VNNI = Path(__file__).with_name("emulate_vnni.h")
+SIZES = [1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 80, 127, 128, 130, 257]
 needs_accelerator = pytest.mark.skipif(
     not build.is_supported() or os.environ.get("CT2STREAM_NATIVE") == "0",
     reason="there is no accelerator in this run",
@@ -39,12 +40,30 @@ class Head(Structure):
     )
 
 
+class Linear(Structure):
+    _fields_ = (
+        *((name, c_long) for name in ("rows", "inputs", "outputs", "tile_bytes", "quarter_bytes")),
+        ("weights", c_void_p),
+        ("largest_norm", c_float),
+        *((name, c_void_p) for name in ("divisors", "bias")),
+        ("activation", c_int8),
+        *((name, c_void_p) for name in ("input", "residual", "output", "scratch")),
+    )
+
+
+class LinearKernels(Structure):
+    _fields_ = (
+        ("pack", CFUNCTYPE(c_float, POINTER(Linear), c_void_p, c_long)),
+        ("scratch_bytes", CFUNCTYPE(c_long, POINTER(Linear))),
+        ("prepare", CFUNCTYPE(None, POINTER(Linear), c_long)),
+        ("multiply", CFUNCTYPE(None, POINTER(Linear), c_long)),
+    )
+
+
 class Kernels(Structure):
     _fields_ = (
-        ("multiply_int8", CFUNCTYPE(None, Rows, Rows, c_void_p, Rows, *[c_long] * 3)),
-        ("multiply_bounded", CFUNCTYPE(None, Rows, Rows, c_void_p, Rows, *[c_long] * 3)),
-        ("is_bounded", CFUNCTYPE(c_bool, Rows, c_long, c_long)),
-        ("quantize", CFUNCTYPE(c_float, c_void_p, c_void_p, c_long)),
+        ("int8", LinearKernels),
+        ("float32", LinearKernels),
         ("multiply_transposed", CFUNCTYPE(None, Rows, Rows, c_float, Rows, *[c_long] * 3)),
         ("multiply", CFUNCTYPE(None, Rows, Rows, Rows, *[c_long] * 3)),
         ("attend_few", CFUNCTYPE(None, POINTER(Head), c_void_p)),
@@ -60,8 +79,27 @@ def kernels_address(name):
     return find(name.encode())
 
 
+def emulated_unit(name):
+    """The file and the flags of an instruction set's kernels, for a processor with only AVX2."""
+    flags = " ".join(build.INSTRUCTION_SETS[name])
+    features = [f"-DEMULATE_{one.upper()}" for one in ("avx512", "vnni", "amx") if one in flags]
+    header = Path(__file__).with_name("emulation.h")
+    return [*build.units()["avx2"], *features, "-Wno-psabi", "-include", header]
+
+
+def find_kernels(name, folder):
+    """The processor's own if it has that instruction set, or else an emulation, built there."""
+    if address := kernels_address(name):
+        return Kernels.from_address(address)
+    library = folder / "kernels.so"
+    flags = [*build.FLAGS, "-O1", "-fvisibility=default", "-shared", *emulated_unit(name)]
+    # A sanitizer, if one is loaded, would slow the compiler.
+    environment = os.environ | {"LD_PRELOAD": ""}
+    subprocess.run(["c++", *flags, "-o", library], check=True, env=environment)
+    return Kernels.in_dll(ctypes.CDLL(str(library)), "_ZN9ct2stream4avx27kernelsE")
+
+
 if __name__ == "__main__":
-    units = build.units()
-    units["emulated"] = [*units["avx2"], "-include", EMULATED_VNNI]
+    units = build.units() | {"emulated": emulated_unit("amx")}
     for source, *flags in units.values():
         print(shlex.join(map(str, [source, "--", *build.FLAGS, *flags])))

@@ -101,8 +101,13 @@ MISTAKES = {
         "bool transpose_b, transpose_a;",
         "lays out",
     ),
-    "product": ("kernels.cc", "sum + offsets[", "sum - offsets[", "trial product differs"),
-    "attention": ("kernels.cc", "- head.skipped", "- head.skipped - 1", "trial attention differs"),
+    "linear": ("linear_inputs.h", "? peak *", "? 2 * peak *", "linear layer went wrong"),
+    "attention": (
+        "attention_kernels.h",
+        "- head.skipped",
+        "- head.skipped - 1",
+        "trial attention differs",
+    ),
     "exception": ("install.cc", "values(keys.shape)", "values({1, 3, 99, 99})", "refused a trial"),
 }
 

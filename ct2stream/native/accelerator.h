@@ -25,7 +25,6 @@ template <class Task> void in_parallel(long count, const Task& task) {
 struct Role {
   const Kernels* kernels;  // null for an engine that is not ours
   bool roomy_cache;        // its KV cache may have positions to spare
-  bool bounded;            // its int8 weights are fit for `multiply_bounded`
 };
 inline thread_local Role role{};     // of the engine that this thread works for
 inline thread_local Role opening{};  // of the engine that this thread is loading
@@ -35,11 +34,16 @@ inline long with_room(long positions) { return positions + std::max(64L, positio
 inline thread_local long expected_positions = 0;  // what a roomy cache is known to grow to
 inline thread_local long layers_begun = 0;        // in this pass through a decoder
 
-bool has_amx();
-void redirect_products();
+void redirect_linear();
 void redirect_attention();
 void redirect_calls();
 void begin_job(void* job);
+
+// Replaces a matrix of float32 or int8 with its packed form, and frees the original.
+void pack(const Kernels& kernels, engine::Tensor& weights);
+// Runs a layer whose weights are packed.
+void apply_linear(const Kernels& kernels, const engine::Dense& dense, engine::In input,
+                  engine::Tensor& output, engine::Maybe residual);
 
 // One row of a batch. It does not own its values.
 engine::Tensor row_of(engine::In x, long row);

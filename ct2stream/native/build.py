@@ -6,6 +6,7 @@ The build hook runs this file before any dependency is installed, so it imports 
 import hashlib
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +19,10 @@ SOURCES = Path(__file__).parent
 # The name tells which sources it was built from, so that one left by another release is not used.
 _TEXT = b"".join(map(Path.read_bytes, sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")])))
 LIBRARY = SOURCES / f"libaccelerator-{hashlib.sha256(_TEXT).hexdigest()[:12]}.so"
-FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fPIC -fvisibility=hidden -Wall -Wextra".split()
+FLAGS = [
+    *"-std=c++17 -O3 -ffp-contract=fast -fno-math-errno".split(),
+    *"-fPIC -fvisibility=hidden -Wall -Wextra".split(),
+]
 _AVX2 = ["-mavx2", "-mfma"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # From the slowest to the quickest. The library asks the processor which of them it has.
@@ -27,6 +31,7 @@ INSTRUCTION_SETS = {
     "avx512": _AVX512,
     "avx_vnni": [*_AVX2, "-mavxvnni"],
     "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+    "amx": [*_AVX512, "-mavx512vnni", "-mamx-tile", "-mamx-int8"],
 }
 
 
@@ -68,7 +73,7 @@ def build(target: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
             try:
                 _run_compiler(*FLAGS, *flags, "-c", *arguments, "-o", output)
             except BuildError as error:
-                if "-mavxvnni" in str(error):  # which GCC has known only since 11
+                if re.search("-mavxvnni|-mamx", str(error)):  # GCC has known them since 11
                     return None
                 raise
             return output

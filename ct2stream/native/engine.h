@@ -1,18 +1,19 @@
 // Every private symbol and layout of CTranslate2 that the accelerator relies on.
 //
 // A symbol's name holds its signature, so a function that changes is no longer found. A layout is
-// in no name, so install.cc tries each.
+// in no name, so each is tried before it is relied on.
 //
 // A patch release of the engine can change either. To carry the accelerator to another release:
 //
 // 1. Change the release in pyproject.toml, set _ENGINE in accelerator.py, and run `make lock`.
 // 2. Load a model. The warning names the first function that is missing. Find its new name with
 //    `nm -D` on the wheel's libctranslate2, and change its declaration to match c++filt's.
-// 3. Read the engine's changes to layers/attention.cc, layers/transformer.cc, decoding.cc,
-//    models/language_model.cc, storage_view.h and thread_pool.cc, for what no check can see:
+// 3. Read the engine's changes to layers/, decoding.cc, models/language_model.cc, storage_view.h
+//    and thread_pool.cc, for what no check can see:
+//    - only Dense and Gather read a linear layer's weights, and there is no new activation;
 //    - only the attention function reads a KV cache's positions;
 //    - a Tile on axis 2 of five is only ever the repeat of grouped heads;
-//    - a model's workers are started by the thread that loads it;
+//    - a model's workers, and their layers, are made by the thread that loads it;
 //    - a prompt is read by one `decode` at position 0 that asks for no output;
 //    - a call's rows lie longest first, and keep their order as others leave.
 // 4. Run `make test test-sanitized families`, and the benchmarks.
@@ -54,9 +55,9 @@ template <class Result, class... Arguments> struct Function<Result(Arguments...)
 };
 
 using Shape = std::vector<long>;
-constexpr int kFloat32 = 0, kInt32 = 3;  // DataType
-constexpr int kCpu = 0;                  // Device
-constexpr int kComputeInt16 = 7;         // ComputeType
+constexpr int kFloat32 = 0, kInt8 = 1, kInt32 = 3;  // DataType
+constexpr int kCpu = 0;                             // Device
+constexpr int kComputeInt16 = 7;                    // ComputeType
 
 // StorageView
 struct Tensor {
@@ -83,6 +84,16 @@ struct MatMul {
   float scale;
 };
 
+// A linear layer. Its int8 weights are the real ones times `divisors`, one for each output.
+struct Dense {
+  void* methods;
+  bool packed_by_mkl;
+  Tensor* weights;
+  const Tensor *bias, *divisors;
+  char unused[0x180];
+  const int* activation;
+};
+
 using In = const Tensor&;
 using Maybe = const Tensor*;
 // DecoderState: each layer's keys and values, as rows x heads x positions x size. A model with one
@@ -97,6 +108,9 @@ inline Function<void(Tensor&, Shape)> resize{
 inline Function<void(Tensor&)> release{"_ZN11ctranslate211StorageView7releaseEv"};
 inline Function<void(Tile*, long axis, long repeats)> make_tile{"_ZN11ctranslate23ops4TileC1Ell"};
 inline Function<void(MatMul*, bool, bool, float)> make_matmul{"_ZN11ctranslate23ops6MatMulC1Ebbf"};
+inline Function<Maybe(const void* model, const std::string& name)> variable{
+    "_ZNK11ctranslate26models5Model22get_variable_if_existsERKNSt7__cxx1112basic_stringIcSt11char_"
+    "traitsIcESaIcEEE"};
 inline Function<void(void (*)(void*), void*, unsigned threads, unsigned flags)> run_on_threads{
     "GOMP_parallel"};
 inline Function<int()> thread_count{"omp_get_max_threads"};
@@ -112,23 +126,15 @@ inline Function<void**(void** job, void* queue, const void* before_waiting)> tak
 inline Function<std::mt19937&()> random_generator{"_ZN11ctranslate220get_random_generatorEv"};
 inline Function<bool(int compute_type)> packs_weights{
     "_ZN11ctranslate23cpu17pack_gemm_weightsENS_11ComputeTypeE"};
-// It is shown each matrix of int8 weights as a model loads.
-inline Function<void(const int8_t* b, bool transposed, long k, long n, float alpha,
-                     int32_t* offsets)>
-    find_offsets{"_ZN11ctranslate210primitivesILNS_6DeviceE0EE23compute_u8_compensationEPKabllfPi"};
-inline Function<void(const float* x, int8_t* bytes, float* scales, long rows, long columns,
-                     bool add_128, bool round)>
-    quantize{"_ZN11ctranslate23cpu11quantize_s8ILNS0_6CpuIsaE2EEEvPKfPaPfllbb"};
-
-template <class T, class Sum>
-using Gemm = Function<void(bool a_packed, bool b_packed, bool transpose_a, bool transpose_b, long m,
-                           long n, long k, float alpha, const T* a, long a_stride, const T* b,
-                           long b_stride, float beta, Sum* c, long c_stride, const Sum* offsets)>;
-// With offsets, the bytes of a are unsigned.
-inline Gemm<int8_t, int32_t> gemm_int8{
-    "_ZN11ctranslate210primitivesILNS_6DeviceE0EE4gemmIaiEEvbbbblllfPKT_lS6_lfPT0_lPKS7_"};
-inline Gemm<float, float> gemm_float{
-    "_ZN11ctranslate210primitivesILNS_6DeviceE0EE4gemmIffEEvbbbblllfPKT_lS6_lfPT0_lPKS7_"};
+inline Function<void(Dense*, const void* model, const std::string& scope, const int* activation,
+                     bool ends_layer)>
+    make_dense{
+        "_ZN11ctranslate26layers5DenseC1ERKNS_6models5ModelERKNSt7__cxx1112basic_stringIcSt11char_"
+        "traitsIcESaIcEEEPKNS_3ops14ActivationTypeEb"};
+inline Function<void(const Dense&, In input, Tensor& output, Maybe residual)> apply_dense{
+    "_ZNK11ctranslate26layers5DenseclERKNS_11StorageViewERS2_PS3_"};
+inline Function<void(const void* how, In table, In ids, Tensor& output)> gather{
+    "_ZNK11ctranslate23ops6GatherclERKNS_11StorageViewES4_RS2_"};
 
 inline Function<void(const Tile&, Tensor&)> tile{"_ZNK11ctranslate23ops4TileclERNS_11StorageViewE"};
 inline Function<void(const void* how, const std::vector<Maybe>&, Tensor&)> concat{

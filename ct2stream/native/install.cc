@@ -3,6 +3,8 @@
 #include <cpuid.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -90,19 +92,24 @@ bool layouts_hold() {
 // From -1 to 1, in no order.
 float noise(long index) { return static_cast<float>(std::sin(index * index)); }
 
-bool products_agree(const Kernels& kernels) {
-  constexpr long kM = 9, kN = 7, kK = 144;
-  std::array<uint8_t, kM * kK> a{};
-  std::array<int8_t, kN * kK> b{};  // small, as the engine's product may saturate
-  std::array<int32_t, kM * kN> ours{}, theirs{};
-  const std::array<int32_t, kN> offsets{3, -1, 4, -1, 5, -9, 2};
-  for (long i = 0; i < kM * kK; ++i) a[i] = static_cast<uint8_t>(128 + 127 * noise(i));
-  for (long i = 0; i < kN * kK; ++i) b[i] = static_cast<int8_t>(63 * noise(i + 1));
-  engine::gemm_int8(false, false, false, true, kM, kN, kK, 1, reinterpret_cast<int8_t*>(a.data()),
-                    kK, b.data(), kK, 0, theirs.data(), kN, offsets.data());
-  for (const auto multiply : {kernels.multiply_int8, kernels.multiply_bounded}) {
-    multiply({a.data(), kK}, {b.data(), kK}, offsets.data(), {ours.data(), kN}, kM, kN, kK);
-    if (ours != theirs) return false;
+// The answers are several hundred, and rounding moves them by some tens at most.
+template <class T> bool linear_is_right(const Kernels& kernels, int type, long rows) {
+  constexpr long kOutputs = 70, kInputs = 100;
+  Owned weights({kOutputs, kInputs}, type), divisors({kOutputs}), input({rows, kInputs}), output;
+  const auto weight = [](long i) { return std::round(100 * noise(i)); };
+  for (long i = 0; i < weights.size; ++i) static_cast<T*>(weights.data)[i] = T(weight(i));
+  for (long i = 0; i < input.size; ++i) input.floats()[i] = noise(i + 1) < 0 ? -1 : 1;
+  std::fill_n(divisors.floats(), kOutputs, 1.F);
+  pack(kernels, weights);
+  engine::Dense dense{};
+  dense.weights = &weights;
+  dense.divisors = &divisors;
+  apply_linear(kernels, dense, input, output, nullptr);
+  for (long i = 0; i < output.size; ++i) {
+    float sum = 0;
+    for (long k = 0; k < kInputs; ++k)
+      sum += input.floats()[i / kOutputs * kInputs + k] * weight(i % kOutputs * kInputs + k);
+    if (!(std::abs(output.floats()[i] - sum) < kInputs)) return false;
   }
   return true;
 }
@@ -125,7 +132,10 @@ bool attention_agrees(const Kernels& kernels, long rows) {
 
 const char* check(const Kernels& kernels) {
   if (!layouts_hold()) return "CTranslate2 lays out its objects in another way";
-  if (!products_agree(kernels)) return "its trial product differs from CTranslate2's";
+  for (const long rows : {1, 19})
+    if (!linear_is_right<int8_t>(kernels, engine::kInt8, rows) ||
+        !linear_is_right<float>(kernels, engine::kFloat32, rows))
+      return "its trial of a linear layer went wrong";
   if (!attention_agrees(kernels, 3) || !attention_agrees(kernels, kFewQueries + 1))
     return "its trial attention differs from CTranslate2's";
   return "";
@@ -165,20 +175,27 @@ std::array<unsigned, 4> features(unsigned part) {
   return {a, b, c, d};
 }
 
-}  // namespace
+// Linux lets a process use AMX's registers only once it has asked.
+bool may_use_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return (features(0)[3] & (1U << 25)) &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 
-bool has_amx() { return features(0)[3] & (1U << 25); }
+}  // namespace
 
 // Null unless this processor has that instruction set.
 EXPORTED const Kernels* ct2stream_kernels(const char* name) {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   const auto is = [&](const char* other) { return std::strcmp(name, other) == 0; };
-  if (is("avx2") && has_avx2) return &avx2;
-  if (is("avx_vnni") && has_avx2 && (features(1)[0] & (1U << 4))) return &avx_vnni;
-  if (is("avx512") && has_avx512) return &avx512;
-  if (is("avx512_vnni") && has_avx512 && __builtin_cpu_supports("avx512vnni")) return &avx512_vnni;
+  if (is("avx2") && has_avx2) return &avx2::kernels;
+  if (is("avx_vnni") && has_avx2 && (features(1)[0] & (1U << 4))) return &avx_vnni::kernels;
+  if (is("avx512") && has_avx512) return &avx512::kernels;
+  if (is("avx512_vnni") && has_vnni) return &avx512_vnni::kernels;
+  if (is("amx") && has_vnni && may_use_amx()) return &amx::kernels;
   return nullptr;
 }
 
@@ -194,7 +211,7 @@ EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) 
     fault = std::string("CTranslate2 refused a trial: ") + error.what();
   }
   if (fault.empty() && !std::exchange(installed, true)) {
-    redirect_products();
+    redirect_linear();
     redirect_attention();
     redirect_calls();
     engine::start_worker.redirect(start_worker);
@@ -205,7 +222,7 @@ EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) 
 
 // Makes the engines that this thread loads from now on ours, or with no kernels, not.
 EXPORTED void ct2stream_adopt(const Kernels* kernels, bool roomy_cache) {
-  opening = {kernels, roomy_cache, kernels != nullptr};
+  opening = {kernels, roomy_cache};
 }
 
 }  // namespace ct2stream

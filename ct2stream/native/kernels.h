@@ -13,6 +13,55 @@ template <class T> struct Rows {
   Rows from(long row, long column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
+// Packed weights lie in tiles of kTile outputs. Each line of a tile holds the next four bytes of
+// each output's weights: four int8 values, with 128 added, or one float. Zeros pad the outputs to
+// whole panels, and each output's weights to whole lines.
+//
+// A panel has one tile in each quarter of the whole. So panel after panel is four long streams,
+// which memory gives quicker than one.
+constexpr long kLine = 64, kTile = kLine / 4, kPanel = 4 * kTile;
+
+// The engine's numbers, from 0.
+enum class Activation : int8_t {
+  kNone = -1,
+  kRelu,
+  kGeluTanh,
+  kSwish,
+  kGelu,
+  kGeluSigmoid,
+  kTanh,
+  kSigmoid
+};
+
+// One call of a linear layer: output = activation(input x transposed weights + bias) + residual.
+struct Linear {
+  long rows, inputs, outputs;
+  long tile_bytes, quarter_bytes;
+  uint8_t* weights;       // packed
+  float largest_norm;     // the most that `pack` returned
+  const float* divisors;  // of each output's int8 weights; null for float32
+  const float* bias;      // may be null
+  Activation activation;
+  const float *input, *residual;  // the residual may be null
+  float* output;
+  uint8_t* scratch;  // it starts on a line
+
+  [[gnu::always_inline]] uint8_t* tile(long output) const {
+    return weights + output % kPanel / kTile * quarter_bytes + output / kPanel * tile_bytes;
+  }
+};
+
+// No bit of a row's output depends on the other rows, or on how the rows and panels are shared out.
+struct LinearKernels {
+  // Packs one panel of `plain`, the whole matrix by rows. It needs nothing after `weights`.
+  float (*pack)(const Linear& layer, const void* plain, long panel);
+  long (*scratch_bytes)(const Linear& layer);
+  // Puts a row of the input in the scratch, as `multiply` reads it.
+  void (*prepare)(const Linear& layer, long row);
+  // Gives a panel of the output, once every row is prepared.
+  void (*multiply)(const Linear& layer, long panel);
+};
+
 // Some queries that share one head's keys and values. Every row has `size` values.
 struct Head {
   const float *queries, *keys, *values;
@@ -25,17 +74,9 @@ struct Head {
 // They bound what the kernels keep on the stack, to under 150 KB.
 constexpr long kFewQueries = 16, kFewKeys = 256, kLargestHead = 256;
 
-// In each product, c has m rows and n columns, and each of its values sums k terms.
 struct Kernels {
-  // c = a x transposed b + offsets, one for each column. Nothing saturates.
-  void (*multiply_int8)(Rows<const uint8_t> a, Rows<const int8_t> b, const int32_t* offsets,
-                        Rows<int32_t> c, long m, long n, long k);
-  // The same but quicker, for a b that `is_bounded`: with VNNI any, and otherwise one whose pairs
-  // of neighbours add up to 128 at most.
-  decltype(multiply_int8) multiply_bounded;
-  bool (*is_bounded)(Rows<const int8_t> b, long n, long k);
-  // Scales x so that its peak is 127, rounds it and adds 128. Returns the scale.
-  float (*quantize)(const float* x, uint8_t* bytes, long count);
+  LinearKernels int8, float32;
+  // The two multiplications of attention. c has m rows and n columns, and each value sums k terms.
   // c = scale x a x transposed b
   void (*multiply_transposed)(Rows<const float> a, Rows<const float> b, float scale, Rows<float> c,
                               long m, long n, long k);
@@ -49,8 +90,21 @@ struct Kernels {
   long many_queries;
 };
 
-// kernels.cc is compiled once for each. An old compiler leaves out the one that it does not know.
-extern const Kernels avx2, avx512, avx512_vnni;
-extern const Kernels avx_vnni __attribute__((weak));
+// kernels.cc is compiled once for each. An old compiler leaves out those that it does not know.
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx_vnni {
+extern const Kernels kernels __attribute__((weak));
+}
+namespace avx512_vnni {
+extern const Kernels kernels;
+}
+namespace amx {
+extern const Kernels kernels __attribute__((weak));
+}
 
 }  // namespace ct2stream

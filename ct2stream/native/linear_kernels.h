@@ -1,0 +1,305 @@
+// A linear layer on packed weights, for any number of rows, in int8 and in float32.
+//
+// Each lane of a vector holds one output, so no sum crosses lanes. An int8 sum is exact, and a
+// float sum runs through the inputs in order. That is why a row's neighbours change none of its
+// bits.
+#pragma once
+
+#include "activations.h"
+#include "kernels.h"
+#include "linear_inputs.h"
+#include "vectors.h"
+
+namespace ct2stream::KERNELS {
+
+constexpr long kPerTile = kTile / kLanes;  // vectors
+constexpr long kSteps = kLine / 4;         // the lines of a tile that meet one Block
+constexpr long kLead = 1024;               // bytes between a weight's prefetch and its use
+
+// The largest norm of the 16 weights that one 16-bit sum meets: see `Rounder`.
+inline float largest_norm(const uint8_t* weights, long bytes) {
+  int32_t most = 0;
+  for (long run = 0; run < bytes; run += kRun * kTile) {
+    int32_t squares[kLine / 2] = {};
+    for (long line = run; line < run + kRun * kTile; line += kLine) {
+      for (long i = 0; i < kLine / 2; ++i) {
+        const auto a = static_cast<int16_t>(weights[line + 2 * i] - 128);
+        const auto b = static_cast<int16_t>(weights[line + 2 * i + 1] - 128);
+        squares[i] += a * a + b * b;
+      }
+    }
+    for (const int32_t square : squares) most = larger(most, square);
+  }
+  return __builtin_sqrtf(static_cast<float>(most));
+}
+
+template <class T> float pack(const Linear& layer, const void* plain, long panel) {
+  constexpr uint32_t kZero = sizeof(T) == 1 ? 0x80808080 : 0;
+  const long bytes = layer.inputs * sizeof(T);
+  float norm = 0;
+  for (long first = panel * kPanel; first < (panel + 1) * kPanel; first += kTile) {
+    uint8_t* tile = layer.tile(first);
+    for (long at = 0; at < layer.tile_bytes / kTile; at += kLine) {
+      for (long i = 0; i < kTile; ++i) {
+        const long output = first + i;
+        uint32_t fours[kSteps] = {};
+        if (output < layer.outputs) {
+          const uint8_t* from = static_cast<const uint8_t*>(plain) + output * bytes + at;
+          bytes - at >= kLine ? std::memcpy(fours, from, kLine)
+                              : std::memcpy(fours, from, bytes - at);
+        }
+        for (long step = 0; step < kSteps; ++step)
+          store(tile + at * kTile + step * kLine + 4 * i, fours[step] ^ kZero);
+      }
+    }
+    if (sizeof(T) == 1) norm = larger(norm, largest_norm(tile, layer.tile_bytes));
+  }
+  return norm;
+}
+
+// Some tiles that lie side by side, as a group of rows goes through them.
+struct Tiles {
+  const uint8_t* line;   // of the first tile
+  long stride;           // to the same line of the next
+  const uint8_t* ahead;  // what to prefetch
+  long pace;             // how far that moves with each line
+
+  template <class Vector> Vector read(long vector) const {
+    if (vector % kPerTile == 0) __builtin_prefetch(ahead + vector / kPerTile * stride);
+    return load<Vector>(line + vector / kPerTile * stride + vector % kPerTile * sizeof(Vector));
+  }
+  void advance() { line += kLine, ahead += pace; }
+};
+
+// The sums of a group's rows, as int32 or as the bits of floats.
+using Sums = Rows<Ints>;
+
+#define UNROLL _Pragma("GCC unroll 32")
+
+// It stops the compiler from reordering a chain of additions, which would spill the registers.
+#ifndef KEEP_IN_REGISTER
+#define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
+#endif
+
+// One line of weights times four bytes of each of R rows, for V vectors of outputs.
+template <int R, int V, class T, class Vector, class Add>
+[[gnu::always_inline]] inline void add_step(const Block<T>& block, long step, Tiles& tiles,
+                                            Vector (&sums)[R][V], const Add& add) {
+  Vector weights[V];
+  UNROLL for (int v = 0; v < V; ++v) weights[v] = tiles.read<Vector>(v);
+  UNROLL for (int r = 0; r < R; ++r) {
+    const auto input = (Vector)repeated(block.values[r] + step * 4 / sizeof(T));
+    UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add(sums[r][v], weights[v], input);
+  }
+  tiles.advance();
+}
+
+template <int R, int V, class Vector, class T, class Add>
+[[gnu::always_inline]] inline void sum_in_registers(const Block<T>* blocks, long count, Tiles tiles,
+                                                    Sums to, const Add& add) {
+  Vector sums[R][V];
+  UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Vector{};
+  for (const Block<T>* block = blocks; block < blocks + count; ++block) {
+#pragma GCC unroll 1
+    for (long step = 0; step < kSteps; ++step) add_step(*block, step, tiles, sums, add);
+  }
+  UNROLL for (int i = 0; i < R * V; ++i) to[i / V][i % V] = (Ints)sums[i / V][i % V];
+}
+
+template <int R, int V> void sum(const Block<float>* blocks, long count, Tiles tiles, Sums to) {
+  sum_in_registers<R, V, Floats>(blocks, count, tiles, to, [](Floats sum, Floats a, Floats b) {
+    return (Floats)WIDE(fmadd_ps)(a, b, sum);
+  });
+}
+
+#ifdef HAS_VNNI
+template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles tiles, Sums to) {
+  sum_in_registers<R, V, Ints>(blocks, count, tiles, to, [](Ints sum, Ints weights, Ints levels) {
+    return (Ints)WIDE(dpbusd_epi32)((Bits)sum, (Bits)weights, (Bits)levels);
+  });
+}
+#else
+// To widen each product would take as long again as to make it, so a whole run is summed first.
+template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles tiles, Sums to) {
+  const auto add = [](Bits sum, Bits weights, Bits levels) {
+    sum = WIDE(add_epi16)(sum, WIDE(maddubs_epi16)(weights, levels));
+    KEEP_IN_REGISTER(sum);
+    return sum;
+  };
+  Ints totals[R][V];
+  UNROLL for (int i = 0; i < R * V; ++i) totals[i / V][i % V] = Ints{};
+  for (const Block<int8_t>* block = blocks; block < blocks + count; ++block) {
+#pragma GCC unroll 1
+    for (long run = 0; run < kLine / kRun; ++run) {
+      Bits sums[R][V];
+      UNROLL for (int i = 0; i < R * V; ++i) {
+        sums[i / V][i % V] = repeated(block->runs[i / V][run].offsets);
+      }
+      UNROLL for (long step = 0; step < kRun / 4; ++step) {
+        add_step(*block, run * kRun / 4 + step, tiles, sums, add);
+      }
+      UNROLL for (int i = 0; i < R * V; ++i) {
+        const Bits steps = repeated(block->runs[i / V][run].steps);
+        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)(sums[i / V][i % V], steps);
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < R * V; ++i) to[i / V][i % V] = totals[i / V][i % V];
+}
+#endif
+
+// `sum` for a number of rows that is R or less.
+template <int R, int V, class T>
+void sum_rows(long rows, const Block<T>* blocks, long count, const Tiles& tiles, Sums to) {
+  if constexpr (R > 1) {
+    if (rows < R) return sum_rows<R - 1, V>(rows, blocks, count, tiles, to);
+  }
+  sum<R, V>(blocks, count, tiles, to);
+}
+
+#ifdef __AMX_INT8__
+// A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
+// that a group lacks are multiplied too, and never read.
+inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& tiles, Sums to) {
+  // Palette 1. Tiles 0 to 3 are sums, 4 is the input, and 5 and 6 are weights.
+  static constexpr struct alignas(kLine) {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64};
+    uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16};
+  } kShapes;
+  // GCC 12 does not know how much memory these instructions read.
+  asm volatile("" : : "r"(&kShapes) : "memory");
+  _tile_loadconfig(&kShapes);  // which also zeroes the tiles
+  for (long i = 0; i < count; ++i) {
+    const uint8_t* weights = tiles.line + i * kSteps * kLine;
+    _tile_loadd(4, blocks[i].values, kLine);
+    _tile_loadd(5, weights, kLine);
+    _tile_dpbsud(0, 4, 5);
+    _tile_loadd(6, weights + tiles.stride, kLine);
+    _tile_dpbsud(1, 4, 6);
+    _tile_loadd(5, weights + 2 * tiles.stride, kLine);
+    _tile_dpbsud(2, 4, 5);
+    _tile_loadd(6, weights + 3 * tiles.stride, kLine);
+    _tile_dpbsud(3, 4, 6);
+  }
+  _tile_stored(0, &to[0][0], to.stride * sizeof(Ints));
+  _tile_stored(1, &to[0][1], to.stride * sizeof(Ints));
+  _tile_stored(2, &to[0][2], to.stride * sizeof(Ints));
+  _tile_stored(3, &to[0][3], to.stride * sizeof(Ints));
+  _tile_release();
+}
+#endif
+
+// Turns the sums of a panel into its outputs.
+class Finisher {
+ public:
+  Finisher(const Linear& layer, long first)
+      : layer_(layer), first_(first), count_(smaller(kPanel, layer.outputs - first)) {
+    for (long i = 0; i < count_ && layer.divisors; ++i) steps_[i] = 1 / layer.divisors[first + i];
+    for (long i = 0; i < count_ && layer.bias; ++i) bias_[i] = layer.bias[first + i];
+  }
+
+  // The rows of the output lie far apart, which the processor does not foresee.
+  void prefetch(long row, long rows) const {
+    for (long r = row; r < row + rows; ++r)
+      for (long i = 0; i < count_; i += kTile)
+        __builtin_prefetch(layer_.output + r * layer_.outputs + first_ + i);
+  }
+
+  // One function serves every shape of kernel, so that the compiler cannot round them differently.
+  // `roundings` is null for floats.
+  [[gnu::noinline, gnu::flatten]] void finish(Sums sums, const Rounding* roundings, long row,
+                                              long rows) const {
+    with_activation(layer_.activation, [&](const auto& activate) {
+      for (long r = 0; r < rows; ++r) {
+        Floats y[kVectors];
+        UNROLL for (long v = 0; v < kVectors; ++v) y[v] = (Floats)sums[r][v];
+        if (roundings) rescale(y, roundings[row + r]);
+        UNROLL for (long v = 0; v < kVectors; ++v) {
+          y[v] = activate(y[v] + load<Floats>(bias_ + v * kLanes));
+        }
+        put(y, (row + r) * layer_.outputs + first_);
+      }
+    });
+  }
+
+ private:
+  static constexpr long kVectors = kPanel / kLanes;
+
+  // From an int8 row's sums of levels to floats, with its outliers.
+  void rescale(Floats (&y)[kVectors], const Rounding& rounding) const {
+    using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+    const uint32_t offset = rounding.offset;
+    UNROLL for (Floats& sum : y) sum = to_floats((Ints)((Words)sum - offset)) * rounding.step;
+    for (int i = 0; i < rounding.outlier_count; ++i) {
+      const long place = rounding.places[i];
+      const uint8_t* line = layer_.tile(first_) + place / 4 * kLine;
+      UNROLL for (long v = 0; v < kVectors; ++v) {
+        const auto fours =
+            load<Ints>(line + v / kPerTile * layer_.quarter_bytes + v % kPerTile * sizeof(Ints));
+        y[v] += to_floats((fours >> (place % 4 * 8) & 255) - 128) * rounding.outliers[i];
+      }
+    }
+    UNROLL for (long v = 0; v < kVectors; ++v) y[v] *= load<Floats>(steps_ + v * kLanes);
+  }
+
+  // The last panel may be wider than what is left of a row.
+  void put(const Floats (&y)[kVectors], long at) const {
+    const float* residual = layer_.residual ? layer_.residual + at : nullptr;
+    float padded[kPanel];
+    float* to = count_ == kPanel ? layer_.output + at : padded;
+    if (residual && to == padded) {
+      for (long i = 0; i < kPanel; ++i) padded[i] = i < count_ ? residual[i] : 0;
+      residual = padded;
+    }
+    UNROLL for (long v = 0; v < kVectors; ++v) {
+      store(to + v * kLanes, residual ? y[v] + load<Floats>(residual + v * kLanes) : y[v]);
+    }
+    if (to == padded) std::memcpy(layer_.output + at, padded, count_ * sizeof(float));
+  }
+
+  const Linear& layer_;
+  long first_, count_;
+  float steps_[kPanel] = {}, bias_[kPanel] = {};
+};
+
+// Takes each group of rows through the panel, kWidth outputs at a time.
+template <class T, long kWidth, class Sum>
+void multiply_by(const Linear& layer, long panel, const Sum& sum_group) {
+  const Scratch<T> scratch(layer);
+  const long first = panel * kPanel;
+  // While the groups go through this panel, each prefetches its share of the next.
+  const long lead = scratch.groups == 1 ? kLead : layer.tile_bytes;
+  const long pace = (kLine + scratch.groups - 1) / scratch.groups;
+  const Finisher finisher(layer, first);
+  for (long group = 0; group < scratch.groups; ++group) {
+    const long row = group * kGroup<T>, rows = smaller<long>(kGroup<T>, layer.rows - row);
+    Ints room[kGroup<T> * kPanel / kLanes];
+    const Sums sums{room, kPanel / kLanes};
+    finisher.prefetch(row, rows);
+    for (long i = 0; i < kPanel; i += kWidth) {
+      const uint8_t* weights = layer.tile(first + i);
+      const Tiles tiles{weights, layer.quarter_bytes,
+                        weights + lead + group * layer.tile_bytes / scratch.groups, pace};
+      sum_group(rows, scratch.blocks(group), scratch.lines, tiles, sums.from(0, i / kLanes));
+    }
+    finisher.finish(sums, sizeof(T) == 1 ? scratch.roundings() : nullptr, row, rows);
+  }
+}
+
+// Few rows wait for memory, which gives several tiles side by side quicker than one.
+template <class T> void multiply_panel(const Linear& layer, long panel) {
+  constexpr int kFew = kLanes == 16 ? 6 : 2, kWide = 4;
+  if (layer.rows == 1) return multiply_by<T, kPanel>(layer, panel, sum_rows<1, kPanel / kLanes, T>);
+  if (layer.rows <= kFew)
+    return multiply_by<T, kWide * kLanes>(layer, panel, sum_rows<kFew, kWide, T>);
+#ifdef __AMX_INT8__
+  if constexpr (sizeof(T) == 1) {
+    return multiply_by<T, kPanel>(layer, panel,
+                                  [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });
+  } else
+#endif
+    multiply_by<T, 2 * kLanes>(layer, panel, sum_rows<kGroup<T>, 2, T>);
+}
+
+}  // namespace ct2stream::KERNELS
