@@ -2,7 +2,6 @@
 
 import json
 import os
-from concurrent.futures import Future
 
 import ctranslate2
 import numpy as np
@@ -138,12 +137,11 @@ def plan_of(folder, **changes):
 
 def convert(folder, tokenizer, quantization="float32"):
     """As the worker does it, less the seconds that it takes to start."""
-    plan, checkpoint, loaded = plan_of(folder), direct.Checkpoint(folder), Future()
+    plan, checkpoint = plan_of(folder), direct.Checkpoint(folder)
     plan.check(checkpoint)
-    loaded.set_result(tokenizer)
     output = folder / quantization
     output.mkdir(exist_ok=True)
-    direct.write(plan, checkpoint, loaded, output, quantization, progress=False)
+    direct.write(plan, checkpoint, tokenizer, output, quantization, progress=False)
     return output
 
 

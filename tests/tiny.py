@@ -44,12 +44,13 @@ def write_tiny(folder, *, topic="types", template=TEMPLATE, seed=0, **changes):
     }
     shapes = dict.fromkeys(["model.embed_tokens", "lm_head"], (config["vocab_size"], WIDTH))
     shapes["model.norm"] = (WIDTH,)
+    inner = config["intermediate_size"]
     layer = {
         **dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (WIDTH,)),
         **dict.fromkeys(["self_attn.q_proj", "self_attn.o_proj"], (WIDTH, WIDTH)),
         **dict.fromkeys(["self_attn.k_proj", "self_attn.v_proj"], (WIDTH // 2, WIDTH)),
-        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (2 * WIDTH, WIDTH)),
-        "mlp.down_proj": (WIDTH, 2 * WIDTH),
+        **dict.fromkeys(["mlp.gate_proj", "mlp.up_proj"], (inner, WIDTH)),
+        "mlp.down_proj": (WIDTH, inner),
     }
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}

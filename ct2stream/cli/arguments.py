@@ -64,7 +64,7 @@ _METAVARS: dict[Any, str] = {
     boolean: "true|false",
 }
 CONVERTING: Flags = {
-    "quantization": (str, "int8 (the default when converting), float32, float16, ..."),
+    "quantization": (str, "int8 (the default, unless it loses too much), float32, float16, ..."),
     "revision": (str, "a branch, tag or commit on the Hub"),
     "trust_remote_code": (None, "let the model's repository run its own code"),
 }

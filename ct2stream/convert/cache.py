@@ -4,14 +4,18 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 import threading
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ct2stream.convert.faults import causes, cures
 from ct2stream.convert.files import (
+    ENCODER,
     FORMAT,
+    MANIFEST,
     MODULES,
     TEMPLATES,
     WEIGHTS,
@@ -19,10 +23,14 @@ from ct2stream.convert.files import (
     copy_small_files,
     is_converted,
     read_manifest,
+    write_json,
 )
 from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.hub import has_checkpoint
 from ct2stream.convert.job import Source, check_flag, run_job
+from ct2stream.convert.loss import LOSS, WIDER, is_too_lossy, warn_of_loss
 from ct2stream.convert.manifest import write_manifest
+from ct2stream.convert.original import home_of
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.convert.weights import copy_with
 from ct2stream.errors import ModelLoadError
@@ -104,20 +112,65 @@ def _entry(origin: str, kind: str, revision: str | None) -> Path:
     return cache_root() / "models" / f"{label}-{kind}-{_digest([origin, revision])}"
 
 
-def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
-    """The converted folder for a source. One that is cached is found without the network."""
-    local = _local_folder(source, abandoned)
-    if local is not None and is_converted(local):
-        return local
-    origin, kind = str(local or source.name), source.quantization or "int8"
-    entry = _entry(origin, kind, source.revision)
+def _is_outdated(manifest: dict[str, Any]) -> bool:
+    """Whether it is a generating model in int8, from before the loss was kept low and measured."""
+    ours = manifest.get("format") == FORMAT and manifest.get("converter") in ("direct", "official")
+    int8 = str(manifest.get("quantization")).startswith("int8")
+    return ours and int8 and LOSS not in manifest and ENCODER not in manifest["files"]
+
+
+def _renew(source: Source, local: Path | None, entry: Path, abandoned: threading.Event) -> None:
+    """Convert an outdated entry again, from the same files and with no network, if that can be."""
+    manifest = read_manifest(entry)
+    original = local or home_of(source.name, manifest.get("revision"))
+    try:
+        if not original or not has_checkpoint(original):
+            raise ModelLoadError("Its original weights are no longer on this machine.")
+        with holding(entry, abandoned):
+            if _is_outdated(read_manifest(entry)):  # another process may have done it
+                with staged(entry) as staging:
+                    run_job(source, original, manifest["fingerprint"], staging, abandoned)
+    except ModelLoadError as error:
+        if abandoned.is_set():
+            raise
+        logger.warning(
+            "%s is used as an earlier ct2stream converted it, though int8 has since become more "
+            "accurate. %s To convert it again, run `ct2stream convert` on it with --force.",
+            *(source.name, error),
+        )
+
+
+def _cached(source: Source, local: Path | None, abandoned: threading.Event, force: bool) -> Path:
+    entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
     fingerprint = _fingerprint(local)
     if force or not _is_current(entry, fingerprint):
         with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
                 with staged(entry) as staging:
                     run_job(source, local, fingerprint, staging, abandoned)
+    elif _is_outdated(read_manifest(entry)):
+        _renew(source, local, entry, abandoned)
     return entry
+
+
+def _wider(source: Source, folder: Path) -> Source | None:
+    """What to convert instead, if the default of int8 has cost too much. It warns of the loss."""
+    if not is_too_lossy(manifest := read_manifest(folder)):
+        return None
+    warn_of_loss(source.name, manifest, widened=source.quantization is None)
+    return None if source.quantization else replace(source, quantization=WIDER)
+
+
+def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
+    """The converted folder for a source. One that is cached is found without the network."""
+    local = _local_folder(source, abandoned)
+    if local is not None and is_converted(local):
+        if is_too_lossy(manifest := read_manifest(local)):
+            warn_of_loss(source.name, manifest, widened=False)
+        return local
+    entry = _cached(source, local, abandoned, force)
+    wider = _wider(source, entry)
+    return _cached(wider, local, abandoned, force) if wider else entry
 
 
 def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
@@ -154,8 +207,9 @@ def convert_model(
     trust_remote_code: bool = False,
     progress: bool = True,
 ) -> Path:
-    """Write a self-contained CTranslate2 folder, by default in int8, and return its path.
+    """Write a self-contained CTranslate2 folder, and return its path.
 
+    By default it is in int8, or in float32 if int8 is measured to cost the model too much.
     With no `output_dir` it goes to the cache. `force` replaces a model that is there already.
     """
     check_flag("force", force)
@@ -181,6 +235,12 @@ def convert_model(
                 )
         with staged(output) as staging:
             run_job(job, local, _fingerprint(local), staging, never)
+            if wider := _wider(job, staging):
+                loss = read_manifest(staging)[LOSS]
+                shutil.rmtree(staging)
+                staging.mkdir()
+                run_job(wider, local, _fingerprint(local), staging, never)
+                write_json(staging / MANIFEST, read_manifest(staging) | {LOSS: loss})
     return output
 
 

@@ -37,6 +37,17 @@ def fetch_small_files(source: Source) -> Path:
         raise
 
 
+def has_checkpoint(folder: Path) -> bool:
+    """Whether one form of the weights is there, whole or in all its shards."""
+    choices = (names for form in CHECKPOINTS for names in _files_of(folder, form))
+    return any(all((folder / name).is_file() for name in names) for names in choices)
+
+
+def _files_of(folder: Path, form: str) -> list[set[str]]:
+    shards = set(read_json(folder / f"{form}.index.json").get("weight_map", {}).values())
+    return [{form}, shards] if shards else [{form}]
+
+
 def fetch_file(source: Source, folder: Path, name: str) -> None:
     """At the folder's commit. What a missing file means is left to whoever reads it."""
     with suppress(_Unreachable):
@@ -47,8 +58,7 @@ def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
     """Fetch the first form of the weights to be had, whole or in shards, at the folder's commit."""
     failure = None
     for form in forms:
-        shards = set(read_json(folder / f"{form}.index.json").get("weight_map", {}).values())
-        for names in filter(None, [{form}, shards]):
+        for names in _files_of(folder, form):
             try:
                 _download(source, folder.name, [*map(glob.escape, names)], progress=source.progress)
             except _Unreachable as error:

@@ -9,11 +9,13 @@ ct2stream.json holds:
     converter         "direct", "official", or "none" for a copy of a converted repository.
     quantization, context_length  As converted.
     context_limit     The most that `context_length=` may be, or null.
+    int8_loss         What int8 was measured to cost, as a share: see loss.py. It is null if that
+                      was not measured. In float32, a figure says why int8 was passed over.
     versions          Of ct2stream, ctranslate2, transformers and tokenizers.
     files, sha256     The size and the checksum of each file.
 
-The earliest manifests have neither `context_limit` nor `sha256`. An encoder's has no
-`context_limit`; its pooling and prompts are in encoder.json and head.safetensors.
+Earlier manifests lack `int8_loss`, and the earliest `context_limit` and `sha256` too. An encoder's
+has no `context_limit`; its pooling and prompts are in encoder.json and head.safetensors.
 """
 
 import hashlib

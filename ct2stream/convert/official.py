@@ -3,10 +3,13 @@
 That converter passes over settings that it does not know, and then writes a model that loads and
 talks nonsense. The known faults are mended. For the rest, a text is scored by both transformers
 and the result. Rounding would hide a fault, so that is always done in float32: if the model is to
-be stored in another type, on its first layers alone, which need little memory.
+be stored in another type, on its first layers alone, which need little memory. What int8 costs is
+then measured on the whole model.
 """
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ import numpy as np
 import torch
 import transformers
 from ctranslate2.converters import TransformersConverter
+from torch.nn.utils import parametrize
 
 from ct2stream.convert.faults import (
     Config,
@@ -29,15 +33,13 @@ from ct2stream.convert.files import WEIGHTS, read_json, write_json
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.loaders import complete_config
+from ct2stream.convert.loss import Array, perplexity_rise
 from ct2stream.convert.original import stated_context
+from ct2stream.convert.samples import tokenize_samples
 from ct2stream.convert.tokenizer import declared_context
 from ct2stream.convert.weights import copy_with, read_contents
 from ct2stream.errors import ModelLoadError
 
-_TEXT = (
-    "The old bridge over the river was closed for the winter, so we took the train. It left at "
-    "nine, and by noon we could see the bridge again, far below us, with the river frozen under it."
-)
 # In a log-prob. Rounding stays well under these, and a wrong model goes far over.
 _LARGEST_EXACT_ERROR = 0.005
 _MEAN_ROUNDED_ERROR = 1.5
@@ -59,6 +61,28 @@ def _keep_first_layers(config: Any) -> None:
             _keep_first_layers(part)
 
 
+class _Widened(torch.nn.Module):  # type: ignore[misc]
+    def forward(self, weight: Any) -> Any:
+        return weight.float()
+
+
+@contextmanager
+def _computing_in_float32(model: Any) -> Iterator[None]:
+    """Half precision can overflow. Each weight is widened only as it is used, to spare memory."""
+    places = [
+        (module, name)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype in (torch.float16, torch.bfloat16)
+    ]
+    for module, name in places:
+        parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    with torch.no_grad():
+        yield
+    for module, name in places:
+        parametrize.remove_parametrizations(module, name, leave_parametrized=False)
+
+
 class _Converter(TransformersConverter):  # type: ignore[misc]
     """Scores the text before the converter takes the model apart."""
 
@@ -68,9 +92,9 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         super().__init__(str(folder), trust_remote_code=source.trust_remote_code)
         self._name, self._tokenizer = source.name, tokenizer
         self._stored, self._shallow = stored, shallow
-        self.ids: list[int] = tokenizer.encode(_TEXT)[:64]
-        self.target: list[int] = []
-        self.expected: list[float] = []
+        self._rows: list[list[int]] = []
+        self._expected: Array = np.zeros(0, np.float32)  # logits, by row and token
+        self.loss: float | None = None
         self.config: Config = {}
 
     def load_tokenizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,16 +114,13 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
             )
         self.config = model.config.to_dict()
         limit = exact_context(f for f in likely_faults(self.config) if f.sound and not f.cure)
-        self.ids = self.ids[:limit][: stated_context(self.config)]
-        ids = torch.tensor([self.ids])
-        if model.config.is_encoder_decoder:
-            self.target = self.ids
-            logits = model(input_ids=ids, labels=ids).logits[0]
-        else:
-            self.target = self.ids[1:]
-            logits = model(input_ids=ids).logits[0, :-1]
-        logprobs = logits.float().log_softmax(-1)
-        self.expected = logprobs[range(len(self.target)), self.target].tolist()
+        size = model.get_input_embeddings().num_embeddings
+        ids = torch.tensor(tokenize_samples(self._tokenizer, size, limit).held_out)
+        ids = ids[:, : stated_context(self.config)].contiguous()
+        labels = {"labels": ids} if model.config.is_encoder_decoder else {}
+        with _computing_in_float32(model):
+            self._expected = model(input_ids=ids, **labels).logits.float().numpy()
+        self._rows = ids.tolist()
         complete_config(model.config)
         return model
 
@@ -114,7 +135,20 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         if cure := cures(faults):
             copy_with(output / WEIGHTS, output / "mended", cure)
             (output / "mended").replace(output / WEIGHTS)
-        errors, exact = _disagreement(self, ModelFolder(output)), self._stored == "float32"
+        self._compare(ModelFolder(output))
+        return exact_context(lasting)
+
+    def _compare(self, folder: ModelFolder) -> None:
+        logits = _engine_logits(folder, self._rows)
+        size = min(logits.shape[-1], self._expected.shape[-1])  # either may be padded
+        expected, logits = self._expected[..., :size], logits[..., :size]
+        if self._stored.startswith("int8"):
+            self.loss = perplexity_rise([(expected.reshape(-1, size), logits.reshape(-1, size))])
+            return
+        ids = torch.tensor(self._rows)
+        targets = (ids.roll(-1, 1) if folder.kind == "decoder" else ids)[..., None]
+        a, b = (torch.tensor(x).log_softmax(-1).gather(-1, targets) for x in (expected, logits))
+        errors, exact = (a - b).abs().numpy(), self._stored == "float32"
         error = np.max(errors) if exact else np.mean(errors)
         if not error <= (_LARGEST_EXACT_ERROR if exact else _MEAN_ROUNDED_ERROR):
             advice = "CTranslate2 may not support a setting of this model. Try a later ctranslate2"
@@ -122,13 +156,15 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
                 f"The converted {self._name} disagrees with transformers, by {error:.3f} in a "
                 f"log-prob, so it was not kept. {advice if exact else 'Try quantization float32'}."
             )
-        return exact_context(lasting)
 
 
 def convert_officially(
     source: Source, folder: Path, tokenizer: Any, output: Path, quantization: str
-) -> tuple[int | None, int | None]:
-    """Convert into `output`. Returns the model's own context length, and how far it is exact."""
+) -> tuple[int | None, int | None, float | None]:
+    """Convert into `output`.
+
+    Returns the model's own context length, how far it is exact, and in int8 its loss.
+    """
     if not source.progress:
         transformers.utils.logging.disable_progress_bar()
     if quantization != "float32":
@@ -137,7 +173,7 @@ def convert_officially(
     stored = "int8_float32" if quantization == "int8" else quantization
     converter = _Converter(source, folder, tokenizer, stored)
     limit = converter.write(output)
-    return stated_context(converter.config) or declared_context(tokenizer), limit
+    return stated_context(converter.config) or declared_context(tokenizer), limit, converter.loss
 
 
 def _complete_engine_config(output: Path, original: Config) -> None:
@@ -151,15 +187,20 @@ def _complete_engine_config(output: Path, original: Config) -> None:
     write_json(output / "config.json", config)
 
 
-def _disagreement(converter: _Converter, folder: ModelFolder) -> list[float]:
+def _engine_logits(folder: ModelFolder, rows: list[list[int]]) -> Array:
+    """An encoder-decoder has each row as its source, and is made to reply with it too."""
     ctranslate2.set_log_level(40)  # that this CPU lacks half precision is no concern here
-    tokens = [folder.tokens[i] for i in converter.ids]
-    expected = converter.expected
-    if folder.kind == "encoder-decoder":
-        engine = ctranslate2.Translator(str(folder.path))
+    if folder.kind == "decoder":
+        return np.array(ctranslate2.Generator(str(folder.path)).forward_batch(rows))
+    sources = [[folder.tokens[i] for i in row] for row in rows]
+    results = ctranslate2.Translator(str(folder.path)).translate_batch(
+        sources,
         # mBART starts its reply with the language token, which its labels have last.
-        target = tokens if folder.has_start_token else [tokens[-1], *tokens]
-        scores = engine.score_batch([tokens], [target])[0].log_probs
-    else:
-        scores = ctranslate2.Generator(str(folder.path)).score_batch([tokens])[0].log_probs
-    return [abs(a - b) for a, b in zip(scores, expected, strict=False)]
+        target_prefix=[row if folder.has_start_token else [row[-1], *row] for row in sources],
+        beam_size=1,
+        end_token=[],
+        min_decoding_length=0,
+        max_decoding_length=len(rows[0]),
+        return_logits_vocab=True,
+    )
+    return np.array([[np.asarray(step).ravel() for step in one.logits[0]] for one in results])

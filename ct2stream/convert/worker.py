@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import WRONG_KIND, Source
+from ct2stream.convert.loss import LOSS
 from ct2stream.convert.manifest import write_manifest
 from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
@@ -77,6 +77,7 @@ def _exit_with(parent: int) -> None:
 
 
 def convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
+    """`local` is a user's folder, or if it has no fingerprint, the Hub's model as downloaded."""
     folder = local or hub.fetch_small_files(source)
     config = read_json(folder / "config.json")
     encoder = families.is_encoder(source, folder, config)
@@ -98,8 +99,8 @@ def convert(source: Source, local: Path | None, fingerprint: str | None, output:
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
     manifest = {
-        "source": str(local or source.name),
-        "revision": None if local else folder.name,
+        "source": str(local) if fingerprint else source.name,
+        "revision": None if fingerprint else folder.name,
         "fingerprint": fingerprint,
         **details,
         "versions": versions,
@@ -114,7 +115,8 @@ def _copy(folder: Path, output: Path) -> dict[str, Any]:
     kept = {name: earlier.get(name) for name in ("quantization", "context_length", "family")}
     if "context_limit" in earlier:
         kept["context_limit"] = earlier["context_limit"]
-    return {**kept, "converter": earlier.get("converter", "none")}
+    # Nothing better could be made of these weights, so no loss is kept to act on.
+    return {**kept, LOSS: None, "converter": earlier.get("converter", "none")}
 
 
 def _announce(source: Source) -> str:
@@ -124,11 +126,10 @@ def _announce(source: Source) -> str:
     return quantization
 
 
-def _start_tokenizer(source: Source, folder: Path) -> "Future[Any]":
-    # Others would import it for nothing.
+def _open_without_torch(source: Source, folder: Path) -> Any:
+    # transformers would import it for nothing.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    sys.setswitchinterval(1e-4)  # or the import of transformers would starve NumPy of the GIL
-    return ThreadPoolExecutor(1).submit(open_tokenizer, folder, source.trust_remote_code)
+    return open_tokenizer(folder, source.trust_remote_code)
 
 
 def _from_encoder(
@@ -147,9 +148,8 @@ def _from_encoder(
         head = modules.head(checkpoint)
     except direct.NotUnderstood as reason:
         raise _refusal(source, reason) from None
-    quantization, loading = _announce(source), _start_tokenizer(source, folder)
-    direct.write(plan, checkpoint, loading, output, quantization, source.progress)
-    tokenizer = loading.result()
+    quantization, tokenizer = _announce(source), _open_without_torch(source, folder)
+    loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
     tokenizer.save_pretrained(output)
     if not (output / "tokenizer.json").is_file():
         raise _refusal(source, f"its {type(tokenizer).__name__} has no tokenizer.json")
@@ -162,6 +162,7 @@ def _from_encoder(
     lengths = (modules.max_length or declared_context(tokenizer), plan.positions)
     return {
         "quantization": quantization,
+        LOSS: loss,
         "context_length": min(filter(None, lengths)),
         "converter": "direct",
     }
@@ -187,16 +188,17 @@ def _from_generator(
 
     quantization = _announce(source)
     if plan:
-        loading = _start_tokenizer(source, folder)
-        direct.write(plan, checkpoint, loading, output, quantization, source.progress)
-        tokenizer = loading.result()
+        tokenizer = _open_without_torch(source, folder)
+        loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
         context_length = plan.context_length or declared_context(tokenizer)
         limit = plan.context_limit
     else:
         from ct2stream.convert.official import convert_officially
 
         tokenizer = open_tokenizer(folder, source.trust_remote_code)
-        context_length, limit = convert_officially(source, folder, tokenizer, output, quantization)
+        context_length, limit, loss = convert_officially(
+            source, folder, tokenizer, output, quantization
+        )
     tokenizer.save_pretrained(output)
     generation = read_json(folder / "generation_config.json")
     inherited = {name: config[name] for name in _GENERATION if config.get(name) is not None}
@@ -204,6 +206,7 @@ def _from_generator(
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
     return {
         "quantization": quantization,
+        LOSS: loss,
         "context_length": context_length and min(context_length, limit or context_length),
         "context_limit": limit,
         "converter": "direct" if plan else "official",

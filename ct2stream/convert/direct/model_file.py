@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ct2stream.convert.direct.checkpoint import Array
+from ct2stream.convert.direct.rounding import Rounded
 from ct2stream.errors import ModelLoadError
 
 _VERSION = 6
@@ -20,11 +21,6 @@ _TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 
 def _string(text: str) -> bytes:
     return struct.pack(f"<H{len(text) + 1}s", len(text) + 1, text.encode())
-
-
-def _row_peaks(matrix: Array) -> Array:
-    largest: Array = np.maximum(matrix.max(axis=1), -matrix.min(axis=1))
-    return largest
 
 
 class ModelFile:
@@ -68,24 +64,22 @@ class ModelFile:
     def floats(self, name: str, values: Array) -> None:
         self.exact(name, self._cast(values))
 
-    def matrix(self, scope: str, rows: int, blocks: Iterable[Array], table: bool = False) -> None:
-        """Store blocks of rows, which it may overwrite. A table is looked up, not multiplied."""
+    def matrix(self, scope: str, rows: int, blocks: Iterable[Array | Rounded]) -> None:
+        """Store blocks of rows. They come rounded if the file is int8."""
         scales = []
         for index, block in enumerate(blocks):
-            if self.int8:
-                largest = _row_peaks(block)
-                if not table:
-                    # An x86 without VNNI multiplies two neighbours by up to 255 and adds them in
-                    # 16 bits, which clips unless their sum, too, is within 8 bits.
-                    largest = np.maximum(largest, _row_peaks(block[:, :-1:2] + block[:, 1::2]))
-                self._cast(largest)
-                scales.append(127 / np.where(largest > 1e-30, largest, 127))
-                block *= scales[-1][:, None]
-            stored = np.rint(block, out=block).astype(np.int8) if self.int8 else self._cast(block)
+            if isinstance(block, Rounded):
+                self._cast(
+                    np.divide(127, block.scales)
+                )  # which refuses weights that are not finite
+                scales.append(block.scales)
+                stored = block.levels.astype(np.int8)
+            else:
+                stored = self._cast(block)
             if not index:
-                self._begin(f"{scope}/weight", (rows, block.shape[1]), stored.dtype)
+                self._begin(f"{scope}/weight", (rows, stored.shape[1]), stored.dtype)
             self._file.write(np.ascontiguousarray(stored).view(np.uint8).data)
-        if self.int8:
+        if scales:
             self.exact(f"{scope}/weight_scale", np.concatenate(scales))
 
     def share(self, scope: str, earlier: str) -> None:

@@ -1,39 +1,29 @@
 """Evening out activations, so that they survive int8.
 
-The engine rounds each token's activations to 8 bits with one scale, so a few huge channels leave
-the rest with almost no levels. Dividing such a channel by s, in the norm or projection that makes
-it, and multiplying the next weights' column by s, leaves the function as it was. The idea is
-SmoothQuant's (Xiao et al., 2022). The sizes of the channels come from running a short text
-through each layer as it is converted.
+The plain engine rounds each token's activations to 8 bits with one scale, so a few huge channels
+leave the rest with almost no levels. Dividing such a channel by s, in the norm or projection that
+makes it, and multiplying the next weights' column by s, leaves the function as it was. The idea is
+SmoothQuant's (Xiao et al., 2022). A column that grows too wide takes the levels of the other
+weights, though, so inside an MLP the loudest channels are split into several instead.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ct2stream.convert.direct.checkpoint import Array
-from ct2stream.convert.direct.declaration import Layer, Stack
-from ct2stream.convert.direct.rope import Rope
+from ct2stream.convert.direct.declaration import Stack
+from ct2stream.convert.direct.forward import ForwardPass, Tensors
+from ct2stream.convert.direct.rounding import row_scales
 
-Tensors = dict[str, Array]
-
-# Running it is most of a conversion's time, so it is short, and as mixed as it can be.
-CALIBRATION_TEXT = """\
-The ferry left at 6:45. "Did you bring the map?" Ines asked, and her brother shook his head.
-
-Enzymes lower the activation energy of a reaction, which is why its rate depends on them.
-
-def median(values):
-    return sorted(values)[len(values) // 2]
-
-How can I keep bread fresh?
-1. **Freeze** it in slices.
-
-Prices rose, the bank said on Tuesday. La ville est calme. \u4eca\u5929\u5f88\u597d\u3002"""
-
-_LIMIT = 64  # keeps scaled weights within reach of float16
-_WIDEST_COLUMN = 10  # times the median
+_LIMIT = 64  # of a scale; it keeps scaled weights within reach of float16
+_WIDEST = 4  # how wide a column of an MLP's last weights may grow, against the median
+_MASSIVE = 10  # one token's output of an attention or an MLP, against the median token's
+# Of the median weight, after a norm. It has about 17 before smoothing.
+_FEWEST_LEVELS, _FEWEST_LEVELS_IF_MASSIVE = 11, 6
+_LOUD = 100  # a channel's peak, against the mean size of a usual token's activations
+_COPIES = 1 / 16  # the most in one MLP, as a share of its channels
+_REMAINDER = 64  # what rounding takes from a weight, times this, is within 32 levels
 
 
 def _scales(activations: Array, weights: Array, strength: float = 0.5) -> Array:
@@ -46,45 +36,21 @@ def _scales(activations: Array, weights: Array, strength: float = 0.5) -> Array:
     return clipped
 
 
-def _inner_scales(activations: Array, weights: Array) -> Array:
-    """Inside an MLP few channels fire for each token, so the text says less about them.
-
-    For the first token, some fire thousands of times harder than for any other. Columns that grew
-    to match would leave the rest of each row with almost no levels, for every token.
-    """
-    scales = _scales(activations, weights, 0.4)
-    widest = _WIDEST_COLUMN * np.median(scales * weights)
-    limited: Array = np.minimum(scales, (widest + 1e-12) / (weights + 1e-12))
-    return limited
+def _keeping_levels(scales: Array, weights: Array, fewest: float) -> Array:
+    """Lower the largest scales, until the median weight is rounded to `fewest` levels or more."""
+    while scales.max() > 2:
+        scaled = weights * scales
+        if np.median(abs(scaled) * row_scales(scaled)[:, None]) >= fewest:
+            break
+        scales = np.minimum(scales, 0.8 * scales.max())
+    return scales
 
 
-def _sizes(*matrices: Array) -> Array:
-    """The 4-norm of each column: led by its large values, yet steadier than the single largest."""
-    squares = (m * m for m in matrices)
+def _sizes(*arrays: Array) -> Array:
+    """Each channel's 4-norm: led by its large values, yet steadier than the single largest."""
+    squares = (np.square(array).reshape(-1, array.shape[-1]) for array in arrays)
     norms: Array = np.sum([np.einsum("ij,ij->j", s, s) for s in squares], axis=0) ** 0.25
     return norms
-
-
-def _linear(tensors: Tensors, role: str, x: Array) -> Array:
-    y: Array = x @ tensors[role].T + tensors.get(f"{role}_bias", 0)
-    return y
-
-
-def _activate(name: str, x: Array) -> Array:
-    """Each GELU is taken as x times a sigmoid, which is near enough to find sizes."""
-    if name == "relu":
-        return np.maximum(x, 0)
-    y: Array = x * (0.5 + 0.5 * np.tanh(x * (0.851 if name.startswith("gelu") else 0.5)))
-    return y
-
-
-def _rotate(rope: Rope, x: Array) -> Array:
-    frequencies = rope.theta ** -(np.arange(0, rope.size, 2) / rope.size) / rope.divisors
-    angles = np.outer(np.arange(x.shape[1]), frequencies).astype(np.float32)
-    cos, sin = np.cos(angles), np.sin(angles)
-    a, b, rest = np.split(x, [rope.size // 2, rope.size], axis=-1)
-    turned: Array = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
-    return turned * rope.gain
 
 
 def _divide(tensors: Tensors, role: str, scales: Array) -> None:
@@ -98,126 +64,127 @@ def _centre(tensors: Tensors, norm: str, x: Array) -> Array | None:
     """Take each channel's mean out of `x`, and out of its norm, if that has a bias to hold it."""
     if f"{norm}_bias" not in tensors:
         return None
-    mean: Array = x[1:].mean(0)  # the first token is unlike any other
+    mean: Array = x[:, 1:].mean((0, 1))  # the first token is unlike any other
     x -= mean
     tensors[f"{norm}_bias"] -= mean
     return mean
 
 
-def _buckets(count: int, buckets: int, max_distance: int, causal: bool) -> Any:
-    """T5's, for each query and key: one for each short distance, then ever wider ones."""
-    ahead = np.arange(count) - np.arange(count)[:, None]
-    one_way, distance = buckets if causal else buckets // 2, np.abs(ahead)
-    exact = one_way // 2
-    growth = np.log(np.maximum(distance, exact) / exact) / np.log(max_distance / exact)
-    far = np.minimum(exact + (growth * (one_way - exact)).astype(int), one_way - 1)
-    return np.where(distance < exact, distance, far) + (0 if causal else one_way * (ahead > 0))
+def _smooth_input(
+    tensors: Tensors, norm: str, roles: Sequence[str], x: Array, output: Array
+) -> None:
+    """Between a norm, whose output is `x`, and the linear layers that read it.
 
-
-def _smooth_input(tensors: Tensors, norm: str, x: Array, roles: Sequence[str]) -> None:
-    """Between a norm, whose output is `x`, and the linear layers that read it."""
+    `output` is that of the attention or the MLP. A few of those give some tokens massive values,
+    or take them away again, and every other token depends on that. There, more of the weights'
+    precision is given up for the activations'.
+    """
     if (mean := _centre(tensors, norm, x)) is not None:
-        tensors |= {f"{role}_bias": _linear(tensors, role, mean) for role in roles}
-    scales = _scales(_sizes(x), _sizes(*(tensors[role] for role in roles)))
+        for role in roles:
+            tensors[f"{role}_bias"] = tensors[role] @ mean + tensors.get(f"{role}_bias", 0)
+    # Where one channel towers, the norm shrinks the token's others. They count no less for that.
+    usual = np.median(abs(x), axis=-1, keepdims=True)
+    relative = x / np.maximum(usual, np.median(usual) / 1e3 + 1e-12)
+    weights = _sizes(*(tensors[role] for role in roles))
+    lengths = np.linalg.norm(output, axis=-1) + 1e-12
+    massive = lengths.max() > _MASSIVE * np.median(lengths)
+    some = np.concatenate([tensors[role][:: 1 + len(tensors[role]) // 128] for role in roles])
+    fewest = _FEWEST_LEVELS_IF_MASSIVE if massive else _FEWEST_LEVELS
+    scales = _keeping_levels(_scales(_sizes(relative), weights), some, fewest)
     _divide(tensors, norm, scales)
     for role in roles:
         tensors[role] *= scales
 
 
-class Smoother:
-    """Carries the calibration text through a pre-norm stack, one layer at a time.
+def _smooth_values(stack: Stack, tensors: Tensors, prefix: str, mixed: Array) -> None:
+    """Between the values and attention's output. Heads that share values must share scales."""
+    shape = (stack.kv_heads, -1, stack.head_size)
+    by_head = (_sizes(m).reshape(shape) for m in (mixed, tensors[f"{prefix}o"]))
+    shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
+    tensors[f"{prefix}o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
+    _divide(tensors, f"{prefix}v", shared.ravel())
 
-    Each step runs a part of a layer, then rescales its tensors in place.
+
+def _smooth_inner(tensors: Tensors, inner: Array) -> Array:
+    """Few channels fire for each token, so the text says less of them. Returns them, smoothed."""
+    weights = _sizes(tensors["down"])
+    scales = _scales(_sizes(inner), weights, 0.4)
+    widest = (_WIDEST * np.median(scales * weights) + 1e-12) / (weights + 1e-12)
+    scales = np.minimum(scales, np.maximum(widest, 1 / _LIMIT))
+    tensors["down"] *= scales
+    _divide(tensors, "up", scales)
+    smoothed: Array = inner / scales
+    return smoothed
+
+
+def _count_parts(inner: Array) -> np.ndarray:
+    """Into how many parts to split each channel. Each copy goes to the one that is then loudest."""
+    sizes = abs(inner).reshape(-1, inner.shape[-1])
+    peaks, loud = sizes.max(axis=0), _LOUD * np.median(sizes.mean(axis=1))
+    parts = np.ones(len(peaks), int)
+    for _ in range(int(_COPIES * len(parts))):
+        loudest = np.argmax(peaks / parts)
+        if peaks[loudest] / parts[loudest] > loud:
+            parts[loudest] += 1
+    return parts
+
+
+def _split_inner(tensors: Tensors, parts: np.ndarray) -> None:
+    """Widen the MLP, so that each of a loud channel's parts carries an equal share of it.
+
+    A huge activation also magnifies the rounding of the weights that read it. So each such channel
+    gets one more copy, whose weights are what rounding will take from the others'.
     """
+    count, split = len(parts), np.flatnonzero(parts > 1)
+    copies = np.repeat(split, parts[split] - 1)
+    # Side by side, equal weights would add up past the bounds on neighbours.
+    places = np.linspace(0, count, len(copies), endpoint=False).astype(int)
+    sources = np.insert(np.arange(count), places, copies)
+    down = tensors["down"].take(sources, axis=1)
+    # Zeros make the width a multiple of 16, and keep the remainders from changing a row's scale.
+    zeros = 1 + -(len(sources) + len(split) + 1) % 16
+    down = np.pad(down, [(0, 0), (0, zeros + len(split))])
+    scales = row_scales(down)[:, None]
+    exact = tensors["down"][:, split]
+    down[:, -len(split) :] = (exact - np.rint(exact * scales) / scales) * _REMAINDER
+    tensors["down"] = down
 
-    def __init__(self, stack: Stack, epsilon: float, embedded: Array, causal: bool) -> None:
-        self._stack, self._epsilon, self._hidden, self._causal = stack, epsilon, embedded, causal
-        self.encoder: Smoother | None = None  # that has run, for a decoder that attends to one
-        self.scales = np.ones(embedded.shape[1], np.float32)  # of the stack's output
+    rows = np.concatenate([sources, np.zeros(zeros, int), split])
+    for role in tensors.keys() & {"gate", "gate_bias", "up", "up_bias"}:
+        tensors[role] = tensors[role][rows]
+    shares = [parts[sources], np.full(zeros, np.inf), np.full(len(split), _REMAINDER)]
+    _divide(tensors, "up", np.concatenate(shares, dtype=np.float32))
 
-    def _norm(self, tensors: Tensors, role: str, x: Array) -> Array:
-        if role not in tensors:
-            return x
-        if f"{role}_bias" in tensors:
-            x = x - x.mean(-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self._epsilon)
-        normed: Array = x * tensors[role] + tensors.get(f"{role}_bias", 0)
-        return normed
 
-    def _score_bias(self, tensors: Tensors) -> Array:
-        """No real window is as short as the text."""
-        count, distance = len(self._hidden), self._stack.max_distance
-        bias = np.triu(np.full((count, count), -np.inf if self._causal else 0, np.float32), 1)
-        if distance:
-            table = tensors["relative_positions"]
-            bias = bias + table.T[:, None, _buckets(count, len(table), distance, self._causal)]
-        return bias
+def smooth_layer(stack: Stack, tensors: Tensors, calibration: ForwardPass) -> None:
+    """Change the tensors of the pre-norm layer that `calibration` has just been through."""
+    inputs, outputs = calibration.inputs, calibration.outputs
+    _smooth_input(tensors, "attention_norm", ("q", "k", "v"), inputs["q"], outputs["o"])
+    _smooth_values(stack, tensors, "", inputs["o"])
+    if "cross_q" in tensors:
+        _smooth_input(tensors, "cross_norm", ("cross_q",), inputs["cross_q"], outputs["cross_o"])
+        _smooth_values(stack, tensors, "cross_", inputs["cross_o"])
+    roles = ("gate", "up") if "gate" in tensors else ("up",)
+    _smooth_input(tensors, "mlp_norm", roles, inputs["up"], outputs["down"])
+    if "gate" in tensors or stack.activation == "relu":  # no other lets a scale through
+        parts = _count_parts(_smooth_inner(tensors, inputs["down"]))
+        if parts.max() > 1:
+            _split_inner(tensors, parts)
 
-    def _attend(self, layer: Layer, tensors: Tensors, memory: Array | None = None) -> None:
-        stack = self._stack
-        prefix, norm = ("", "attention_norm") if memory is None else ("cross_", "cross_norm")
-        x = self._norm(tensors, norm, self._hidden)
-        other = x if memory is None else memory
-        q, k, v = (
-            _linear(tensors, prefix + role, y).reshape(len(y), -1, stack.head_size).swapaxes(0, 1)
-            for role, y in zip("qkv", (x, other, other), strict=True)
-        )
-        q, k = self._norm(tensors, "q_norm", q), self._norm(tensors, "k_norm", k)
-        if layer.rope:
-            q, k = _rotate(layer.rope, q), _rotate(layer.rope, k)
-        q = q.reshape(len(k), -1, *q.shape[1:]) * layer.attention_scale
-        scores = q @ k[:, None].swapaxes(-1, -2)
-        if layer.softcap:
-            scores = np.tanh(scores / layer.softcap) * layer.softcap
-        if memory is None:
-            scores += self._score_bias(tensors)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = weights @ v[:, None] / weights.sum(-1, keepdims=True)
-        merged, o = mixed.transpose(2, 0, 1, 3).reshape(len(x), -1), f"{prefix}o"
-        self._hidden += self._norm(tensors, "after_attention_norm", _linear(tensors, o, merged))
 
-        _smooth_input(tensors, norm, x, ("q", "k", "v") if memory is None else ("cross_q",))
-        # Heads that share their values must share their scales.
-        shape = (stack.kv_heads, -1, stack.head_size)
-        by_head = (_sizes(m).reshape(shape) for m in (merged, tensors[o]))
-        shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
-        tensors[o] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
-        _divide(tensors, f"{prefix}v", shared.ravel())
+def smooth_output(
+    tensors: Tensors, x: Array, blocks: Callable[[], Iterable[Array]] | None
+) -> Array:
+    """Change the last norm, whose output is `x`. Returns the scales for whatever reads it.
 
-    def _feed_forward(self, tensors: Tensors) -> None:
-        roles = ("gate", "up") if "gate" in tensors else ("up",)
-        x = self._norm(tensors, "mlp_norm", self._hidden)
-        inner = _activate(self._stack.activation, _linear(tensors, roles[0], x))
-        if "gate" in tensors:
-            inner *= _linear(tensors, "up", x)
-        self._hidden += self._norm(tensors, "after_mlp_norm", _linear(tensors, "down", inner))
-
-        _smooth_input(tensors, "mlp_norm", x, roles)
-        if "gate" in tensors or self._stack.activation == "relu":  # no other lets a scale through
-            scales = _inner_scales(_sizes(inner), _sizes(tensors["down"]))
-            tensors["down"] *= scales
-            _divide(tensors, "up", scales)
-
-    def smooth(self, layer: Layer, tensors: Tensors) -> None:
-        self._attend(layer, tensors)
-        if self.encoder:
-            for role in ("cross_k", "cross_v"):
-                tensors[role] *= self.encoder.scales
-            self._attend(layer, tensors, self.encoder._hidden)
-        self._feed_forward(tensors)
-
-    def smooth_output(self, tensors: Tensors, blocks: Callable[[], Iterable[Array]] | None) -> None:
-        """After the last layer. Whatever reads the stack's output must then take on `scales`.
-
-        `blocks` gives the matrix that does, unless this is an encoder, which has many.
-        """
-        x = self._norm(tensors, "norm", self._hidden)
-        sizes = np.ones_like(self.scales)
-        if blocks:
-            sizes = _sizes(np.stack([_sizes(block) for block in blocks()]))
-            if (mean := _centre(tensors, "norm", x)) is not None:
-                moved = np.concatenate([block @ mean for block in blocks()])
-                tensors["output_bias"] = moved + tensors.get("output_bias", 0)
-        self.scales = _scales(_sizes(x), sizes)
-        _divide(tensors, "norm", self.scales)
-        self._hidden = x / self.scales
+    `blocks` gives the matrix that does, unless this is an encoder, which has many.
+    """
+    sizes = np.ones(x.shape[-1], np.float32)
+    if blocks:
+        sizes = _sizes(np.stack([_sizes(block) for block in blocks()]))
+        if (mean := _centre(tensors, "norm", x)) is not None:
+            moved = np.concatenate([block @ mean for block in blocks()])
+            tensors["output_bias"] = moved + tensors.get("output_bias", 0)
+    scales = _scales(_sizes(x), sizes)
+    _divide(tensors, "norm", scales)
+    return scales

@@ -1,30 +1,27 @@
-"""Carrying out a plan. Each layer is read, smoothed and written in turn, so few are in memory."""
+"""Carrying out a plan. Each layer is read, rounded and written in turn, so one is in memory."""
 
 import importlib.metadata
 import json
 import math
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
-from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from ct2stream.convert.direct.checkpoint import Checkpoint
+from ct2stream.convert.direct.checkpoint import Array, Checkpoint
 from ct2stream.convert.direct.config import ACTIVATIONS
 from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight
+from ct2stream.convert.direct.forward import Tensors
 from ct2stream.convert.direct.model_file import ModelFile
+from ct2stream.convert.direct.quantizer import Quantizer
 from ct2stream.convert.direct.rope import Rope
-from ct2stream.convert.direct.smoothing import CALIBRATION_TEXT, Smoother, Tensors
+from ct2stream.convert.direct.rounding import Rounded, round_rows
 from ct2stream.convert.files import ENCODER_SPEC, WEIGHTS, write_json
-from ct2stream.host import usable_cores
+from ct2stream.convert.samples import Samples, tokenize_samples
 from ct2stream.text.vocabulary import Vocabulary
 
-_CALIBRATION_TOKENS = 256
 _TABLES = ("embeddings", "output")
 # The roles of a layer's tensors, and the engine's names for them. Each may have a ROLE_bias too.
 # Without a gate, the activation follows "up". There is one more role, T5's "relative_positions".
@@ -74,12 +71,25 @@ def _attention_variables(stack: Stack, layer: Layer) -> dict[str, Any]:
 
 
 class _Writer:
-    def __init__(self, file: ModelFile, checkpoint: Checkpoint, advance: Callable[[], Any]) -> None:
-        self._file, self._checkpoint, self._advance = file, checkpoint, advance
+    """`samples` is given only for int8."""
+
+    def __init__(
+        self,
+        file: ModelFile,
+        plan: Plan,
+        checkpoint: Checkpoint,
+        samples: Samples | None,
+        advance: Callable[[], Any],
+    ) -> None:
+        self._file, self._plan, self._checkpoint = file, plan, checkpoint
+        self._samples, self._advance = samples, advance
         self._outputs: dict[str, Weight] = {}
         self._embeddings: dict[str, Weight] = {}
+        self._quantizer: Quantizer | None = None
+        self.loss: float | None = None  # of the last stack's output
 
-    def stack(self, scope: str, stack: Stack, smoother: Smoother | None) -> None:
+    def stack(self, scope: str, stack: Stack) -> None:
+        """A decoder comes after its encoder."""
         file = self._file
         file.exact(f"{scope}/num_heads", np.int16(stack.heads))
         file.exact(f"{scope}/pre_norm", np.int8(stack.pre_norm))
@@ -89,15 +99,20 @@ class _Writer:
             file.exact(f"{scope}/final_logit_softcapping", np.float32(stack.softcap))
         if scope == "encoder":
             file.exact("encoder/embeddings_merge", np.int8("token_types" in stack.tensors))  # add
-        self._layers(scope, stack, smoother)
 
-        output = stack.tensors.get("output")
         small = self._read({r: w for r, w in stack.tensors.items() if r not in _TABLES})
-        if smoother:
-            blocks = partial(output.blocks, self._checkpoint) if output else None
-            smoother.smooth_output(small, blocks)
+        if self._samples:
+            self._quantizer = Quantizer(
+                self._plan, stack, self._checkpoint, small, self._samples, self._quantizer
+            )
+        for index, layer in enumerate(stack.layers):
+            self._layer(f"{scope}/layer_{index}", stack, layer)
+        output = stack.tensors.get("output")
+        if self._quantizer:
+            self.loss = self._quantizer.finish()
+            output = output and output.times(self._quantizer.output_scales)
         if output:
-            self._outputs[f"{scope}/projection"] = output.times(smoother.scales if smoother else 1)
+            self._outputs[f"{scope}/projection"] = output
         name = "encoder/embeddings_0" if scope == "encoder" else "decoder/embeddings"
         self._embeddings[name] = stack.tensors["embeddings"]
         if "token_types" in small:
@@ -124,8 +139,10 @@ class _Writer:
             if same := next((other for other in stored if equal(table, tables[other])), None):
                 self._file.share(scope, same)
             else:
-                looked_up = scope in self._embeddings
-                self._file.matrix(scope, table.shape[0], table.blocks(checkpoint), looked_up)
+                blocks: Iterable[Any] = table.blocks(checkpoint)
+                if self._file.int8:
+                    blocks = (round_rows(block, scope in self._outputs) for block in blocks)
+                self._file.matrix(scope, table.shape[0], blocks)
                 stored.append(scope)
 
     def _norm(self, scope: str, tensors: Tensors, role: str) -> None:
@@ -133,29 +150,15 @@ class _Writer:
             if key in tensors:
                 self._file.floats(f"{scope}/{name}", tensors[key])
 
-    def _layers(self, scope: str, stack: Stack, smoother: Smoother | None) -> None:
-        # While a layer is smoothed, another thread stores the one before and reads the one after.
-        layers = stack.layers
-        with ThreadPoolExecutor(1) as pool:
-            reading, storing = pool.submit(self._read, layers[0].tensors), None
-            for index, layer in enumerate(layers):
-                tensors = reading.result()
-                if index + 1 < len(layers):
-                    reading = pool.submit(self._read, layers[index + 1].tensors)
-                if smoother:
-                    smoother.smooth(layer, tensors)
-                if storing:
-                    storing.result()
-                storing = pool.submit(self._layer, f"{scope}/layer_{index}", stack, layer, tensors)
-            if storing:
-                storing.result()
-
-    def _layer(self, scope: str, stack: Stack, layer: Layer, tensors: Tensors) -> None:
-        file = self._file
+    def _layer(self, scope: str, stack: Stack, layer: Layer) -> None:
+        file, tensors = self._file, self._read(layer.tensors)
+        matrices: Mapping[str, Array | Rounded] = tensors
+        if self._quantizer:
+            matrices = self._quantizer.round_layer(layer, tensors)
         for roles, name in (_GATED if "gate" in tensors else _LINEARS).items():
             if roles[0] in tensors:
-                parts = [tensors[role] for role in roles]
-                file.matrix(f"{scope}/{name}", sum(map(len, parts)), parts)
+                rows = sum(len(tensors[role]) for role in roles)
+                file.matrix(f"{scope}/{name}", rows, [matrices[role] for role in roles])
             if f"{roles[0]}_bias" in tensors:
                 biases = [tensors[f"{role}_bias"] for role in roles]
                 file.floats(f"{scope}/{name}/bias", np.concatenate(biases))
@@ -170,24 +173,6 @@ class _Writer:
         for name in ("queries_scale", "head_dim") if "cross_q" in tensors else ():
             file.exact(f"{scope}/attention/{name}", variables[name])
         self._advance()
-
-
-def _calibration_ids(plan: Plan, folder: Path, tokenizer: "Future[Any]") -> list[int]:
-    try:
-        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(CALIBRATION_TEXT).ids
-    except Exception:  # it has none, or a damaged one, which the full load will explain
-        ids = tokenizer.result().encode(CALIBRATION_TEXT)
-    count = min(_CALIBRATION_TOKENS, plan.context_limit or _CALIBRATION_TOKENS)
-    return [i for i in ids if i < plan.stack.tensors["embeddings"].shape[0]][:count]
-
-
-def _smoother(plan: Plan, stack: Stack, checkpoint: Checkpoint, ids: list[int]) -> Smoother | None:
-    if len(ids) < 2:
-        return None
-    hidden = stack.tensors["embeddings"].read(checkpoint, ids) * stack.embedding_scale
-    if "positions" in stack.tensors:
-        hidden += stack.tensors["positions"].read(checkpoint, slice(len(ids)))
-    return Smoother(stack, plan.epsilon, hidden, causal=stack is plan.stack)
 
 
 def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
@@ -216,33 +201,27 @@ def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
 def write(
     plan: Plan,
     checkpoint: Checkpoint,
-    tokenizer: "Future[Any]",
+    tokenizer: Any,
     output: Path,
     quantization: str,
     progress: bool,
-) -> None:
-    """Write the engine's files. The tokenizer is slow to load, so it is asked for last."""
+) -> float | None:
+    """Write the engine's files. In int8, it returns the loss that it measured."""
     encoder, stack = plan.encoder, plan.stack
     layers = len(stack.layers) + (len(encoder.layers) if encoder else 0)
     with (
         (output / WEIGHTS).open("wb") as opened,
-        threadpool_limits(max(1, usable_cores() - 1), "blas"),  # one core reads and stores
         tqdm(total=layers, unit="layer", disable=None if progress else True) as bar,
     ):
         spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
         file = ModelFile(opened, ENCODER_SPEC if plan.encoder_only else spec, quantization)
-        writer = _Writer(file, checkpoint, bar.update)
-        smoothed = file.int8 and plan.smoothed
-        ids = _calibration_ids(plan, checkpoint.folder, tokenizer) if smoothed else []
-        encoded = None
+        size = stack.tensors["embeddings"].shape[0]
+        samples = tokenize_samples(tokenizer, size, plan.context_limit) if file.int8 else None
+        writer = _Writer(file, plan, checkpoint, samples, bar.update)
         if encoder:
-            encoded = _smoother(plan, encoder, checkpoint, ids)
-            writer.stack("encoder", encoder, encoded)
-            ids = [plan.start_id, *ids[:-1]] if plan.start_id is not None else ids
-        smoother = _smoother(plan, stack, checkpoint, ids)
-        if smoother:
-            smoother.encoder = encoded
-        writer.stack("encoder" if plan.encoder_only else "decoder", stack, smoother)
+            writer.stack("encoder", encoder)
+        writer.stack("encoder" if plan.encoder_only else "decoder", stack)
         writer.tables()
         file.finish()
-    _write_vocabulary(plan, tokenizer.result(), output)
+    _write_vocabulary(plan, tokenizer, output)
+    return writer.loss

@@ -1,0 +1,103 @@
+"""Making one stack int8, a layer at a time, and measuring what that costs.
+
+Three passes go through each layer. The calibration text shows how to smooth it. The held-out text
+goes through it as it was, and then as it will be stored.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ct2stream.convert.direct.checkpoint import Array, Checkpoint
+from ct2stream.convert.direct.declaration import Layer, Plan, Stack
+from ct2stream.convert.direct.forward import ForwardPass, Tensors, soft_cap
+from ct2stream.convert.direct.rounding import Rounded, round_rows
+from ct2stream.convert.direct.smoothing import smooth_layer, smooth_output
+from ct2stream.convert.loss import perplexity_rise, vector_error
+from ct2stream.convert.samples import Samples
+
+
+class Quantizer:
+    """`own` is the stack's own tensors, except for the tables with a row for each token."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        stack: Stack,
+        checkpoint: Checkpoint,
+        own: Tensors,
+        samples: Samples,
+        encoder: "Quantizer | None",
+    ) -> None:
+        self._stack, self._checkpoint, self._own, self._encoder = stack, checkpoint, own, encoder
+        self._smoothed = plan.smoothed
+        self.output_scales: Array | float = 1.0  # for whatever reads the stack's output
+
+        def begin(ids: np.ndarray, before: ForwardPass | None, int8: bool = False) -> ForwardPass:
+            if before:  # a decoder is given the encoder's text again, one token behind
+                ids = np.insert(ids[:, :-1], 0, plan.start_id or 0, axis=1)
+            hidden = stack.tensors["embeddings"].read(checkpoint, ids.ravel().tolist())
+            if int8:
+                levels, scales = round_rows(hidden, paired=False)
+                hidden = levels / scales[:, None]
+            hidden = hidden.reshape(*ids.shape, -1) * stack.embedding_scale
+            if "positions" in own:
+                hidden += own["positions"][: ids.shape[1]]
+            if "token_types" in own:
+                hidden += own["token_types"][0]
+            causal = "output" in stack.tensors
+            memory = before.hidden if before else None
+            begun = ForwardPass(stack, plan.epsilon, causal, hidden, memory)
+            begun.normalize(own, "embeddings_norm")
+            return begun
+
+        self._calibration: ForwardPass = begin(
+            samples.calibration, encoder._calibration if encoder else None
+        )
+        self._exact: ForwardPass = begin(samples.held_out, encoder._exact if encoder else None)
+        self._int8: ForwardPass = begin(samples.held_out, encoder._int8 if encoder else None, True)
+
+    def round_layer(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
+        """Returns the matrices, and changes the other tensors to suit them."""
+        self._exact.step(layer, tensors, {})
+        if self._smoothed:
+            self._calibration.step(layer, tensors, {})
+            smooth_layer(self._stack, tensors, self._calibration)
+            if self._encoder:
+                for role in ("cross_k", "cross_v"):
+                    tensors[role] *= self._encoder.output_scales
+        rounded = {role: round_rows(tensors[role]) for role in self._exact.inputs}
+        self._int8.step(layer, tensors, rounded)
+        return rounded
+
+    def finish(self) -> float:
+        """After the last layer. It may change `own`, and returns the loss of the stack's output."""
+        own, output = self._own, self._stack.tensors.get("output")
+        exact_bias = own.get("output_bias")
+        self._exact.normalize(own, "norm")
+        if self._smoothed:
+            self._calibration.normalize(own, "norm")
+            blocks = partial(output.blocks, self._checkpoint) if output else None
+            self.output_scales = smooth_output(own, self._calibration.hidden, blocks)
+        self._int8.normalize(own, "norm")
+        exact, int8 = (x.hidden.reshape(-1, x.hidden.shape[-1]) for x in (self._exact, self._int8))
+        if output is None:
+            return vector_error(exact, int8 * self.output_scales)
+
+        def logits() -> Iterator[tuple[Array, Array]]:
+            end = 0
+            for block in output.blocks(self._checkpoint):
+                tokens = slice(end, end := end + len(block))
+                rounded = round_rows(block * self.output_scales)
+                yield (
+                    self._finish_logits(exact @ block.T, exact_bias, tokens),
+                    self._finish_logits(rounded.multiply(int8), own.get("output_bias"), tokens),
+                )
+
+        return perplexity_rise(logits())
+
+    def _finish_logits(self, logits: Array, bias: Array | None, tokens: slice) -> Array:
+        if bias is not None:
+            logits += bias.ravel()[tokens]
+        return soft_cap(logits, self._stack.softcap)

@@ -1,0 +1,74 @@
+"""What int8 costs a model, and what is done when that is too much."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ct2stream.convert.files import ENCODER
+
+logger = logging.getLogger("ct2stream")
+
+LOSS = "int8_loss"  # in the manifest
+LIMIT = 0.05
+WIDER = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
+_WORST = 1e6  # it stands for a loss that is not a number, too
+Array = NDArray[np.float32]
+
+
+def _recordable(loss: float) -> float:
+    return round(max(loss, 0.0), 5) if loss < _WORST else _WORST
+
+
+def perplexity_rise(blocks: Iterable[tuple[Array, Array]]) -> float:
+    """From the logits in float32 and in int8, as tokens x some of the vocabulary at a time.
+
+    It is the rise on text that the model itself would write, which is the exponential of the KL
+    divergence, less 1. That is steady on a few hundred tokens, where one text's perplexity is not.
+    """
+
+    def log_total(logits: Any) -> Any:
+        peak = logits.max(axis=-1)
+        return peak + np.log(np.exp(logits - peak[:, None]).sum(axis=-1, dtype=np.float64))
+
+    parts = []
+    for exact, rounded in blocks:
+        total = log_total(exact)
+        gap = (np.exp(exact - total[:, None]) * (exact - rounded)).sum(axis=-1)
+        parts.append([total, log_total(rounded), gap])
+    totals, rounded_totals, gaps = np.stack(parts, axis=-1)
+    whole = log_total(totals)
+    gap = (np.exp(totals - whole[:, None]) * gaps).sum(axis=-1)
+    divergence = float(np.mean(gap - whole + log_total(rounded_totals)))
+    return _recordable(math.expm1(divergence) if divergence < 99 else math.inf)
+
+
+def vector_error(exact: Array, rounded: Array) -> float:
+    """An encoder's: how far the mean cosine of a token's two vectors is from 1."""
+    lengths = np.linalg.norm(exact, axis=-1) * np.linalg.norm(rounded, axis=-1)
+    return _recordable(1 - float(np.mean(((exact * rounded).sum(-1) + 1e-30) / (lengths + 1e-30))))
+
+
+def is_too_lossy(manifest: Mapping[str, Any]) -> bool:
+    """Whether this conversion is in int8, and past the limit."""
+    loss = manifest.get(LOSS)
+    int8 = str(manifest.get("quantization")).startswith("int8")
+    return int8 and isinstance(loss, int | float) and loss > LIMIT
+
+
+def warn_of_loss(name: str, manifest: Mapping[str, Any], widened: bool) -> None:
+    """`manifest` is that of the int8 conversion."""
+    harm = (
+        "changes the vectors" if ENCODER in manifest.get("files", ()) else "raises the perplexity"
+    )
+    choice = (
+        f"So {WIDER} is used, which takes four times the memory. To have int8 all the same, give "
+        "quantization='int8' (--quantization int8 on the command line)."
+        if widened
+        else f"For better results, convert the original model with no quantization, or {WIDER}."
+    )
+    figures = f"{manifest[LOSS]:,.1%}, and the limit is {LIMIT:.0%}"
+    logger.warning("int8 %s of %s by %s. %s", harm, name, figures, choice)
