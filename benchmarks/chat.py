@@ -1,30 +1,30 @@
 """Conversations over HTTP with SmolLM2-135M-Instruct in int8, beside other servers.
 
-python -m benchmarks.chat [--only 1,4] [--llama-server PATH] [--openvino PYTHON]
+python -m benchmarks.chat [--only 1 4] [--llama-server PATH] [--openvino PYTHON]
 """
 
 import argparse
 import asyncio
 import random
-import shutil
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
+import numpy as np
 import psutil
 import tokenizers
 
 import ct2stream
 from benchmarks import contenders
-from benchmarks.common import SMALL, print_table, prose
+from benchmarks.common import SMALL, prose
+from benchmarks.results import print_table
 
 TURNS, REPLY, SYSTEM = 5, 64, 400
 # The users of each, and the tokens of the document that each user's first message holds.
 WORKLOADS = {"1": (1, 0), "4": (4, 0), "16": (16, 0), "documents": (1, 2000)}
-MEASURES = ["first token, s", "whole reply, s", "cached, %", "memory, MB"]
+CONTEXT = 1536  # tokens that llama-server reserves for a user; with 1,024 it has to evict
 
 
 @dataclass
@@ -33,6 +33,16 @@ class Turn:
     whole: float
     prompt_tokens: int
     cached_tokens: int
+
+
+@dataclass
+class Run:
+    users: list[list[Turn]]
+    memory: float  # MB, resident at the end
+
+    @property
+    def total(self) -> float:
+        return sum(turn.whole for turns in self.users for turn in turns)
 
 
 class Script:
@@ -80,8 +90,8 @@ async def ask(server: contenders.Server, messages: list[dict[str, str]]) -> tupl
     return Turn(first, time.perf_counter() - start, usage.get("prompt_tokens", 0), cached), reply
 
 
-async def converse(server: contenders.Server, script: Script) -> list[Turn]:
-    """Every turn but each user's first."""
+async def converse(server: contenders.Server, script: Script) -> list[list[Turn]]:
+    """Each user's turns."""
 
     async def user(turns: list[list]) -> list[Turn]:
         messages, taken = [{"role": "system", "content": script.system}], []
@@ -91,69 +101,61 @@ async def converse(server: contenders.Server, script: Script) -> list[Turn]:
             turn, reply = await ask(server, messages)
             messages.append({"role": "assistant", "content": reply})
             taken.append(turn)
-        return taken[1:]
+        return taken
 
     await ask(server, [{"role": "user", "content": "Hello."}])
-    return [turn for turns in await asyncio.gather(*map(user, script.users)) for turn in turns]
+    return await asyncio.gather(*map(user, script.users))
 
 
-def measure(start: Callable[[], contenders.Server], script: Script) -> tuple[list[Turn], float]:
+def measure(start: Callable[[], contenders.Server], script: Script) -> Run:
     """A server is started afresh for each run, and no other is alive beside it."""
     server = start()
     try:
-        turns = asyncio.run(converse(server, script))
-        return turns, psutil.Process(server.process.pid).memory_info().rss / 2**20
+        users = asyncio.run(converse(server, script))
+        return Run(users, psutil.Process(server.process.pid).memory_info().rss / 2**20)
     finally:
-        server.process.kill()
-        server.process.wait()
+        server.stop()
 
 
-def summarize(turns: list[Turn], memory: float) -> list[object]:
-    prompts = sum(turn.prompt_tokens for turn in turns)
-    return [
-        statistics.median(turn.first_token for turn in turns),
-        statistics.median(turn.whole for turn in turns),
-        round(100 * sum(turn.cached_tokens for turn in turns) / prompts) if prompts else "",
-        memory,
-    ]
+def summarize(runs: list[Run]) -> dict[str, object]:
+    """A percentile is over the turns of all the runs."""
+    openings = [turns[0] for run in runs for turns in run.users]
+    later = [turn for run in runs for turns in run.users for turn in turns[1:]]
+    first = np.percentile([turn.first_token for turn in later], [50, 95]).tolist()
+    whole = np.percentile([turn.whole for turn in later], [50, 95]).tolist()
+    prompts = sum(turn.prompt_tokens for turn in later)
+    cached = f"{sum(turn.cached_tokens for turn in later) / prompts:.0%}" if prompts else ""
+    return {
+        "first turn: first token, s": statistics.median(turn.first_token for turn in openings),
+        "first turn: whole reply, s": statistics.median(turn.whole for turn in openings),
+        "later: first token, s": first[0],
+        "later: first token, 95th percentile": first[1],
+        "later: whole reply, s": whole[0],
+        "later: whole reply, 95th percentile": whole[1],
+        "later: prompt cached": cached,
+        "memory, MB": statistics.median(run.memory for run in runs),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default=",".join(WORKLOADS), help="workloads, with commas")
-    parser.add_argument("--skip", default="", help="contenders, with commas")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
-    parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
-    parser.add_argument("--before", help="another checkout, to run as a contender")
+    contenders.add_flags(parser, list(WORKLOADS))
     args = parser.parse_args()
-    if unknown := set(args.only.split(",")) - set(WORKLOADS):
-        parser.error(f"no workload is named {min(unknown)}; choose from {list(WORKLOADS)}")
-
-    field: dict[str, Callable[[], contenders.Server]] = {
-        "ct2stream": contenders.OursOverHttp,
-        "no accelerator": partial(contenders.OursOverHttp, accelerated=False),
-    }
-    if args.before:
-        field["before"] = partial(contenders.OursOverHttp, checkout=args.before)
-    for flags in contenders.LlamaServer.TUNINGS if args.llama_server else ():
-        name, command = f"llama-server {flags}", f"{args.llama_server} {flags}"
-        field[name] = partial(contenders.LlamaServer, name, command, context=16 * 4096)
-    if args.openvino:
-        field[contenders.OpenVino.name] = partial(contenders.OpenVino, args.openvino)
-    field = {name: start for name, start in field.items() if name not in args.skip.split(",")}
-
-    rows = []
-    for workload in args.only.split(","):
+    for workload in args.only:
+        users, document = WORKLOADS[workload]
+        field = contenders.chosen(args, SMALL, users, users * (CONTEXT + document))
         runs = defaultdict(list)
         for seed in range(args.repeats):
             script = Script(workload, seed)
-            for name, start in field.items():
-                runs[name].append(summarize(*measure(start, script)))
-                print(workload, name, runs[name][-1], flush=True)
-        columns = [map(statistics.median_low, zip(*runs[name], strict=True)) for name in field]
-        rows += [[workload, *cells] for cells in zip(MEASURES, *columns, strict=True)]
-    print_table(["users", "measure", *field], rows)
+            for name, starts in field.items():  # of its tunings, the first round picks one
+                tried = {start: measure(start, script) for start in starts}
+                best = min(tried, key=lambda start: tried[start].total)
+                field[name] = [best]
+                runs[name].append(tried[best])
+                print(workload, name, best.args[:1], summarize(runs[name][-1:]), flush=True)
+        columns = [summarize(each) for each in runs.values()]
+        rows = [[workload, key, *(column[key] for column in columns)] for key in columns[0]]
+        print_table(["Users", "Measure", *field], rows, f"chat {workload}")
 
 
 if __name__ == "__main__":

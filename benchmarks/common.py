@@ -1,12 +1,9 @@
 """What the benchmarks share."""
 
-import atexit
 import inspect
 import multiprocessing
 import pydoc_data.topics
-import shutil
 import statistics
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,12 +12,11 @@ from typing import Any
 
 import huggingface_hub
 
-import ct2stream
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.native.accelerator import find_accelerator
-from tests.tiny import write_tiny
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
@@ -38,13 +34,6 @@ def checkpoint(name: str) -> Path:
         return Path(name)
     patterns = {"allow_patterns": ["*.json", "model.safetensors"], "ignore_patterns": ["*/*"]}
     return Path(huggingface_hub.snapshot_download(name, **patterns))
-
-
-def tiny_model() -> Path:
-    scratch = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, scratch)
-    source = write_tiny(scratch / "source")
-    return ct2stream.convert_model(source, scratch / "tiny", quantization="float32", progress=False)
 
 
 def open_generator(folder: Path, threads: int, accelerated: bool = False, **options: Any) -> Any:
@@ -70,10 +59,3 @@ def open_generator(folder: Path, threads: int, accelerated: bool = False, **opti
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def print_table(header: list[str], rows: list[list[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        cells = (f"{c:.{0 if c >= 100 else 2}f}" if isinstance(c, float) else str(c) for c in row)
-        print("| " + " | ".join(cells) + " |", flush=True)

@@ -22,7 +22,8 @@ import tokenizers
 import ct2stream
 from benchmarks import contenders
 from benchmarks import workloads as w
-from benchmarks.common import SMALL, print_table, prose
+from benchmarks.common import SMALL, prose
+from benchmarks.results import print_table
 from ct2stream.config import CHUNK
 
 Figures = dict[str, float]

@@ -1,41 +1,28 @@
 """The ways to stream the same weights. Each `run` serves a list of jobs as they arrive."""
 
+import argparse
 import asyncio
 import functools
 import json
-import multiprocessing
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import httpx
 
 import ct2stream
-from benchmarks.common import SMALL, open_generator
+from benchmarks.common import LARGE, SMALL, open_generator
 from benchmarks.workloads import Job
 from ct2stream.host import usable_cores
 
-
-def gathered(jobs: list[Job]) -> Iterator[list[Job]]:
-    """Whatever has arrived when the last call ends."""
-    start = time.perf_counter()
-    for job in jobs:
-        job.arrival = start + job.delay
-    left = list(jobs)
-    while left:
-        time.sleep(max(0, left[0].arrival - time.perf_counter()))
-        now = time.perf_counter()
-        group = [job for job in left if job.arrival <= now]
-        left = [job for job in left if job.arrival > now]
-        yield group
+UNACCELERATED = "With no accelerator"
 
 
 class Concurrent:
@@ -58,8 +45,6 @@ class Concurrent:
 
 
 class Ours(Concurrent):
-    name = "ct2stream"
-
     def __init__(self, model: str = SMALL, **options: object) -> None:
         async def load() -> ct2stream.Model:
             return await ct2stream.load(model, **options)
@@ -71,18 +56,10 @@ class Ours(Concurrent):
             job.ids,
             max_tokens=job.new_tokens,
             min_tokens=job.new_tokens,
-            temperature=0,
+            **job.sampling,
         )
         async for _ in stream.steps():
             job.tick()
-
-
-class Unaccelerated(Ours):
-    name = "no accelerator"
-
-    def __init__(self, model: str = SMALL) -> None:
-        os.environ["CT2STREAM_NATIVE"] = "0"
-        super().__init__(model)
 
 
 class Wrapped(Ours):
@@ -97,95 +74,10 @@ class Wrapped(Ours):
         self.model = ct2stream.wrap(engine, tokenizer)
 
 
-class PlainBatch:
-    name = "generate_batch"
-
-    def __init__(self, model: str = SMALL) -> None:
-        folder = ct2stream.convert_model(model)
-        self.engine = open_generator(folder, usable_cores())
-        self.tokens = json.loads((folder / "vocabulary.json").read_text())
-
-    def run(self, jobs: list[Job]) -> None:
-        for group in gathered(jobs):
-            longest = max(job.new_tokens for job in group)
-
-            def on_step(step: object, group: list[Job] = group) -> bool:
-                job = group[step.batch_id]
-                job.tick()
-                return len(job.times) == job.new_tokens
-
-            self.engine.generate_batch(
-                [[self.tokens[i] for i in job.ids] for job in group],
-                include_prompt_in_result=False,
-                callback=on_step,
-                max_length=longest,
-                min_length=longest,
-            )
-
-
-class Transformers:
-    """In float32, its best on a CPU."""
-
-    name = "transformers"
-
-    def __init__(self, model: str = SMALL) -> None:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
-
-    def run(self, jobs: list[Job]) -> None:
-        import torch
-
-        for group in gathered(jobs):
-
-            def on_step(*_: object, group: list[Job] = group, **__: object) -> torch.Tensor:
-                for job in group:
-                    if len(job.times) < job.new_tokens:
-                        job.tick()
-                return torch.zeros(len(group), dtype=torch.bool)
-
-            width = max(len(job.ids) for job in group)
-            steps = max(job.new_tokens for job in group)
-            ids = torch.tensor([[-1] * (width - len(job.ids)) + job.ids for job in group])
-            self.model.generate(
-                ids.clamp(min=0),
-                attention_mask=(ids >= 0).long(),
-                max_new_tokens=steps,
-                min_new_tokens=steps,
-                stopping_criteria=[on_step],
-                do_sample=False,
-            )
-
-
-class Apart:
-    """A contender in a process of its own, where no other's idle OpenMP threads can slow it."""
-
-    def __init__(self, kind: type, **options: object) -> None:
-        self.name = kind.name
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(theirs, kind, options), daemon=True)
-        self.process.start()
-        theirs.close()
-        self.run([])  # waits until it has loaded
-
-    def run(self, jobs: list[Job]) -> None:
-        self._pipe.send(jobs)
-        jobs[:] = self._pipe.recv()
-
-
-def _work(pipe: Connection, kind: type, options: dict[str, object]) -> None:
-    contender = kind(**options)
-    while True:
-        jobs = pipe.recv()
-        contender.run(jobs)
-        pipe.send(jobs)
-
-
 class Server(Concurrent):
     """A server on the loopback interface, whose events each carry one token."""
+
+    flags = ""
 
     def start(self, command: list[str], cwd: str | None = None, **variables: str) -> None:
         with socket.socket() as probe:
@@ -209,6 +101,10 @@ class Server(Concurrent):
             time.sleep(0.2)
         raise RuntimeError(f"{command[0]} did not start")
 
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
     async def events(self, path: str, body: dict[str, object]):
         async with (
             httpx.AsyncClient(timeout=None, verify=self.tls) as client,
@@ -220,12 +116,25 @@ class Server(Concurrent):
                     yield json.loads(line[6:])
 
 
-def gguf_weights(model: str) -> Path:
-    weights = Path(tempfile.gettempdir()) / f"ct2stream-{Path(model).name}-Q8_0.gguf"
+def gguf_weights(model: str, kind: str = "Q8_0", llama_server: str = "") -> Path:
+    """Q4_K_M is made from float16, by the llama-quantize that lies beside the server."""
+    weights = Path(tempfile.gettempdir()) / f"ct2stream-{Path(model).name}-{kind}.gguf"
     if not weights.exists():
-        script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
-        subprocess.run([sys.executable, "-c", script, model, weights], check=True)
+        partial = weights.with_suffix(".partial")
+        if kind == "Q4_K_M":
+            program = Path(llama_server).with_name("llama-quantize")
+            command = [program, gguf_weights(model, "F16"), partial, kind]
+        else:
+            script = "import sys; from benchmarks.gguf_weights import *; write_gguf(*sys.argv[1:])"
+            command = [sys.executable, "-c", script, model, partial, kind]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        partial.rename(weights)
     return weights
+
+
+def llama_types(model: str) -> list[str]:
+    """The small models are too narrow for Q4_K_M's blocks."""
+    return ["Q8_0", "Q4_K_M"] if model == LARGE else ["Q8_0"]
 
 
 @functools.cache
@@ -245,21 +154,19 @@ class LlamaServer(Server):
     # Which is faster depends on the workload and the machine, so the benchmarks run both.
     TUNINGS = ("-fa on -kvu", "-fa off")
 
-    def __init__(self, name: str, command: str, context: int = 16_384, model: str = SMALL) -> None:
-        self.name = name
+    def __init__(
+        self,
+        command: str,
+        model: str = SMALL,
+        kind: str = "Q8_0",
+        slots: int = 16,
+        context: int = 16_384,
+    ) -> None:
         program, *flags = shlex.split(command)
-        shared = ["-m", str(gguf_weights(model)), "-t", str(usable_cores()), "-np", "16"]
+        self.flags = shlex.join(flags)
         check_build(program)
-        self.start([program, *shared, "-c", str(context), *flags])
-
-    @classmethod
-    def each_tuning(cls, program: str, skipped: Sequence[str] = (), **options: Any) -> list[Server]:
-        names = {flags: f"llama-server {flags}" for flags in cls.TUNINGS}
-        return [
-            cls(n, f"{program} {flags}", **options)
-            for flags, n in names.items()
-            if n not in skipped
-        ]
+        shared = ["-m", gguf_weights(model, kind, program), "-t", usable_cores(), "-np", slots]
+        self.start([program, *map(str, shared), "-c", str(context), *flags])
 
     async def serve(self, job: Job) -> None:
         body = {
@@ -267,9 +174,9 @@ class LlamaServer(Server):
             "n_predict": job.new_tokens,
             "ignore_eos": True,
             "cache_prompt": True,
-            "temperature": 0,
+            "samplers": ["top_k", "temperature", "top_p"],
             "top_k": 50,
-            "samplers": ["top_k", "temperature"],
+            **job.sampling,
         }
         async for event in self.events("/completion", body):
             while len(job.times) < event["tokens_predicted"]:
@@ -277,8 +184,6 @@ class LlamaServer(Server):
 
 
 class OursOverHttp(Server):
-    name = "ct2stream serve"
-
     def __init__(
         self, model: str = SMALL, checkout: str | None = None, accelerated: bool = True
     ) -> None:
@@ -291,7 +196,7 @@ class OursOverHttp(Server):
             "prompt": job.ids,
             "max_tokens": job.new_tokens,
             "min_tokens": job.new_tokens,
-            "temperature": 0,
+            **job.sampling,
             "stream_options": {"include_usage": True},
         }
         async for event in self.events("/v1/completions", body):
@@ -302,16 +207,47 @@ class OursOverHttp(Server):
 
 
 class OpenVino(Server):
-    name = "OpenVINO GenAI"
-
     def __init__(self, python: str, model: str = SMALL) -> None:
         script = Path(__file__).with_name("openvino_server.py")
-        self.start(
-            [python, str(script), str(gguf_weights(model)), "--threads", str(usable_cores())]
-        )
+        files = [script, gguf_weights(model), ct2stream.convert_model(model) / "tokenizer.json"]
+        self.start([python, *map(str, files), "--threads", str(usable_cores())])
 
     async def serve(self, job: Job) -> None:
-        body = {"prompt": job.ids, "max_tokens": job.new_tokens}
+        body = {"prompt": job.ids, "max_tokens": job.new_tokens, **job.sampling}
         async for event in self.events("/v1/completions", body):
             for _ in range(event.get("tokens", 0)):
                 job.tick()
+
+
+def add_peer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--llama-server", default=shutil.which("llama-server"), metavar="PATH")
+    parser.add_argument("--openvino", metavar="PYTHON", help="one that has openvino-genai")
+
+
+def add_flags(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
+    add_peer_flags(parser)
+    parser.add_argument("--only", nargs="+", choices=workloads, default=workloads)
+    parser.add_argument("--skip", nargs="+", default=[], metavar="CONTENDER")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--before", help="another checkout, to run as a contender")
+
+
+def chosen(
+    args: argparse.Namespace, model: str, slots: int, context: int
+) -> dict[str, list[Callable[[], Server]]]:
+    """How to start each contender, in each of its tunings. The last two are for llama-server."""
+    ours = functools.partial(OursOverHttp, model)
+    field = {"ct2stream": [ours], UNACCELERATED: [functools.partial(ours, accelerated=False)]}
+    if args.before:
+        field["Before"] = [functools.partial(ours, checkout=args.before)]
+    for kind in llama_types(model) if args.llama_server else ():
+        commands = (f"{shlex.quote(args.llama_server)} {flags}" for flags in LlamaServer.TUNINGS)
+        field[f"llama-server {kind}"] = [
+            functools.partial(LlamaServer, command, model, kind, slots, context)
+            for command in commands
+        ]
+    if args.openvino:
+        field["OpenVINO"] = [functools.partial(OpenVino, args.openvino, model)]
+    if unknown := set(args.skip) - field.keys():
+        raise SystemExit(f"No contender is named {min(unknown)}. They are {list(field)}.")
+    return {name: starts for name, starts in field.items() if name not in args.skip}

@@ -1,5 +1,6 @@
 """Converting to int8 beside the official converter, and the time to the first text."""
 
+import argparse
 import resource
 import statistics
 import subprocess
@@ -12,9 +13,10 @@ from pathlib import Path
 import psutil
 
 import ct2stream
-from benchmarks.common import MEDIUM, SMALL, checkpoint, print_table
+from benchmarks.common import LARGE, MEDIUM, SMALL, checkpoint
+from benchmarks.results import print_table
 
-MODELS = (MEDIUM, "openai-community/gpt2", "google/flan-t5-small")
+MODELS = (LARGE, MEDIUM, "google/flan-t5-small")
 SCRIPTS = Path(sys.executable).parent
 
 
@@ -47,7 +49,7 @@ def first_text() -> float:
         return time.perf_counter() - start
 
 
-def compare(model: str, repeats: int = 3) -> list[list[object]]:
+def compare(model: str, repeats: int) -> list[list[object]]:
     source = checkpoint(model)
     commands = {
         "ct2stream": ["convert", source, "--output"],
@@ -66,8 +68,11 @@ def compare(model: str, repeats: int = 3) -> list[list[object]]:
 
 
 def main() -> None:
-    rows = [row for model in MODELS for row in compare(model)]
-    print_table(["model", "converter", "seconds", "CPU seconds", "peak memory, MB"], rows)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    rows = [row for model in MODELS for row in compare(model, repeats)]
+    print_table(["Model", "Converter", "Seconds", "CPU seconds", "Peak MB"], rows, "conversion")
     ct2stream.convert_model(SMALL)
     seconds = statistics.median(first_text() for _ in range(5))
     print(f"\nFrom process start to the first text, with SmolLM2-135M cached: {seconds:.2f} s")

@@ -4,7 +4,8 @@ import argparse
 import statistics
 
 import ct2stream
-from benchmarks.common import SMALL, print_table
+from benchmarks.common import SMALL
+from benchmarks.results import print_table
 
 ESSAY = (
     "Write a long and detailed essay about the history of the bicycle, from the first wooden "

@@ -10,6 +10,7 @@ import random
 import statistics
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,8 +23,9 @@ import psutil
 import tokenizers
 
 import ct2stream
-from benchmarks.common import SMALL, apart, print_table, prose
+from benchmarks.common import SMALL, apart, prose
 from benchmarks.contenders import OursOverHttp
+from benchmarks.results import print_table
 from ct2stream.host import usable_cores
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -95,19 +97,23 @@ def throughput(load: Callable[[str], Embed], quantization: str) -> list[float]:
 
 
 def speed() -> None:
-    rows = []
-    for name, load, quantization in [
+    field = [
         ("ct2stream", ours, "int8"),
-        ("ct2stream", ours, "float32"),
         ("onnxruntime", onnx, "int8"),
+        ("ct2stream", ours, "float32"),
         ("onnxruntime", onnx, "float32"),
         ("sentence-transformers", torch, "float32"),
-    ]:
+    ]
+    runs = defaultdict(list)
+    for name, load, quantization in field * 3:
         try:
-            rows.append([name, quantization, *apart(throughput, load, quantization)])
+            figures = apart(throughput, load, quantization)
         except ModuleNotFoundError as error:
             print(f"{name} is left out: {error}")
-    print_table(["1,000 passages of 10 to 100 words", "type", "passages/s", "memory, MB"], rows)
+        else:
+            runs[name, quantization].append(figures)
+    rows = [[*key, *map(statistics.median, zip(*each, strict=True))] for key, each in runs.items()]
+    print_table(["Contender", "Type", "Passages/s", "Memory, MB"], rows, "embeddings")
 
 
 async def _clients(url: httpx.URL, inputs: list[list[Any]]) -> float:
@@ -139,7 +145,7 @@ def http() -> None:
         asyncio.run(_clients(url, [own[:1] for own in each]))
         times = [[asyncio.run(_clients(url, i)) for i in ([[queries]], each)] for _ in range(3)]
     finally:
-        server.process.terminate()
+        server.stop()
     batch, clients = (
         len(queries) / statistics.median(seconds) for seconds in zip(*times, strict=True)
     )
@@ -223,8 +229,8 @@ def quality() -> None:
         ranks = [1 + (order == np.arange(len(order))[:, None]).argmax(axis=1) for order in (a, b)]
         found = " / ".join(f"{(1 / rank).mean():.3f}" for rank in ranks)
         rows.append([name.split("/")[1], *cosines, f"{shared:.0%}", found])
-    header = ["int8 against float32", "mean cosine", "least", "same top 10", "MRR, float32 / int8"]
-    print_table(header, rows)
+    header = ["Model", "Cosine: mean", "Least", "Same top 10", "Reciprocal rank: float32 / int8"]
+    print_table(header, rows, "quality of embeddings")
 
 
 PARTS = {part.__name__: part for part in (speed, chat, scaling, http, quality)}

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 checkpoint as Q8_0 GGUF, so that llama.cpp and OpenVINO run the same weights."""
+"""Write a SmolLM2 checkpoint as GGUF, so that llama.cpp and OpenVINO run the same model."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from benchmarks.common import checkpoint
 
 
-def write_gguf(repo: str, target: Path) -> None:
+def write_gguf(repo: str, target: Path, kind: str) -> None:
     folder = checkpoint(repo)
     config = json.loads((folder / "config.json").read_text())
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -24,7 +24,7 @@ def write_gguf(repo: str, target: Path) -> None:
     out.add_head_count_kv(heads["k_proj"])
     out.add_key_length(config["hidden_size"] // heads["q_proj"])
     out.add_value_length(config["hidden_size"] // heads["q_proj"])
-    out.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    out.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
@@ -46,7 +46,7 @@ def write_gguf(repo: str, target: Path) -> None:
     out.add_chat_template(settings["chat_template"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    q8 = gguf.GGMLQuantizationType.Q8_0
+    stored = gguf.GGMLQuantizationType[kind]
     for name, tensor in load_file(folder / "model.safetensors").items():
         weight = tensor.float().numpy()
         if count := heads.get(name.split(".")[-2]):
@@ -56,7 +56,7 @@ def write_gguf(repo: str, target: Path) -> None:
             )
         new_name = names.get_name(name, try_suffixes=(".weight",))
         if weight.ndim == 2:
-            out.add_tensor(new_name, gguf.quantize(weight, q8), raw_dtype=q8)
+            out.add_tensor(new_name, gguf.quantize(weight, stored), raw_dtype=stored)
         else:
             out.add_tensor(new_name, weight)
     out.write_header_to_file()

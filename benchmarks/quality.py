@@ -1,105 +1,141 @@
-"""Perplexity in float32, plain int8 and smoothed int8, on text that was not used to calibrate.
+"""Perplexity in int8 against float32, on text that was not used to calibrate, beside the peers'.
 
-Any arguments name the decoders, in place of the usual four. T5 is judged by its own replies.
+python -m benchmarks.quality [--llama-server PATH] [--openvino PYTHON]
 """
 
+import argparse
+import json
 import math
-import statistics
-import sys
-import time
+import os
+import re
+import subprocess
+import tempfile
+from itertools import takewhile
 from pathlib import Path
 
-import ctranslate2
+import httpx
 import numpy as np
 import tokenizers
 
 import ct2stream
-from benchmarks.common import MEDIUM, SMALL, code, open_generator, print_table, prose
+from benchmarks import contenders
+from benchmarks.common import LARGE, MEDIUM, SMALL, apart, code, open_generator, prose
+from benchmarks.results import print_table
+from ct2stream.host import usable_cores
 
-MODELS = (SMALL, MEDIUM, "ibm-granite/granite-4.0-350m", "openai-community/gpt2")
+MODELS = (LARGE, MEDIUM, SMALL, "ibm-granite/granite-4.0-350m", "openai-community/gpt2")
 T5_MODELS = ("google/flan-t5-small", "google-t5/t5-small")
-WINDOWS, LENGTH, SOURCES = 8, 512, 24
+WINDOWS, LENGTH, SOURCES = 4, 512, 24  # of each kind of text
 
 
-def three_ways(name: str) -> list[tuple[Path, str]]:
-    """Folders and compute types. The engine quantizes float32 as the official converter does."""
+def sample(tokenizer: tokenizers.Tokenizer) -> tuple[str, list[list[int]]]:
+    """Stretches from all over the prose and then the code: as one text, and as its windows."""
+    pieces = []
+    for text in (prose(), code()):
+        ids = tokenizer.encode(text).ids
+        starts = range(0, len(ids), len(ids) // WINDOWS)[:WINDOWS]
+        pieces += [tokenizer.decode(ids[start : start + LENGTH]) for start in starts]
+    whole = "".join(pieces) + " So it ends." * 8  # joining them can save a few tokens
+    ids = tokenizer.encode(whole).ids
+    return whole, [ids[i * LENGTH : (i + 1) * LENGTH] for i in range(2 * WINDOWS)]
+
+
+def log_probs(folder: Path, accelerated: bool, rows: list[list[int]]) -> np.ndarray:
+    """Of each token of each row, from the second."""
+    engine = open_generator(folder, usable_cores(), accelerated)
+    tokens = json.loads((folder / "vocabulary.json").read_text())
+    results = engine.score_batch([[tokens[i] for i in row] for row in rows], max_batch_size=1)
+    return np.array([result.log_probs for result in results])
+
+
+def perplexity(scores: np.ndarray) -> float:
+    return math.exp(-scores.mean())
+
+
+def llama_perplexity(server: str, weights: Path, text: str) -> float:
+    """Its own program for this, which scores the second half of each window."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(text, file=file, flush=True)
+        command = [Path(server).with_name("llama-perplexity"), "-m", weights, "-f", file.name]
+        command += ["-c", LENGTH, "-b", LENGTH, "--chunks", 2 * WINDOWS, "-t", usable_cores()]
+        done = subprocess.run(
+            [*map(str, command), "--no-escape", "--no-warmup"], capture_output=True, text=True
+        )
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
+
+
+def openvino_log_probs(python: str, model: str, rows: list[list[int]]) -> np.ndarray:
+    server = contenders.OpenVino(python, model)
+    try:
+        replies = [httpx.post(f"{server.url}/score", json=row, timeout=None) for row in rows]
+        return np.array([reply.json()[1:] for reply in replies])
+    finally:
+        server.stop()
+
+
+def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
+    """Its rows of the table. For a model that the peers are timed on, it also scores them."""
     exact = ct2stream.convert_model(name, quantization="float32")
-    return [(exact, "float32"), (exact, "int8"), (ct2stream.convert_model(name), "default")]
+    rounded = ct2stream.convert_model(name)
+    text, rows = sample(tokenizers.Tokenizer.from_file(str(exact / "tokenizer.json")))
+    ways = [(exact, True), (rounded, True), (rounded, False)]
+    scores = [apart(log_probs, *way, rows) for way in ways]
+    if name in (LARGE, SMALL):
+        base, on, off = (perplexity(each[:, LENGTH // 2 :]) for each in scores)
+        found = {"ct2stream": on, contenders.UNACCELERATED: off}
+        for kind in contenders.llama_types(name) if args.llama_server else ():
+            weights = contenders.gguf_weights(name, kind, args.llama_server)
+            found[f"llama-server {kind}"] = llama_perplexity(args.llama_server, weights, text)
+        if args.openvino:
+            theirs = openvino_log_probs(args.openvino, name, rows)
+            found["OpenVINO"] = perplexity(theirs[:, LENGTH // 2 :])
+        row = [
+            "Quality",
+            "perplexity over float32",
+            *(f"{p / base - 1:+.1%}" for p in found.values()),
+        ]
+        print_table(["Workload", "Measure", *found], [row], f"perplexity {Path(name).name}")
+    loss, table = json.loads((rounded / "ct2stream.json").read_text())["int8_loss"], []
+    for kind, part in {"prose": slice(WINDOWS), "code": slice(WINDOWS, None)}.items():
+        base, *others = (perplexity(each[part]) for each in scores)
+        rises = [f"{value / base - 1:+.1%}" for value in others]
+        table.append([Path(name).name, kind, base, *rises, f"{loss:+.1%}"])
+    print(table, flush=True)
+    return table
 
 
-def windows(folder: Path, text: str) -> list[list[str]]:
-    """Stretches that are spread evenly over the text."""
-    tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).tokens
-    stride = len(tokens) // WINDOWS
-    return [tokens[i * stride : i * stride + LENGTH] for i in range(WINDOWS)]
-
-
-def log_probs(engine: ctranslate2.Generator, rows: list[list[str]]) -> np.ndarray:
-    return np.array([result.log_probs for result in engine.score_batch(rows, max_batch_size=1)])
-
-
-def perplexities(scores: list[np.ndarray], start: int) -> list[object]:
-    base, *others = (math.exp(-each[:, start:].mean()) for each in scores)
-    return [base, *(f"{value:.2f} ({value / base - 1:+.1%})" for value in others)]
-
-
-def speed(engine: ctranslate2.Generator) -> float:
-    start = time.perf_counter()
-    engine.generate_batch([["The"]], max_length=32, min_length=32)
-    return 32 / (time.perf_counter() - start)
-
-
-def t5_errors(name: str) -> list[object]:
-    """For each int8: the RMS error of a log-prob in float32's replies, and how many it repeats."""
-    exact = ct2stream.convert_model(name, quantization="float32")
-    tokenizer = tokenizers.Tokenizer.from_file(str(exact / "tokenizer.json"))
+def t5_error(name: str) -> list[object]:
+    """The RMS error of a log-prob in float32's replies, and how many of those int8 repeats."""
     sentences = [" ".join(s.split()) for s in prose().split(". ") if 60 < len(s) < 200]
     tasks = ("translate English to German: ", "translate English to French: ", "summarize: ")
     chosen = sentences[:: len(sentences) // SOURCES][:SOURCES]
-    sources = [tokenizer.encode(f"{tasks[i % 3]}{s}.").tokens for i, s in enumerate(chosen)]
-    engines = [
-        ctranslate2.Translator(str(folder), compute_type=kind, intra_threads=1)
-        for folder, kind in three_ways(name)
-    ]
-    options = {"beam_size": 1, "max_decoding_length": 48}
-    replies = [[r.hypotheses[0] for r in e.translate_batch(sources, **options)] for e in engines]
-    scores = [
-        np.concatenate([r.log_probs for r in e.score_batch(sources, replies[0])]) for e in engines
-    ]
-    row: list[object] = [Path(name).name]
-    for reply, score in zip(replies[1:], scores[1:], strict=True):
-        same = sum(a == b for a, b in zip(reply, replies[0], strict=True))
-        row += [f"{np.sqrt(np.square(score - scores[0]).mean()):.3f}", f"{same} of {SOURCES}"]
+    prompts = [f"{tasks[i % 3]}{sentence}." for i, sentence in enumerate(chosen)]
+
+    def replies(quantization: str, native: str) -> list[ct2stream.Result]:
+        os.environ["CT2STREAM_NATIVE"] = native
+        with ct2stream.load_sync(name, quantization=quantization) as model:
+            return model.generate_batch(prompts, max_tokens=48, logprobs=True).results()
+
+    exact, row = replies("float32", "1"), [Path(name).name]
+    for native in "10":
+        pairs = list(zip(exact, replies("int8", native), strict=True))
+        errors = []
+        for a, b in pairs:
+            shared = zip(a.token_ids, b.token_ids, a.logprobs, b.logprobs, strict=False)
+            errors += [x - y for _, _, x, y in takewhile(lambda s: s[0] == s[1], shared)]
+        same = sum(a.token_ids == b.token_ids for a, b in pairs)
+        row += [f"{np.sqrt(np.square(errors).mean()):.3f}", f"{same} of {SOURCES}"]
     return row
 
 
 def main() -> None:
-    rows, later, speeds = [], [], []
-    for name in sys.argv[1:] or MODELS:
-        exact = ct2stream.convert_model(name, quantization="float32")
-        # One thread each, so that the idle threads of one cannot slow another.
-        reference, plain, smoothed = (
-            open_generator(folder, 1, compute_type=kind) for folder, kind in three_ways(name)
-        )
-        accelerated = open_generator(ct2stream.convert_model(name), 1, accelerated=True)
-        label = Path(name).name
-        for kind, text in {"prose": prose(), "code": code()}.items():
-            stretches = windows(exact, text)
-            scores = [
-                log_probs(engine, stretches) for engine in (reference, plain, smoothed, accelerated)
-            ]
-            rows.append([label, kind, *perplexities(scores, 0)])
-            later.append([label, kind, *perplexities(scores, 1)])
-        pairs = [(speed(plain), speed(smoothed)) for _ in range(7)]
-        speeds.append([label, *map(statistics.median, zip(*pairs, strict=True))])
-    print_table(["model", "text", "float32", "plain int8", "smoothed int8", "accelerated"], rows)
-    print_table(
-        ["without the first prediction", "text", "float32", "plain", "smoothed", "accelerated"],
-        later,
-    )
-    print_table(["model", "plain int8, tokens/s", "smoothed int8, tokens/s"], speeds)
-    header = ["model", "plain: error", "same replies", "smoothed: error", "same replies"]
-    print_table(header, [t5_errors(name) for name in T5_MODELS])
+    parser = argparse.ArgumentParser(description=__doc__)
+    contenders.add_peer_flags(parser)
+    args = parser.parse_args()
+    header = ["Model", "Text", "float32", "int8", "With no accelerator", "Recorded loss"]
+    print_table(header, [row for name in MODELS for row in compare(name, args)], "quality")
+    header = ["Model", "int8: error", "Same replies", "With no accelerator: error", "Same"]
+    print_table(header, [apart(t5_error, name) for name in T5_MODELS], "quality of T5")
 
 
 if __name__ == "__main__":

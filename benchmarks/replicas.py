@@ -16,7 +16,8 @@ import ray
 from ray import serve
 
 import ct2stream
-from benchmarks.common import SMALL, print_table, prose
+from benchmarks.common import SMALL, prose
+from benchmarks.results import print_table
 from ct2stream.server.ray import build_app
 
 SYSTEM_WORDS, REPLY_TOKENS = 250, 64

@@ -18,9 +18,10 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 import ct2stream
-from benchmarks.common import SMALL, print_table
+from benchmarks.common import SMALL
 from benchmarks.contenders import LlamaServer
 from benchmarks.drafts import CHATS, ESSAY
+from benchmarks.results import print_table
 from benchmarks.schemas import CASES
 from tests.tiny import write_tiny
 
@@ -100,13 +101,13 @@ def unhinted(args: argparse.Namespace) -> None:
         cases = [(tokenize(model, question), schema) for question, schema in CASES]
         ways = {"ct2stream": [ask(model, prompt, json_schema=schema) for prompt, schema in cases]}
     if args.llama_server:
-        server = LlamaServer("llama-server", args.llama_server)
+        server = LlamaServer(args.llama_server)
         try:
             with httpx.Client(base_url=server.url, timeout=None) as client:
                 ask_llama(client, cases[0][0][:-8], {"type": "boolean"})
-                ways[server.name] = [ask_llama(client, *case) for case in cases]
+                ways["llama-server"] = [ask_llama(client, *case) for case in cases]
         finally:
-            server.process.kill()
+            server.stop()
     report("SmolLM2-135M, no hint", ways)
 
 

@@ -10,7 +10,8 @@ import tokenizers
 import transformers
 
 import ct2stream
-from benchmarks.common import SMALL, print_table, prose
+from benchmarks.common import SMALL, prose
+from benchmarks.results import print_table
 
 STOPS = ["\nUser:", "###END", "</answer>", "the end."]
 PATIENCE_SECONDS = 5

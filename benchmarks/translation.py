@@ -9,7 +9,8 @@ import psutil
 import tokenizers
 
 import ct2stream
-from benchmarks.common import apart, print_table, prose
+from benchmarks.common import apart, prose
+from benchmarks.results import print_table
 from ct2stream.host import usable_cores
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
@@ -74,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--scaling", action="store_true", help="also try ten times the text")
     args, texts, rows = parser.parse_args(), sentences(500), []
     for beams in args.beams:
         ways = itertools.product({1, usable_cores()}, BATCH_SIZES)
@@ -84,10 +86,11 @@ def main() -> None:
         ]
         theirs, rate, first, alone, memory = map(statistics.median, zip(*runs, strict=True))
         rows.append([beams, str(best), theirs, rate, rate / theirs, first, alone, memory])
-    header = ["beams", "plain's workers, batch", "plain, /s", "ct2stream, /s", "ratio"]
-    print_table([*header, "first, s", "alone, s", "memory, MB"], rows)
-    sizes = [(count, apart(ours, sentences(count), 1)) for count in (500, 5000)]
-    print_table(["sentences", "s", "memory, MB"], [[n, n / run[0], run[3]] for n, run in sizes])
+    header = ["Beams", "Plain's workers and batch", "Plain, sentences/s", "ct2stream", "Ratio"]
+    print_table([*header, "First sentence, s", "It alone, s", "Memory, MB"], rows, "translation")
+    if args.scaling:
+        sizes = [(count, apart(ours, sentences(count), 1)) for count in (500, 5000)]
+        print_table(["sentences", "s", "memory, MB"], [[n, n / r[0], r[3]] for n, r in sizes])
 
 
 if __name__ == "__main__":

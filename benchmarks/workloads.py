@@ -11,11 +11,12 @@ import numpy as np
 
 @dataclass
 class Job:
-    """A greedy request for exactly `new_tokens`: every contender holds off the end token."""
+    """A request for exactly `new_tokens`: every contender holds off the end token."""
 
     ids: list[int]
     new_tokens: int
     delay: float = 0.0  # from the start of the run
+    sampling: dict[str, float] = field(default_factory=lambda: {"temperature": 0})
     arrival: float = 0.0
     times: list[float] = field(default_factory=list)  # when each token reached the caller
 
@@ -25,6 +26,10 @@ class Job:
     @property
     def first_token(self) -> float:
         return self.times[0] - self.arrival
+
+    @property
+    def whole(self) -> float:
+        return self.times[-1] - self.arrival
 
 
 class Prompts:
@@ -41,23 +46,28 @@ class Prompts:
         return self.take(min(400, max(8, round(draw.lognormvariate(math.log(45), 0.8)))))
 
     def lone(self) -> list[Job]:
-        return [Job(self.take(24), 128)]
+        return [Job(self.take(24), 64)]
 
     def burst(self) -> list[Job]:
         draw = random.Random(self._seed)
         return [Job(self._log_normal(draw), 48) for _ in range(16)]
 
-    def long(self) -> list[Job]:
-        return [Job(self.take(2000), 2)]
+    def mixed(self) -> list[Job]:
+        """The burst, with no two requests' options alike."""
+        jobs = self.burst()
+        for i, job in enumerate(jobs):
+            job.sampling = {"temperature": 0.5 + i / 32, "top_k": 20 + i, "top_p": 0.8 + i / 100}
+        return jobs
+
+    def long(self, length: int = 2000) -> list[Job]:
+        return [Job(self.take(length), 1)]
+
+    def apart(self, gap: float = 0.08) -> list[Job]:
+        draw = random.Random(self._seed)
+        return [Job(self.take(draw.randint(20, 80)), 48, delay=i * gap) for i in range(8)]
 
     def equal(self) -> list[Job]:
         return [Job(self.take(32), 48) for _ in range(16)]
-
-    def late(self) -> list[Job]:
-        return [*(Job(self.take(24), 192) for _ in range(4)), Job(self.take(24), 4, delay=0.5)]
-
-    def idle(self) -> list[Job]:
-        return [Job(self.take(24), 4)]
 
 
 def tokens_per_second(jobs: list[Job]) -> float:
