@@ -143,7 +143,8 @@ def main() -> None:
     args = parser.parse_args()
     for workload in args.only:
         users, document = WORKLOADS[workload]
-        field = contenders.chosen(args, SMALL, users, users * (CONTEXT + document))
+        each = CONTEXT + document
+        field = contenders.chosen(args, SMALL, contenders.Room(users, each, users * each))
         runs = defaultdict(list)
         for seed in range(args.repeats):
             script = Script(workload, seed)

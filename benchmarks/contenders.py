@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 
@@ -150,20 +151,25 @@ def check_build(program: str) -> None:
         )
 
 
+class Room(NamedTuple):
+    """What llama-server must reserve: for so many requests, the tokens of each, or else of all."""
+
+    slots: int
+    each: int
+    total: int
+
+
 class LlamaServer(Server):
     # Which is faster depends on the workload and the machine, so the benchmarks run both.
     TUNINGS = ("-fa on -kvu", "-fa off")
 
     def __init__(
-        self,
-        command: str,
-        model: str = SMALL,
-        kind: str = "Q8_0",
-        slots: int = 16,
-        context: int = 16_384,
+        self, command: str, model: str = SMALL, kind: str = "Q8_0", room: Room | None = None
     ) -> None:
+        slots, each, total = room or Room(16, 1024, 16_384)
         program, *flags = shlex.split(command)
         self.flags = shlex.join(flags)
+        context = total if "-kvu" in flags else slots * each
         check_build(program)
         shared = ["-m", gguf_weights(model, kind, program), "-t", usable_cores(), "-np", slots]
         self.start([program, *map(str, shared), "-c", str(context), *flags])
@@ -233,9 +239,9 @@ def add_flags(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
 
 
 def chosen(
-    args: argparse.Namespace, model: str, slots: int, context: int
+    args: argparse.Namespace, model: str, room: Room
 ) -> dict[str, list[Callable[[], Server]]]:
-    """How to start each contender, in each of its tunings. The last two are for llama-server."""
+    """How to start each contender, in each of its tunings."""
     ours = functools.partial(OursOverHttp, model)
     field = {"ct2stream": [ours], UNACCELERATED: [functools.partial(ours, accelerated=False)]}
     if args.before:
@@ -243,8 +249,7 @@ def chosen(
     for kind in llama_types(model) if args.llama_server else ():
         commands = (f"{shlex.quote(args.llama_server)} {flags}" for flags in LlamaServer.TUNINGS)
         field[f"llama-server {kind}"] = [
-            functools.partial(LlamaServer, command, model, kind, slots, context)
-            for command in commands
+            functools.partial(LlamaServer, command, model, kind, room) for command in commands
         ]
     if args.openvino:
         field["OpenVINO"] = [functools.partial(OpenVino, args.openvino, model)]

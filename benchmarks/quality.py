@@ -76,7 +76,7 @@ def openvino_log_probs(python: str, model: str, rows: list[list[int]]) -> np.nda
 def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
     """Its rows of the table. For a model that the peers are timed on, it also scores them."""
     exact = ct2stream.convert_model(name, quantization="float32")
-    rounded = ct2stream.convert_model(name)
+    rounded = ct2stream.convert_model(name, quantization="int8")
     text, rows = sample(tokenizers.Tokenizer.from_file(str(exact / "tokenizer.json")))
     ways = [(exact, True), (rounded, True), (rounded, False)]
     scores = [apart(log_probs, *way, rows) for way in ways]

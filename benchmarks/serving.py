@@ -75,11 +75,11 @@ def main() -> None:
         draws |= {"long": partial(prompts.long, 800), "apart": partial(prompts.apart, 0.7)}
     rounds = {name: [draws[name]() for _ in range(args.repeats)] for name in args.only}
 
-    # llama-server gets as many slots and as much context as the requests need, and no more.
     firsts = [each[0] for each in rounds.values()]
-    longest = max(len(job.ids) + job.new_tokens for jobs in firsts for job in jobs)
-    slots = max(4, *map(len, firsts))
-    starts = contenders.chosen(args, model, slots, slots * (longest + 64))
+    lengths = [[len(job.ids) + job.new_tokens for job in jobs] for jobs in firsts]
+    slots = max(map(len, lengths))
+    room = contenders.Room(slots, each=max(map(max, lengths)), total=2 * max(map(sum, lengths)))
+    starts = contenders.chosen(args, model, room)
     field: dict[str, list[contenders.Server]] = {name: [] for name in starts}
     try:
         for name, tunings in starts.items():

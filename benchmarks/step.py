@@ -17,13 +17,18 @@ from ct2stream.host import usable_cores
 REPEATS = 5
 
 
+def in_two_streams(share: np.ndarray) -> float:
+    half = len(share) // 2
+    return share[:half] @ share[half : 2 * half]
+
+
 def read_ms(memory: np.ndarray) -> float:
-    """The quickest of several passes over it, with all the cores."""
+    """The quickest of several passes over it, with all the cores, in one stream each or in two."""
     shares, times = np.array_split(memory, usable_cores()), []
     with ThreadPoolExecutor(len(shares)) as pool:
-        for _ in range(10):
+        for read in [np.max, in_two_streams] * 5:
             start = time.perf_counter()
-            list(pool.map(np.max, shares))
+            list(pool.map(read, shares))
             times.append(1000 * (time.perf_counter() - start))
     return min(times)
 
@@ -31,7 +36,8 @@ def read_ms(memory: np.ndarray) -> float:
 def main() -> None:
     spans = read_contents(ct2stream.convert_model(LARGE) / "model.bin").spans
     # A step reads one row of the embeddings, and all of the rest.
-    memory = np.ones(sum(len(s) for name, s in spans.items() if "embeddings" not in name), np.uint8)
+    size = sum(len(span) for name, span in spans.items() if "embeddings" not in name)
+    memory = np.ones(size // 4, np.float32)
     model, prompts, pairs = contenders.Ours(LARGE), w.Prompts(list(range(300, 5000)), 0), []
     for _ in range(REPEATS):
         model.run(jobs := [w.Job(prompts.take(24), 32)])

@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="The three longest rivers in the world are")
-    parser.add_argument("--quantization", default="int8")
+    parser.add_argument("--quantization", help="default: int8, unless it loses too much")
     parser.add_argument("--output", help="the folder to write (default: the cache)")
     args = parser.parse_args()
 

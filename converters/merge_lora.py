@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("adapter", help="a Hub id or a folder")
     parser.add_argument("output", help="the folder to write")
     parser.add_argument("--base", help="the base model (default: the one that the adapter names)")
-    parser.add_argument("--quantization", default="int8")
+    parser.add_argument("--quantization", help="default: int8, unless it loses too much")
     parser.add_argument("--force", action="store_true", help="replace a converted model")
     args = parser.parse_args()
 

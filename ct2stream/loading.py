@@ -101,10 +101,12 @@ class _Loader:
         self._given = given
         self._bounds = Bounds(**{f.name: given[f.name] for f in fields(Bounds) if f.name in given})
         self._corpus = _corpus(given.get("speculate", False))
+        # To ask for arithmetic in int8 is to ask for int8, whatever that costs the model.
+        asked = "int8" if given.get("compute_type", "").startswith("int8") else None
         self._source = Source(
             os.fspath(source),
             given.get("revision"),
-            given.get("quantization"),
+            given.get("quantization", asked),
             given.get("trust_remote_code", False),
             given.get("progress", True),
             kind,

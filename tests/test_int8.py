@@ -25,6 +25,7 @@ from tests.tiny import write_tiny, write_tiny_t5
 from tests.tiny_encoders import write_tiny_encoder
 
 PROSE = pydoc_data.topics.topics["objects"]
+HUB_ID = "example/tiny"
 MLP = "model.layers.0.mlp"
 
 
@@ -57,6 +58,19 @@ def engine_loss(exact, rounded, rows):
     """As the plain engine has it."""
     both = [np.array(ctranslate2.Generator(str(f)).forward_batch(rows)) for f in (exact, rounded)]
     return perplexity_rise([tuple(logits.reshape(-1, logits.shape[-1]) for logits in both)])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Where the files of HUB_ID go, as if they had been downloaded."""
+    repository = tmp_path / "hub" / "models--example--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setenv("CT2STREAM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    return repository / "snapshots" / ("a" * 40)
 
 
 def test_the_loss_is_the_divergence_however_the_vocabulary_is_cut():
@@ -154,10 +168,11 @@ def test_past_the_limit_the_default_is_float32_and_int8_is_obeyed(fragile, load,
     assert reply(source) == reply(wide)
     assert warnings(caplog) == [warning]
     assert reply(source, quantization="int8") == reply(narrow) != reply(wide)
-    assert len(warnings(caplog)) == 2
+    assert reply(source, compute_type="int8") == reply(narrow)
+    assert ["float32 is used" in one for one in warnings(caplog)] == [False] * 4
 
 
-def test_a_folder_that_is_too_lossy_in_int8_is_written_in_float32(tmp_path):
+def test_a_folder_that_is_too_lossy_in_int8_is_written_in_float32(tmp_path, load, caplog):
     source = change_weights(write_tiny(tmp_path / "in"), make_fragile)
     done = run(*COMMAND, "convert", source, "--output", tmp_path / "out")
     recorded = manifest(tmp_path / "out")
@@ -165,6 +180,18 @@ def test_a_folder_that_is_too_lossy_in_int8_is_written_in_float32(tmp_path):
     assert f"by {recorded['int8_loss']:,.1%}" in done.stderr
     assert ct2stream.verify_model(tmp_path / "out")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+    load(tmp_path / "out")
+    assert not warnings(caplog)
+    load(tmp_path / "out", quantization="int8")
+    assert len(warnings(caplog)) == 1
+
+
+def test_a_lossy_conversion_from_the_hub_is_opened_with_a_warning(hub, tmp_path, caplog):
+    convert(change_weights(write_tiny(tmp_path / "in"), make_fragile), hub, quantization="int8")
+    caplog.clear()
+    assert manifest(convert(HUB_ID))["quantization"] == "int8"
+    (warning,) = warnings(caplog)
+    assert "raises the perplexity" in warning and "float32 is used" not in warning
 
 
 def test_the_official_converter_is_checked_in_float32_where_float16_overflows(tmp_path):
@@ -178,18 +205,9 @@ def test_the_official_converter_is_checked_in_float32_where_float16_overflows(tm
 
 
 @pytest.fixture(params=["folder", "hub"])
-def outdated(request, source, tmp_path, monkeypatch):
+def outdated(request, source, hub, tmp_path):
     """A source's name, its files, and its entry as it was written before losses were measured."""
-    monkeypatch.setenv("CT2STREAM_CACHE", str(tmp_path / "cache"))
-    name = original = tmp_path / "tiny"
-    if request.param == "hub":
-        name, repository = "example/tiny", tmp_path / "hub" / "models--example--tiny"
-        original = repository / "snapshots" / ("a" * 40)
-        (repository / "refs").mkdir(parents=True)
-        (repository / "refs" / "main").write_text(original.name)
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-        monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    name, original = (HUB_ID, hub) if request.param == "hub" else [tmp_path / "tiny"] * 2
     shutil.copytree(source, original)
     entry = convert(name)
     change_json(entry / "ct2stream.json", lambda recorded: recorded.pop("int8_loss"))
@@ -218,5 +236,5 @@ def test_an_outdated_entry_stays_if_it_cannot_be_made_again(outdated, load, capl
     before = manifest(entry)
     assert load(name).generate("the", max_tokens=3).result().token_ids
     (warning,) = warnings(caplog)
-    assert "--force" in warning and ("damaged" in warning or "no longer" in warning)
+    assert "--force" in warning and ("damaged" in warning or "not on this machine" in warning)
     assert manifest(entry) == before and ct2stream.verify_model(entry)

@@ -1,10 +1,14 @@
-"""Every link between the pages leads to a file, and to a heading that is in it."""
+"""Every link between the pages leads to a file, and to a heading that is in it.
+
+Their tables of figures are those in benchmarks/results.json.
+"""
 
 import re
 
 import pytest
 from markdown_it import MarkdownIt
 
+from benchmarks.publish import filled
 from tests.helpers import ROOT
 
 PAGES = [
@@ -42,6 +46,11 @@ def leads_somewhere(page, link):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     assert [link for link in links(page) if not leads_somewhere(page, link)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_its_tables_are_the_saved_results(page):
+    assert filled(text := page.read_text("utf-8")) == text
 
 
 def test_the_readme_leads_to_every_page():

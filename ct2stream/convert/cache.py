@@ -119,13 +119,18 @@ def _is_outdated(manifest: dict[str, Any]) -> bool:
     return ours and int8 and LOSS not in manifest and ENCODER not in manifest["files"]
 
 
+def _original(source: Source, local: Path | None, entry: Path) -> Path | None:
+    """The very files that an entry was made from, if they are still on this machine."""
+    folder = local or home_of(source.name, read_manifest(entry).get("revision"))
+    return folder if folder and has_checkpoint(folder) else None
+
+
 def _renew(source: Source, local: Path | None, entry: Path, abandoned: threading.Event) -> None:
     """Convert an outdated entry again, from the same files and with no network, if that can be."""
     manifest = read_manifest(entry)
-    original = local or home_of(source.name, manifest.get("revision"))
     try:
-        if not original or not has_checkpoint(original):
-            raise ModelLoadError("Its original weights are no longer on this machine.")
+        if not (original := _original(source, local, entry)):
+            raise ModelLoadError("Its original weights are not on this machine.")
         with holding(entry, abandoned):
             if _is_outdated(read_manifest(entry)):  # another process may have done it
                 with staged(entry) as staging:
@@ -140,14 +145,21 @@ def _renew(source: Source, local: Path | None, entry: Path, abandoned: threading
         )
 
 
-def _cached(source: Source, local: Path | None, abandoned: threading.Event, force: bool) -> Path:
+def _cached(
+    source: Source,
+    local: Path | None,
+    abandoned: threading.Event,
+    force: bool,
+    files: Path | None = None,
+) -> Path:
+    """`files` spares a Hub model its download."""
     entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
     fingerprint = _fingerprint(local)
     if force or not _is_current(entry, fingerprint):
         with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
                 with staged(entry) as staging:
-                    run_job(source, local, fingerprint, staging, abandoned)
+                    run_job(source, files or local, fingerprint, staging, abandoned)
     elif _is_outdated(read_manifest(entry)):
         _renew(source, local, entry, abandoned)
     return entry
@@ -155,22 +167,29 @@ def _cached(source: Source, local: Path | None, abandoned: threading.Event, forc
 
 def _wider(source: Source, folder: Path) -> Source | None:
     """What to convert instead, if the default of int8 has cost too much. It warns of the loss."""
-    if not is_too_lossy(manifest := read_manifest(folder)):
+    if not is_too_lossy(manifest := read_manifest(folder), source.quantization):
         return None
-    warn_of_loss(source.name, manifest, widened=source.quantization is None)
-    return None if source.quantization else replace(source, quantization=WIDER)
+    widened = source.quantization is None and not manifest.get("copied")
+    warn_of_loss(source.name, manifest, widened)
+    return replace(source, quantization=WIDER) if widened else None
 
 
 def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
     """The converted folder for a source. One that is cached is found without the network."""
     local = _local_folder(source, abandoned)
     if local is not None and is_converted(local):
-        if is_too_lossy(manifest := read_manifest(local)):
+        if is_too_lossy(manifest := read_manifest(local), source.quantization):
             warn_of_loss(source.name, manifest, widened=False)
         return local
     entry = _cached(source, local, abandoned, force)
-    wider = _wider(source, entry)
-    return _cached(wider, local, abandoned, force) if wider else entry
+    if not (wider := _wider(source, entry)):
+        return entry
+    try:
+        return _cached(wider, local, abandoned, force, _original(source, local, entry))
+    except ModelLoadError as error:
+        raise ModelLoadError(
+            f"{error} Or give quantization='int8', which is converted already but less accurate."
+        ) from error
 
 
 def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:

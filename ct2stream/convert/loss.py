@@ -52,23 +52,22 @@ def vector_error(exact: Array, rounded: Array) -> float:
     return _recordable(1 - float(np.mean(((exact * rounded).sum(-1) + 1e-30) / (lengths + 1e-30))))
 
 
-def is_too_lossy(manifest: Mapping[str, Any]) -> bool:
-    """Whether this conversion is in int8, and past the limit."""
+def is_too_lossy(manifest: Mapping[str, Any], asked: str | None) -> bool:
+    """Whether the model would run in int8, as it is stored or as is asked, and past the limit."""
     loss = manifest.get(LOSS)
-    int8 = str(manifest.get("quantization")).startswith("int8")
+    int8 = any(str(kind).startswith("int8") for kind in (manifest.get("quantization"), asked))
     return int8 and isinstance(loss, int | float) and loss > LIMIT
 
 
 def warn_of_loss(name: str, manifest: Mapping[str, Any], widened: bool) -> None:
-    """`manifest` is that of the int8 conversion."""
     harm = (
         "changes the vectors" if ENCODER in manifest.get("files", ()) else "raises the perplexity"
     )
     choice = (
-        f"So {WIDER} is used, which takes four times the memory. To have int8 all the same, give "
-        "quantization='int8' (--quantization int8 on the command line)."
+        f"So {WIDER} is used, which takes four times the memory. To have int8 all the same, load "
+        "or convert the original with quantization='int8' (--quantization int8)."
         if widened
-        else f"For better results, convert the original model with no quantization, or {WIDER}."
+        else f"For better results, load or convert the original with quantization='{WIDER}'."
     )
     figures = f"{manifest[LOSS]:,.1%}, and the limit is {LIMIT:.0%}"
     logger.warning("int8 %s of %s by %s. %s", harm, name, figures, choice)

@@ -6,11 +6,12 @@ ct2stream.json holds:
     source, revision  The Hub id and its commit, or the folder and null.
     fingerprint       For a folder, a digest of its files' names, sizes and times.
     family            The model_type.
-    converter         "direct", "official", or "none" for a copy of a converted repository.
+    converter         "direct", "official", or "none" if ct2stream did not convert it.
     quantization, context_length  As converted.
     context_limit     The most that `context_length=` may be, or null.
-    int8_loss         What int8 was measured to cost, as a share: see loss.py. It is null if that
-                      was not measured. In float32, a figure says why int8 was passed over.
+    int8_loss         What int8 was measured to cost, as a share, or null: see loss.py. A folder
+                      that was written in float32 because of that has it too.
+    copied            True for a copy of a converted repository, and otherwise absent.
     versions          Of ct2stream, ctranslate2, transformers and tokenizers.
     files, sha256     The size and the checksum of each file.
 

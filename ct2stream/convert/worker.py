@@ -112,11 +112,10 @@ def _copy(folder: Path, output: Path) -> dict[str, Any]:
     copy_small_files(folder, output)
     link_or_copy((folder / WEIGHTS).resolve(), output / WEIGHTS)
     earlier = read_manifest(folder)
-    kept = {name: earlier.get(name) for name in ("quantization", "context_length", "family")}
+    kept = {name: earlier.get(name) for name in ("quantization", LOSS, "context_length", "family")}
     if "context_limit" in earlier:
         kept["context_limit"] = earlier["context_limit"]
-    # Nothing better could be made of these weights, so no loss is kept to act on.
-    return {**kept, LOSS: None, "converter": earlier.get("converter", "none")}
+    return {**kept, "converter": earlier.get("converter", "none"), "copied": True}
 
 
 def _announce(source: Source) -> str:

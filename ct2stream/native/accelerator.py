@@ -102,13 +102,14 @@ def _install(ctranslate2: Any, setting: str) -> Accelerator:
     if not usable:
         cure = "It needs a newer one." if setting == "1" else f"Unset {_SWITCH}."
         raise _UnusableError(f"this processor has no {_spelled(names[0])}", cure)
-    kernels = ctypes.c_void_p(library.ct2stream_kernels(usable[-1].encode()))
     extension = ctypes.c_void_p(ctypes.CDLL(ctranslate2._ext.__file__)._handle)
-    if fault := library.ct2stream_install(extension, kernels):
-        raise _UnusableError(
-            fault.decode(errors="replace"), f"{_OTHER_ENGINE} --force-reinstall --no-deps"
-        )
-    return Accelerator(_spelled(usable[-1]), calls, library, kernels)
+    for name in reversed(usable):  # the quickest that passes its trials
+        kernels = ctypes.c_void_p(library.ct2stream_kernels(name.encode()))
+        if not (fault := library.ct2stream_install(extension, kernels)):
+            return Accelerator(_spelled(name), calls, library, kernels)
+    raise _UnusableError(
+        fault.decode(errors="replace"), f"{_OTHER_ENGINE} --force-reinstall --no-deps"
+    )
 
 
 def _spelled(name: str) -> str:

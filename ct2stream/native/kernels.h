@@ -53,7 +53,8 @@ struct Linear {
 
 // No bit of a row's output depends on the other rows, or on how the rows and panels are shared out.
 struct LinearKernels {
-  // Packs one panel of `plain`, the whole matrix by rows. It needs nothing after `weights`.
+  // Packs one panel of `plain`, the whole matrix by rows. The fields of `layer` that
+  // follow `weights` may be unset.
   float (*pack)(const Linear& layer, const void* plain, long panel);
   long (*scratch_bytes)(const Linear& layer);
   // Puts a row of the input in the scratch, as `multiply` reads it.

@@ -11,7 +11,7 @@ namespace {
 
 using engine::Dense, engine::In, engine::Maybe, engine::Owned, engine::Tensor;
 
-constexpr long kRowsAtOnce = 288;    // whole groups for every kernel, that fit in the cache
+constexpr long kRowsAtOnce = 288;    // it bounds the scratch, and is whole groups for every kernel
 constexpr long kRowsToPrepare = 12;  // fewer are not worth a thread
 
 // A packed tensor keeps its type and shape. Its memory has a line with its largest norm, and then

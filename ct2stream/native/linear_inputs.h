@@ -12,10 +12,13 @@ namespace ct2stream::KERNELS {
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define HAS_VNNI 1
 #endif
+#if defined(__AMX_INT8__) || defined(__AMXINT8__)  // the second is older clang's name
+#define HAS_AMX 1
+#endif
 
 // The rows of a group, whose sums fill the registers.
 template <class T> constexpr int kGroup = kLanes == 16 ? 12 : 6;
-#ifdef __AMX_INT8__
+#ifdef HAS_AMX
 template <> inline constexpr int kGroup<int8_t> = 16;
 #endif
 
@@ -47,7 +50,7 @@ struct alignas(kLine) Rounding {
   float outliers[kMostOutliers];
 };
 
-// The scratch has each group's blocks, and then each row's Rounding.
+// The scratch has each group's blocks, and then in int8 each row's Rounding.
 template <class T> struct Scratch {
   explicit Scratch(const Linear& layer)
       : lines(layer.tile_bytes / (kTile * kLine)),
@@ -62,7 +65,7 @@ template <class T> struct Scratch {
 };
 
 template <class T> long scratch_bytes(const Linear& layer) {
-  return Scratch<T>(layer).block_bytes() + layer.rows * sizeof(Rounding);
+  return Scratch<T>(layer).block_bytes() + (sizeof(T) == 1 ? layer.rows * sizeof(Rounding) : 0);
 }
 
 // Calls `use` with each kCount values of a row and their place. Zeros pad the last.

@@ -88,7 +88,7 @@ template <int R, int V, class T, class Vector, class Add>
   Vector weights[V];
   UNROLL for (int v = 0; v < V; ++v) weights[v] = tiles.read<Vector>(v);
   UNROLL for (int r = 0; r < R; ++r) {
-    const auto input = (Vector)repeated(block.values[r] + step * 4 / sizeof(T));
+    const auto input = (Vector)repeated(block.values[r] + step * (Block<T>::kValues / kSteps));
     UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add(sums[r][v], weights[v], input);
   }
   tiles.advance();
@@ -157,7 +157,7 @@ void sum_rows(long rows, const Block<T>* blocks, long count, const Tiles& tiles,
   sum<R, V>(blocks, count, tiles, to);
 }
 
-#ifdef __AMX_INT8__
+#ifdef HAS_AMX
 // A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
 // that a group lacks are multiplied too, and never read.
 inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& tiles, Sums to) {
@@ -172,6 +172,9 @@ inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& t
   _tile_loadconfig(&kShapes);  // which also zeroes the tiles
   for (long i = 0; i < count; ++i) {
     const uint8_t* weights = tiles.line + i * kSteps * kLine;
+    const uint8_t* ahead = tiles.ahead + i * kSteps * tiles.pace;
+    for (long at = 0; at < kSteps * tiles.pace; at += kLine)
+      for (long tile = 0; tile < 4; ++tile) __builtin_prefetch(ahead + tile * tiles.stride + at);
     _tile_loadd(4, blocks[i].values, kLine);
     _tile_loadd(5, weights, kLine);
     _tile_dpbsud(0, 4, 5);
@@ -182,10 +185,10 @@ inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& t
     _tile_loadd(6, weights + 3 * tiles.stride, kLine);
     _tile_dpbsud(3, 4, 6);
   }
-  _tile_stored(0, &to[0][0], to.stride * sizeof(Ints));
-  _tile_stored(1, &to[0][1], to.stride * sizeof(Ints));
-  _tile_stored(2, &to[0][2], to.stride * sizeof(Ints));
-  _tile_stored(3, &to[0][3], to.stride * sizeof(Ints));
+  _tile_stored(0, &to[0][0], to.stride * kLine);
+  _tile_stored(1, &to[0][1], to.stride * kLine);
+  _tile_stored(2, &to[0][2], to.stride * kLine);
+  _tile_stored(3, &to[0][3], to.stride * kLine);
   _tile_release();
 }
 #endif
@@ -293,7 +296,7 @@ template <class T> void multiply_panel(const Linear& layer, long panel) {
   if (layer.rows == 1) return multiply_by<T, kPanel>(layer, panel, sum_rows<1, kPanel / kLanes, T>);
   if (layer.rows <= kFew)
     return multiply_by<T, kWide * kLanes>(layer, panel, sum_rows<kFew, kWide, T>);
-#ifdef __AMX_INT8__
+#ifdef HAS_AMX
   if constexpr (sizeof(T) == 1) {
     return multiply_by<T, kPanel>(layer, panel,
                                   [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });

@@ -69,9 +69,8 @@ class ModelFile:
         scales = []
         for index, block in enumerate(blocks):
             if isinstance(block, Rounded):
-                self._cast(
-                    np.divide(127, block.scales)
-                )  # which refuses weights that are not finite
+                # This refuses weights that are not finite.
+                self._cast(np.divide(127, block.scales))
                 scales.append(block.scales)
                 stored = block.levels.astype(np.int8)
             else:
