@@ -52,12 +52,17 @@ def perplexity(scores: np.ndarray) -> float:
     return math.exp(-scores.mean())
 
 
-def llama_perplexity(server: str, weights: Path, text: str) -> float:
+def llama_perplexity(
+    server: str, weights: Path, text: str, tokenizer: tokenizers.Tokenizer
+) -> float:
     """Its own program for this, which scores the second half of each window."""
+    # Its windows must be the same, and transformers may have dropped SmolLM2's rule for digits.
+    splitting = "smollm" if "Digits" in str(tokenizer.pre_tokenizer) else "gpt-2"
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
         print(text, file=file, flush=True)
         command = [Path(server).with_name("llama-perplexity"), "-m", weights, "-f", file.name]
         command += ["-c", LENGTH, "-b", LENGTH, "--chunks", 2 * WINDOWS, "-t", usable_cores()]
+        command += ["--override-kv", f"tokenizer.ggml.pre=str:{splitting}"]
         done = subprocess.run(
             [*map(str, command), "--no-escape", "--no-warmup"], capture_output=True, text=True
         )
@@ -77,7 +82,8 @@ def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
     """Its rows of the table. For a model that the peers are timed on, it also scores them."""
     exact = ct2stream.convert_model(name, quantization="float32")
     rounded = ct2stream.convert_model(name, quantization="int8")
-    text, rows = sample(tokenizers.Tokenizer.from_file(str(exact / "tokenizer.json")))
+    tokenizer = tokenizers.Tokenizer.from_file(str(exact / "tokenizer.json"))
+    text, rows = sample(tokenizer)
     ways = [(exact, True), (rounded, True), (rounded, False)]
     scores = [apart(log_probs, *way, rows) for way in ways]
     if name in (LARGE, SMALL):
@@ -85,7 +91,9 @@ def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
         found = {"ct2stream": on, contenders.UNACCELERATED: off}
         for kind in contenders.llama_types(name) if args.llama_server else ():
             weights = contenders.gguf_weights(name, kind, args.llama_server)
-            found[f"llama-server {kind}"] = llama_perplexity(args.llama_server, weights, text)
+            found[f"llama-server {kind}"] = llama_perplexity(
+                args.llama_server, weights, text, tokenizer
+            )
         if args.openvino:
             theirs = openvino_log_probs(args.openvino, name, rows)
             found["OpenVINO"] = perplexity(theirs[:, LENGTH // 2 :])
