@@ -1,6 +1,6 @@
 """Just enough of OpenAI's API over OpenVINO GenAI's continuous batching, for the benchmark.
 
-It needs openvino-genai, starlette, tokenizers and uvicorn, and nothing of ct2stream.
+It needs openvino-genai, starlette, uvicorn and tokenizers before 1.0, and nothing of ct2stream.
 """
 
 import argparse

@@ -167,7 +167,8 @@ def test_another_model_s_configuration_mends_nothing(made, load, tmp_path):
 def test_a_new_int8_conversion_is_right(made, name, tmp_path):
     deep = {"num_hidden_layers": 4, "layer_types": 2 * ["sliding_attention", "full_attention"]}
     build(name, tmp_path / "in", **(deep if name == "Gemma 4" else {"num_hidden_layers": 3}))
-    assert convert(tmp_path / "in", tmp_path / "out", "int8") == (256, None)
+    length, limit, loss = convert(tmp_path / "in", tmp_path / "out", "int8")
+    assert (length, limit) == (256, None) and 0 < loss < 0.2
     convert(tmp_path / "in", tmp_path / "exact")
     tokens = [json.loads((tmp_path / "out" / "vocabulary.json").read_text())[4:204]]
     engines = (
