@@ -14,7 +14,7 @@ QUICK := $(addprefix tests/test_,$(addsuffix .py,\
 	-k "not cut_at_any_token"
 # These compare results with the engine's or with transformers', and run unaccelerated too.
 EXACT := $(addprefix tests/test_,$(addsuffix .py,\
-	direct drafts encoder_conversion languages legs references rule_references scheduling seeds))
+	direct encoder_conversion languages references rule_references))
 NATIVE := ct2stream/native
 CPP := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 LIBRARY := $(shell $(PYTHON) -c "import runpy; print(runpy.run_path('$(NATIVE)/build.py')['LIBRARY'].name)")
@@ -43,7 +43,7 @@ test-sanitized: .venv/dev .venv/sanitized.so
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
 		$(PYTEST) --capture=sys tests/test_native.py tests/test_native_attention.py \
-		tests/test_native_linear.py tests/test_kept_cache.py -k "not native_memory" $(ARGS)
+		tests/test_native_linear.py tests/test_continuous.py -k "not native_memory" $(ARGS)
 
 # The oldest tokenizers would otherwise print a warning at every fork.
 test-oldest: export TOKENIZERS_PARALLELISM := false

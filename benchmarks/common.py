@@ -6,14 +6,10 @@ import pydoc_data.topics
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-
-from ct2stream.convert.folder import ModelFolder
-from ct2stream.native.accelerator import find_accelerator
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -36,7 +32,7 @@ def checkpoint(name: str) -> Path:
     return Path(huggingface_hub.snapshot_download(name, **patterns))
 
 
-def open_generator(folder: Path, threads: int, accelerated: bool = False, **options: Any) -> Any:
+def open_generator(folder: Path, threads: int, **options: Any) -> Any:
     """A bare engine at its best.
 
     Loading leaves idle OpenMP threads behind for as long as its own thread lives, and with those
@@ -44,16 +40,10 @@ def open_generator(folder: Path, threads: int, accelerated: bool = False, **opti
     """
     import ctranslate2
 
-    def load() -> Any:
-        accelerator = find_accelerator(ctranslate2) if accelerated else None
-        if accelerated and not accelerator:
-            raise SystemExit("This benchmark needs the accelerator.")
-        plain = ModelFolder(folder).plain_attention
-        with accelerator.adopting(plain) if accelerator else nullcontext():
-            return ctranslate2.Generator(str(folder), intra_threads=threads, **options)
-
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(load).result()
+        return pool.submit(
+            ctranslate2.Generator, str(folder), intra_threads=threads, **options
+        ).result()
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:

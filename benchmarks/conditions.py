@@ -1,10 +1,11 @@
 """What each tuning mechanism gains, and what busy neighbours cost.
 
-python -m benchmarks.conditions [--only allocator,chunks] [--repeats N]
+python -m benchmarks.conditions [--only budget,options] [--repeats N]
 """
 
 import argparse
 import asyncio
+import atexit
 import json
 import os
 import statistics
@@ -14,20 +15,20 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
-import psutil
+import numpy as np
 import tokenizers
 
 import ct2stream
 from benchmarks import contenders
 from benchmarks import workloads as w
-from benchmarks.common import SMALL, prose
+from benchmarks.common import LARGE, SMALL, prose
 from benchmarks.results import print_table
-from ct2stream.config import CHUNK
 
 Figures = dict[str, float]
-BATCHING = "ct2stream.scheduling.batching"
+PLAIN = {"CT2STREAM_NATIVE": "0"}
 
 
 def run(model: contenders.Ours, jobs: list[w.Job]) -> list[w.Job]:
@@ -37,56 +38,62 @@ def run(model: contenders.Ours, jobs: list[w.Job]) -> list[w.Job]:
 
 def long_rows(model: contenders.Ours, prompts: w.Prompts) -> Figures:
     shared = prompts.take(1000)
-    turns = [run(model, [w.Job(shared + prompts.take(30), 24)])[0] for _ in range(5)]
-    return {
-        "prefill of 1,000 tokens, s": turns[0].first_token,
-        "first token on a cached 1,000, s": w.median_first_token(turns[2:]),
-        "a step there, ms": w.median_gap_ms(turns[2:]),
-        "memory, MB": psutil.Process().memory_info().rss / 2**20,
-    }
+    turns = [run(model, [w.Job(shared + prompts.take(30), 24)])[0] for _ in range(4)]
+    return {"a step after 1,000 tokens, ms": w.median_gap_ms(turns[2:])}
 
 
 def long_prompt(model: contenders.Ours, prompts: w.Prompts) -> Figures:
-    """A newcomer, and then a cancel, about half way through a prompt of 8,000 tokens."""
-    whole = run(model, [w.Job(prompts.take(8000), 1)])[0].first_token
+    """It arrives while a reply is being written."""
+    reply, prompt = w.Job(prompts.take(24), 24), w.Job(prompts.take(1000), 1)
 
-    async def interrupt() -> Figures:
-        stream = model.model.generate(prompts.take(8000), max_tokens=1)
-        await asyncio.sleep(whole / 3)
-        await model.serve(newcomer := w.Job(prompts.take(24), 1, arrival=time.perf_counter()))
-        await asyncio.sleep(whole / 10)
-        cancelled = time.perf_counter()
-        stream.cancel()
-        while model.model.stats().running:
-            await asyncio.sleep(0.002)
-        return {
-            "a newcomer's first token, s": newcomer.first_token,
-            "until a cancel has freed the cores, s": time.perf_counter() - cancelled,
-        }
+    async def both() -> None:
+        async def interrupt() -> None:
+            while len(reply.times) < 2:
+                await asyncio.sleep(0.001)
+            prompt.arrival = time.perf_counter()
+            await model.serve(prompt)
 
-    chunk = whole * CHUNK / 8000
-    return {"8,000 tokens, s": whole, "the mean chunk, s": chunk} | asyncio.run(interrupt())
+        await asyncio.gather(model.serve(reply), interrupt())
+
+    asyncio.run(both())
+    return {
+        "the reply's longest gap, s": float(np.diff(reply.times).max()),
+        "the prompt's first token, s": prompt.first_token,
+    }
 
 
-def crowd(model: contenders.Ours, prompts: w.Prompts) -> Figures:
-    """More arrive than the cores can serve at once, each on a cached prefix of its own length."""
-    starts = [prompts.take(length) for length in range(100, 580, 40)]
-    run(model, [w.Job(start, 1) for start in starts])
-    jobs = [w.Job(start + prompts.take(40), 48, delay=i / 4) for i, start in enumerate(starts)]
-    run(model, jobs)
-    return {"first token, s": w.median_first_token(jobs), "tokens/s": w.tokens_per_second(jobs)}
+def own_options(model: contenders.Server, prompts: w.Prompts) -> Figures:
+    run(model, prompts.schemas()[:2])  # the first schema also indexes the vocabulary
+    loads = {
+        "all greedy": prompts.burst,
+        "own sampling": prompts.mixed,
+        "own schema": prompts.schemas,
+    }
+    return {
+        f"{name}, tokens/s": w.tokens_per_second(run(model, jobs())) for name, jobs in loads.items()
+    }
+
+
+def backlog(count: int, model: contenders.Ours, prompts: w.Prompts) -> Figures:
+    """A step of 32 replies, with so many prompts cached and as many requests waiting."""
+    run(model, [w.Job(prompts.take(8), 1) for _ in range(count)])
+    jobs = [w.Job(prompts.take(8), 48) for _ in range(32)]
+
+    async def crowd() -> None:
+        running = asyncio.gather(*map(model.serve, jobs))
+        await asyncio.sleep(0.1)
+        waiting = [model.model.generate(prompts.take(8)) for _ in range(count)]
+        await running
+        for stream in waiting:
+            stream.cancel()
+
+    asyncio.run(crowd())
+    return {"a step of 32 replies, ms": w.median_gap_ms(jobs)}
 
 
 def flood(model: contenders.Ours, prompts: w.Prompts) -> Figures:
-    jobs = run(model, [w.Job(prompts.take(24), 48, delay=index / 20) for index in range(48)])
+    jobs = run(model, [w.Job(prompts.take(24), 32, delay=index / 50) for index in range(32)])
     return {"first token, s": w.median_first_token(jobs), "tokens/s": w.tokens_per_second(jobs)}
-
-
-def equal(model: contenders.Ours, prompts: w.Prompts) -> Figures:
-    return {
-        f"{count} at once, tokens/s": w.tokens_per_second(run(model, prompts.equal()[:count]))
-        for count in (4, 16)
-    }
 
 
 def throughput(model: contenders.Ours, prompts: w.Prompts) -> Figures:
@@ -107,31 +114,31 @@ def spin() -> None:
         sum(range(100))
 
 
+def budgets(**side: object) -> dict[str, dict]:
+    name = "ct2stream.continuous.scheduler.BUDGET"
+    return {f"{size} tokens": {**side, "patch": (name, size)} for size in (64, 128, 256)}
+
+
+def on_and_off(name: str, off: object, **both: object) -> dict[str, dict]:
+    return {"On": both, "Off": {**both, "patch": (f"ct2stream.{name}", off)}}
+
+
 # What is measured, and its sides: environment variables, and options in lower case.
-TRIALS: dict[str, tuple[Callable[..., Figures], dict[str, dict[str, str]]]] = {
-    "allocator": (
-        long_rows,
-        {
-            f"{mb} MB, {name}": {"CT2_CPU_ALLOCATOR_CACHE_MB": mb, **side}
-            for name, size, side in [
-                ("in place", "256", {}),
-                ("copied", "256", {"copied": "yes"}),
-                ("no accelerator", "1024", {"CT2STREAM_NATIVE": "0"}),
-            ]
-            for mb in (size, "0")
-        },
-    ),
-    "chunks": (long_prompt, {"default": {}}),
-    "pauses": (crowd, {"default": {}, "off": {"without": "ct2stream.engine.cores.Cores.give_way"}}),
-    "halving": (
-        equal,
-        {"default": {"wrap": "yes"}, "off": {"wrap": "yes", "without": f"{BATCHING}._spread"}},
-    ),
-    "gathering": (flood, {"default": {}, "off": {"without": f"{BATCHING}._alike"}}),
-    "python": (throughput, {"quiet": {}, "busy": {"busy": "thread"}}),
-    "shared": (
+TRIALS: dict[str, tuple[Callable[..., Figures], dict[str, dict]]] = {
+    "budget": (long_prompt, budgets()),
+    "large budget": (long_prompt, budgets(model=LARGE)),
+    "options": (own_options, {"A burst of 16, over HTTP": {"http": True}}),
+    "backlog": (backlog, {f"{n} cached and {n} waiting": {"given": [n]} for n in (50, 500)}),
+    "python": (throughput, {"Quiet": {}, "Beside a busy Python thread": {"busy": "thread"}}),
+    "leaving cores": (
         starts,
-        {"default": {"busy": "program"}, "threads=1": {"busy": "program", "threads": "1"}},
+        on_and_off("host.Neighbours.free_cores", lambda _: 999, busy="program"),
+    ),
+    "dividing cores": (flood, on_and_off("core.cores.Cores.share", lambda _, most: most, **PLAIN)),
+    "gathering": (flood, on_and_off("batched.runner._LONGEST_GATHER", 0, **PLAIN)),
+    "keeping buffers": (
+        long_rows,
+        {"On": PLAIN, "Off": {**PLAIN, "CT2_CPU_ALLOCATOR_CACHE_MB": "0"}},
     ),
 }
 
@@ -142,16 +149,21 @@ def one_side(trial: str, side: str) -> Figures:
         str(ct2stream.convert_model(SMALL) / "tokenizer.json")
     )
     prompts = w.Prompts(tokenizer.encode(prose()).ids, 0)
-    if "without" in sides[side]:
-        mock.patch(sides[side]["without"], lambda *_: 0).start()
-    if "copied" in sides[side]:  # as for a model with windows
-        mock.patch("ct2stream.convert.folder.ModelFolder.plain_attention", False).start()
-    threads = int(sides[side].get("threads", 0)) or None
-    model = contenders.Wrapped() if "wrap" in sides[side] else contenders.Ours(threads=threads)
-    run(model, [w.Job(prompts.take(length), 16) for length in (16, 20, 24, 80)])
-    if sides[side].get("busy") == "thread":
+    options = sides[side]
+    measure = partial(measure, *options.get("given", ()))
+    if "patch" in options:
+        mock.patch(*options["patch"]).start()
+    model = (
+        contenders.OursOverHttp()
+        if "http" in options
+        else contenders.Ours(options.get("model", SMALL))
+    )
+    if "http" in options:
+        atexit.register(model.stop)
+    run(model, [w.Job(prompts.take(length), 8) for length in (16, 20, 24, 80)])
+    if options.get("busy") == "thread":
         threading.Thread(target=spin, daemon=True).start()
-    if sides[side].get("busy") != "program":
+    if options.get("busy") != "program":
         return measure(model, prompts)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as program:
         try:
@@ -179,8 +191,10 @@ def main() -> None:
             output = subprocess.check_output(command, env={**os.environ, **variables})
             for measure, value in json.loads(output).items():
                 figures[measure][side].append(value)
-        rows = [[name, *map(statistics.median, runs.values())] for name, runs in figures.items()]
-        print_table([trial, *sides], rows)
+        rows = [
+            [trial, name, *map(statistics.median, runs.values())] for name, runs in figures.items()
+        ]
+        print_table(["Trial", "Measure", *sides], rows, trial)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import httpx
 
 import ct2stream
-from benchmarks.common import LARGE, SMALL, open_generator
+from benchmarks.common import LARGE, SMALL
 from benchmarks.workloads import Job
 from ct2stream.host import usable_cores
 
@@ -61,18 +61,6 @@ class Ours(Concurrent):
         )
         async for _ in stream.steps():
             job.tick()
-
-
-class Wrapped(Ours):
-    """Workers of one thread each. As with several GPUs, no call can use them all."""
-
-    def __init__(self) -> None:
-        import transformers
-
-        folder = ct2stream.convert_model(SMALL)
-        engine = open_generator(folder, 1, inter_threads=usable_cores() + 1)
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        self.model = ct2stream.wrap(engine, tokenizer)
 
 
 class Server(Concurrent):

@@ -44,18 +44,15 @@ EDITS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--types", default="float32,int8")
-    args = parser.parse_args()
-    for kind in args.types.split(","):
-        # A repeated prompt would be served from the prefix cache.
-        options = {"quantization": kind, "prefix_cache_mb": 0}
-        with (
-            ct2stream.load_sync(SMALL, **options) as plain,
-            ct2stream.load_sync(SMALL, **options, speculate=True) as speculating,
-        ):
-            rows = compare(plain, speculating, args.repeats)
-        print_table([kind, "tokens", "speed-up", "accepted", "rejected", "same text"], rows)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    # A repeated prompt would be served from the prefix cache.
+    with (
+        ct2stream.load_sync(SMALL, prefix_cache_mb=0) as plain,
+        ct2stream.load_sync(SMALL, prefix_cache_mb=0, speculate=True) as speculating,
+    ):
+        rows = compare(plain, speculating, repeats)
+    print_table(["Case", "Tokens", "Speed-up", "Accepted", "Rejected", "Same text"], rows, "drafts")
 
 
 def compare(plain: ct2stream.SyncModel, speculating: ct2stream.SyncModel, repeats: int) -> list:
@@ -65,10 +62,10 @@ def compare(plain: ct2stream.SyncModel, speculating: ct2stream.SyncModel, repeat
     words = right.text.split(" ")
     words[len(words) * 7 // 8] = "marmalade"
     cases = {
-        "right prediction": (plain, ESSAY, right.text, 120),
-        "one wrong word in its last quarter": (plain, ESSAY, " ".join(words), 120),
-        "useless prediction": (plain, ESSAY, USELESS, 120),
-        "chat, speculate=True": (speculating, None, None, 120),
+        "an essay, predicted from an earlier run": (plain, ESSAY, right.text, 120),
+        "the same, with one wrong word": (plain, ESSAY, " ".join(words), 120),
+        "the same, with a useless prediction": (plain, ESSAY, USELESS, 120),
+        "a chat, speculate=True": (speculating, None, None, 120),
     }
     for name, (prompt, original) in EDITS.items():
         cases[f"{name}, the original as prediction"] = (plain, prompt, original, 160)
@@ -82,8 +79,7 @@ def compare(plain: ct2stream.SyncModel, speculating: ct2stream.SyncModel, repeat
             runs = [(plain, None), (model, prediction)][::turn]
             results = [m.chat(question, max_tokens=limit, prediction=p).result() for m, p in runs]
             pairs.append(results[::turn])
-        # For each token, since below float32 the two replies can differ in length.
-        paces = [[r.timings.finished / len(r.token_ids) for r in pair] for pair in pairs]
+        paces = [[result.timings.finished for result in pair] for pair in pairs]
         counts = ("completion_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
         tokens, *drafted = (
             statistics.median_low(getattr(r.usage, c) for _, r in pairs) for c in counts

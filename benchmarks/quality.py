@@ -21,6 +21,7 @@ import ct2stream
 from benchmarks import contenders
 from benchmarks.common import LARGE, MEDIUM, SMALL, apart, code, open_generator, prose
 from benchmarks.results import print_table
+from ct2stream.backend.stepper import Span
 from ct2stream.host import usable_cores
 
 MODELS = (LARGE, MEDIUM, SMALL, "ibm-granite/granite-4.0-350m", "openai-community/gpt2")
@@ -42,10 +43,30 @@ def sample(tokenizer: tokenizers.Tokenizer) -> tuple[str, list[list[int]]]:
 
 def log_probs(folder: Path, accelerated: bool, rows: list[list[int]]) -> np.ndarray:
     """Of each token of each row, from the second."""
-    engine = open_generator(folder, usable_cores(), accelerated)
+    if accelerated:
+        with ct2stream.load_sync(folder) as model:
+            return np.array([log_probs_in_a_step(model, row) for row in rows])
+    engine = open_generator(folder, usable_cores())
     tokens = json.loads((folder / "vocabulary.json").read_text())
     results = engine.score_batch([[tokens[i] for i in row] for row in rows], max_batch_size=1)
     return np.array([result.log_probs for result in results])
+
+
+def log_probs_in_a_step(model: ct2stream.SyncModel, row: list[int]) -> np.ndarray:
+    """As a reply would compute them, with the KV cache in pages."""
+    runner, count, found = model._engine.runner, len(row) - 1, []
+
+    def score(logits: np.ndarray) -> list:
+        logits = logits - logits.max(axis=1, keepdims=True)
+        found.extend(logits[range(count), row[1:]] - np.log(np.exp(logits).sum(axis=1)))
+        return []
+
+    table = runner.pool.new_table(None)
+    runner.pool.extend(table, count)
+    span = Span(0, row[:-1], count, table.addresses(count))
+    runner._stepper.run([span], usable_cores(), False, score, lambda _: True)
+    runner.pool.release(table)
+    return np.array(found)
 
 
 def perplexity(scores: np.ndarray) -> float:

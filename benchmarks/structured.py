@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import os
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
+from unittest import mock
 
 import httpx
 import jsonschema
@@ -34,14 +35,11 @@ class Reply(NamedTuple):
     text: str
     tokens: int
     seconds: float
-    legs: int | None = None
 
 
 def ask(model: ct2stream.SyncModel, prompt: list[int], **options: Any) -> Reply:
-    calls = model.stats().engine_calls
     result = model.generate(prompt, **{"max_tokens": LONGEST, "temperature": 0} | options).result()
-    legs = model.stats().engine_calls - calls
-    return Reply(result.text, len(result.token_ids), result.timings.finished, legs)
+    return Reply(result.text, len(result.token_ids), result.timings.finished)
 
 
 def tokenize(model: ct2stream.SyncModel, question: str, system: str | None = None) -> list[int]:
@@ -66,11 +64,8 @@ def report(title: str, ways: dict[str, list[Reply]]) -> None:
     rows = []
     for name, replies in ways.items():
         valid = sum(fits(r.text, schema) for r, (_, schema) in zip(replies, CASES, strict=True))
-        _, tokens, seconds, legs = zip(*replies, strict=True)
-        spread = "" if None in legs else f"{fmean(legs):.1f} ({min(legs)}-{max(legs)})"
-        means = fmean(tokens), fmean(seconds)
-        rows.append([name, f"{valid} of {len(CASES)}", *means, pace(replies), spread])
-    print_table([title, "valid", "tokens", "s a reply", "ms a token", "legs"], rows)
+        rows.append([title, name, f"{valid} of {len(CASES)}", pace(replies)])
+    print_table(["Model", "Way", "Valid", "ms a token"], rows, f"schemas {title.split(',')[0]}")
 
 
 def warm(model: ct2stream.SyncModel) -> None:
@@ -99,7 +94,7 @@ def unhinted(args: argparse.Namespace) -> None:
     with ct2stream.load_sync(SMALL) as model:
         warm(model)
         cases = [(tokenize(model, question), schema) for question, schema in CASES]
-        ways = {"ct2stream": [ask(model, prompt, json_schema=schema) for prompt, schema in cases]}
+        ways = {"json_schema": [ask(model, prompt, json_schema=schema) for prompt, schema in cases]}
     if args.llama_server:
         server = LlamaServer(args.llama_server)
         try:
@@ -130,14 +125,15 @@ def options(_: argparse.Namespace) -> None:
             "logit_bias, -2 on them": {"logit_bias": dict.fromkeys(common, -2)},
             "presence_penalty=0.5": {"presence_penalty": 0.5},
         }
-        compare(model, CHATS, 64, 0, greedy | frequency)
-        compare(model, CHATS, 64, 0.8, {"min_p=0.05": {"min_p": 0.05}} | frequency)
-        compare(model, [ESSAY], 1000, 0, frequency)
+        rows = compare(model, CHATS, 64, 0, greedy | frequency)
+        rows += compare(model, CHATS, 64, 0.8, {"min_p=0.05, at temperature 0.8": {"min_p": 0.05}})
+        rows += compare(model, [ESSAY], 1000, 0, frequency)
+    print_table(["Option", "Tokens", "Time, against none"], rows, "rules")
 
 
 def compare(
     model: ct2stream.SyncModel, questions: list[str], length: int, heat: float, cases: dict
-) -> None:
+) -> list[list[object]]:
     cases = {"none": {}} | cases
     replies: dict[str, list[Reply]] = {name: [] for name in cases}
     for question in questions:
@@ -146,18 +142,14 @@ def compare(
         for name, case in cases.items():
             settings = {"min_tokens": length, "max_tokens": length, "temperature": heat} | case
             replies[name].append(ask(model, prompt, **settings))
-    rows = [
-        [name, pace(runs), pace(runs) / pace(replies["none"]), fmean(r.legs for r in runs)]
-        for name, runs in replies.items()
-    ]
-    title = f"SmolLM2-135M, {length} tokens, temperature {heat}"
-    print_table([title, "ms a token", "times", "legs"], rows)
+    plain = pace(replies.pop("none"))
+    return [[name, length, pace(runs) / plain] for name, runs in replies.items()]
 
 
 def wide_model(folder: Path) -> Path:
     """The tests' tiny model with as many logits as SmolLM2, so that they are all of its memory.
 
-    It only ever chooses ASCII, so a grammar for any text never ends a leg: the worst case.
+    It only ever chooses ASCII, so a grammar for any text never restarts a row: the worst case.
     """
     size = 49152
     write_tiny(folder, vocab_size=size)
@@ -183,7 +175,11 @@ def growth(work: Callable[[], object]) -> float:
 
 
 def memory(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    """Of the batched runner, whose calls keep their logits."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, CT2STREAM_NATIVE="0"),
+    ):
         name = args.memory_model or wide_model(Path(scratch))
         with ct2stream.load_sync(name, batch_memory_mb=args.memory_mb, prefix_cache_mb=0) as model:
             warm(model)

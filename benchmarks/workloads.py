@@ -16,7 +16,7 @@ class Job:
     ids: list[int]
     new_tokens: int
     delay: float = 0.0  # from the start of the run
-    sampling: dict[str, float] = field(default_factory=lambda: {"temperature": 0})
+    sampling: dict[str, object] = field(default_factory=lambda: {"temperature": 0})
     arrival: float = 0.0
     times: list[float] = field(default_factory=list)  # when each token reached the caller
 
@@ -66,8 +66,15 @@ class Prompts:
         draw = random.Random(self._seed)
         return [Job(self.take(draw.randint(20, 80)), 48, delay=i * gap) for i in range(8)]
 
-    def equal(self) -> list[Job]:
-        return [Job(self.take(32), 48) for _ in range(16)]
+    def schemas(self) -> list[Job]:
+        """The burst, with a schema of its own for each request."""
+        jobs = self.burst()
+        for job in jobs:
+            story = {"type": "string", "minLength": 900}
+            name = f"story_{self._random.randrange(10**6)}"
+            schema = {"type": "object", "properties": {name: story}, "required": [name]}
+            job.sampling = {"temperature": 0, "json_schema": schema}
+        return jobs
 
 
 def tokens_per_second(jobs: list[Job]) -> float:

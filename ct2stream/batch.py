@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Generic, Literal, Self, TypeVar, overload
 
-from ct2stream.engine.engine import Handle
-from ct2stream.engine.feed import Feed
+from ct2stream.core.engine import Handle
+from ct2stream.core.feed import Feed
 from ct2stream.errors import Error
 from ct2stream.events import Event
 from ct2stream.results import Result

@@ -6,8 +6,8 @@ from numbers import Integral
 from typing import Any, Literal
 
 from ct2stream.closing import AsyncClosing, SyncClosing
-from ct2stream.engine.encoder_engine import EncoderEngine
-from ct2stream.engine.encoder_inputs import Texts
+from ct2stream.embedding.engine import EncoderEngine
+from ct2stream.embedding.inputs import Texts
 from ct2stream.errors import PromptError
 from ct2stream.head import Array
 from ct2stream.options import check_integer

@@ -1,5 +1,6 @@
 """`load`, `load_encoder`, their twins for threads, and `wrap`: the ways to get a model."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -7,25 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
-from ct2stream.backend.backend import Backend
-from ct2stream.backend.encoder import EncoderBackend
 from ct2stream.backend.opening import Engines, open_engines
+from ct2stream.batched.runner import BatchedRunner
+from ct2stream.config import PageLayout
+from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
 from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.convert.files import compute_type
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.opening import open_folder
+from ct2stream.convert.paging import paged_layers
 from ct2stream.convert.tokenizer import copy_tokenizer, load_tokenizer, with_template
 from ct2stream.convert.wrapped import wrapped_config
+from ct2stream.core.bounds import LEAST_CACHE_MB, Bounds
+from ct2stream.core.engine import Engine, Handle
+from ct2stream.core.input_processor import INPUT_PROCESSORS
+from ct2stream.core.lifetime import Lifetime
 from ct2stream.draft.corpus import NgramCorpus
+from ct2stream.embedding.backend import EncoderBackend
+from ct2stream.embedding.engine import EncoderEngine
+from ct2stream.embedding.inputs import EncoderInputs
 from ct2stream.encoder import Encoder, SyncEncoder
-from ct2stream.engine.bounds import LEAST_CACHE_MB, Bounds
-from ct2stream.engine.encoder_engine import EncoderEngine
-from ct2stream.engine.encoder_inputs import EncoderInputs
-from ct2stream.engine.engine import Engine, Handle
-from ct2stream.engine.input_processor import INPUT_PROCESSORS
-from ct2stream.engine.lifetime import Lifetime
 from ct2stream.host import usable_cores
 from ct2stream.model import Model
 from ct2stream.options import check_integer, check_text
@@ -145,28 +149,37 @@ class _Loader:
         )
         if self._corpus is not None and folder.kind != "decoder":
             raise ValueError("speculate is for decoder-only models, and this is not one.")
+        # The accelerator's linear layers, on which a step's exactness rests, have no int16.
+        layers = [] if given.get("compute_type") == "int16" else paged_layers(folder.contents)
         with ThreadPoolExecutor(1) as pool:
             opening = pool.submit(
                 self._open_engines,
                 folder,
                 kind=folder.kind,
-                plain_attention=folder.plain_attention,
+                paged=bool(layers),
                 # A Translator skips a source of special tokens, and those lie at either end.
-                bait=folder.tokens[len(folder.tokens) // 2],
+                warm_up_token=folder.tokens[len(folder.tokens) // 2],
             )
             try:
                 tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
                 tokenizer = with_template(tokenizer, given.get("chat_template"))
                 engines = opening.result()
-                computed, accelerated = engines.each[0].compute_type, bool(engines.accelerator)
+                computed, accelerated = engines.each[0].compute_type, engines.accelerated
                 config = folder.model_config(
                     tokenizer, computed, given.get("context_length"), accelerated
                 )
                 inputs = INPUT_PROCESSORS[config.kind](
                     tokenizer, config, self._corpus, given.get("reply_format")
                 )
-                backend = Backend(engines, config, folder.is_unchanged)
-                return Engine(backend, inputs, self._bounds)
+                if engines.step is not None:
+                    layout = PageLayout(layers, half=computed != "float32")
+                    return Engine(ContinuousRunner(engines, config, self._bounds, layout), inputs)
+                if self._corpus is not None:
+                    logging.getLogger("ct2stream").warning(
+                        "speculate has no effect on this model here: drafts need continuous "
+                        "batching, and that needs the accelerator."
+                    )
+                return Engine(BatchedRunner(engines, config, self._bounds), inputs)
             except BaseException:
                 if opening.exception() is None:
                     opening.result().wait()
@@ -286,7 +299,8 @@ def wrap(
     tokenizer = with_template(copy_tokenizer(tokenizer), chat_template)
     config = wrapped_config(engine, tokenizer, context_length, end_tokens)
     inputs = INPUT_PROCESSORS[config.kind](tokenizer, config, None, reply_format)
-    return Model(Handle(Engine(Backend(Engines([engine]), config), inputs, bounds)))
+    engines = Engines([engine], on_cpu=engine.device == "cpu")
+    return Model(Handle(Engine(BatchedRunner(engines, config, bounds), inputs)))
 
 
 def wrap_sync(engine: Any, tokenizer: Any, **options: Any) -> SyncModel:

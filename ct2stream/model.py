@@ -9,14 +9,12 @@ from typing import Any, Generic, Literal, TypeVar, Unpack
 from ct2stream.batch import Batch
 from ct2stream.closing import AsyncClosing
 from ct2stream.convert.tokenizer import copy_tokenizer
+from ct2stream.core.engine import Handle
+from ct2stream.core.feed import Feed
+from ct2stream.core.settings import DEFAULT_MAX_TOKENS
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.engine import translator
-from ct2stream.engine.engine import Handle
-from ct2stream.engine.feed import Feed
-from ct2stream.engine.settings import DEFAULT_MAX_TOKENS
-from ct2stream.engine.translation import Job
 from ct2stream.errors import Error
-from ct2stream.options import Options, check_integer
+from ct2stream.options import Options, check_integer, check_text
 from ct2stream.results import Result, Stats
 from ct2stream.stream import Cursor, Stream
 from ct2stream.text.chat import check_template_args
@@ -25,6 +23,8 @@ from ct2stream.text.messages import Messages
 from ct2stream.text.prompts import Chat, Plain, is_conversation, snapshot
 from ct2stream.text.tools import Tool, ToolChoice, Toolset, check_tools
 from ct2stream.translating import Translation
+from ct2stream.translation.job import Job
+from ct2stream.translation.start import start_translation
 from ct2stream.waiting import PENDING, Outcome, Pending, Poll, Signal
 
 Prompt = str | Sequence[int]
@@ -90,13 +90,13 @@ class BaseModel(Generic[S, B, T]):
 
     @property
     def healthy(self) -> bool:
-        """False once closed, and for as long as the model cannot be reloaded."""
-        return self._engine.healthy
+        """Whether it takes requests."""
+        return not self.closed
 
     @property
     def accelerated(self) -> bool:
         """Whether the accelerator is in use, which changes only speed, memory and rounding."""
-        return self._engine.accelerated
+        return self._engine.runner.engines.accelerated
 
     @property
     def can_translate(self) -> bool:
@@ -181,7 +181,7 @@ class BaseModel(Generic[S, B, T]):
 
         For T5, those give its task prefix; `prefix` gives any other.
         """
-        job = translator.start(self._engine, text, prefix, format, beam_size, options)
+        job = start_translation(self._engine, text, prefix, format, beam_size, options)
         return self._translation_type(job, self._handle)
 
     def render_prompt(
@@ -264,10 +264,12 @@ class BaseModel(Generic[S, B, T]):
         tools: Tools,
         truncate: Truncate,
         max_tokens: int | None,
+        cache_salt: str | None,
     ) -> Iterator[tuple[Signal, Poll[bool]]]:
         prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
         reserved = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
-        request = self._engine.prefill(prompt, check_integer("max_tokens", reserved, 1))
+        salt = None if cache_salt is None else check_text("cache_salt", cache_salt)
+        request = self._engine.prefill(prompt, check_integer("max_tokens", reserved, 1), salt)
 
         def fitted() -> bool | Pending:
             if (result := Cursor(request).result()) is PENDING:
@@ -306,12 +308,15 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
         tools: Tools = None,
         truncate: Truncate = None,
         max_tokens: int | None = None,
+        cache_salt: str | None = None,
     ) -> bool:
         """Cache a prefix of later prompts ahead of need, and say whether it fitted.
 
         The other arguments are those that the later request will have.
         """
-        with self._prefill(text_or_messages, template_args, tools, truncate, max_tokens) as waiting:
+        with self._prefill(
+            text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
+        ) as waiting:
             signal, fitted = waiting
             return await signal.wait(fitted)
 

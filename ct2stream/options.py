@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     min_p: float | None
     top_logprobs: int | None
     ignore_eos: bool | None
+    cache_salt: str | None
+    request_id: str | None
 
 
 @dataclass(frozen=True, slots=True)

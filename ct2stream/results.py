@@ -90,9 +90,10 @@ class Chunk:
 class Stats:
     """What a model is doing now, and its totals since it was loaded.
 
-    A cancelled request is `running` until the engine lets go of it. `recomputed_tokens` are those
-    that a reply had to compute again after it left a call. An encoder counts only the requests,
-    `prompt_tokens` and `engine_calls`.
+    A cancelled request is `running` until CTranslate2 lets go of it. With continuous batching, each
+    step is one of the `engine_calls`, and each page one of the `prefix_cache_entries`.
+    `recomputed_tokens` are those that a pre-empted or restarted reply had to compute again. An
+    encoder counts only the requests, `prompt_tokens` and `engine_calls`.
     """
 
     waiting: int
@@ -104,6 +105,5 @@ class Stats:
     prefix_cache_hits: int
     prefix_cache_entries: int
     prefix_cache_mb: float
-    prefix_cache_flushes: int = 0
     preemptions: int = 0
     recomputed_tokens: int = 0

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from ct2stream.engine.engine import Handle
-from ct2stream.engine.request import Request
+from ct2stream.core.engine import Handle
+from ct2stream.core.request import Request
 from ct2stream.errors import Error
 from ct2stream.events import Event, TextDelta
 from ct2stream.results import Chunk, Result
@@ -90,9 +90,9 @@ class Cursor:
             return self._nothing(outcome)
         if self.place >= len(output.steps):
             raise RuntimeError(
-                "The engine has no step for this token. With drafts, top_logprobs or a large "
-                "batch, call steps() before the request starts. Where a constraint, a bias or a "
-                "penalty can replace the engine's token, read chunks() instead."
+                "CTranslate2 has no step for this token. With a sampling rule or a large batch, "
+                "call steps() before the request starts. Where a constraint forces tokens, or a "
+                "rule replaces CTranslate2's, read chunks() instead."
             )
         self.place += 1
         return output.steps[self.place - 1]

@@ -118,9 +118,12 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         tools: Tools = None,
         truncate: Truncate = None,
         max_tokens: int | None = None,
+        cache_salt: str | None = None,
     ) -> bool:
         """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
-        with self._prefill(text_or_messages, template_args, tools, truncate, max_tokens) as waiting:
+        with self._prefill(
+            text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
+        ) as waiting:
             signal, fitted = waiting
             return signal.block(fitted)
 

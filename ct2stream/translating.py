@@ -3,11 +3,11 @@
 import threading
 from typing import Self
 
-from ct2stream.engine.engine import Handle
-from ct2stream.engine.translation import Job
+from ct2stream.core.engine import Handle
 from ct2stream.errors import Error
 from ct2stream.results import TranslationResult
 from ct2stream.stream import only_reader
+from ct2stream.translation.job import Job
 from ct2stream.waiting import PENDING, Pending
 
 

@@ -12,8 +12,8 @@ import transformers
 
 import ct2stream
 from ct2stream.native import build
-from tests.helpers import SMOL, Spy
-from tests.native import find_kernels
+from tests.helpers import SMOL, Spy, runner_of
+from tests.native import find_kernels, needs_accelerator
 from tests.tiny import write_tiny
 
 
@@ -87,22 +87,61 @@ def load(tiny):
         yield lambda folder=tiny, **options: stack.enter_context(
             ct2stream.load_sync(folder, progress=False, **options)
         )
+        Spy.allow_all()
+
+
+@pytest.fixture(params=[pytest.param("continuous", marks=needs_accelerator), "batched"])
+def runner(request, monkeypatch):
+    """Runs a test on each. It decides which one a decoder gets as it is loaded."""
+    if request.param == "batched":
+        monkeypatch.setenv("CT2STREAM_NATIVE", "0")
+    return request.param
 
 
 @pytest.fixture
-def spied(tiny, tokenizer):
-    """Makes a model over a Spy."""
-    made = []
+def wrapped(tiny, tokenizer):
+    """Makes a model with the batched runner, over a Spy with so many workers."""
+    with ExitStack() as stack:
 
-    def make(workers=1, **options):
-        spy = Spy(ctranslate2.Generator(str(tiny), inter_threads=workers, intra_threads=1))
-        made.append((ct2stream.wrap(spy, tokenizer, **options), spy))
-        return made[-1]
+        def make(workers=1, **options):
+            spy = Spy(ctranslate2.Generator(str(tiny), inter_threads=workers, intra_threads=1))
+            return stack.enter_context(ct2stream.wrap_sync(spy, tokenizer, **options)), spy
 
-    yield make
-    for model, spy in made:
-        spy.allow()
-        ct2stream.SyncModel(model._handle).close()  # Playwright keeps a loop running here
+        yield make
+        Spy.allow_all()
+
+
+@pytest.fixture
+def stepped(load):
+    """Makes a model with the continuous runner, over a Spy."""
+
+    def make(*folder, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            real = ctranslate2.Generator
+            patch.setattr(ctranslate2, "Generator", lambda *a, **k: Spy(real(*a, **k)))
+            model = load(*folder, **options)
+        (spy,) = runner_of(model).engines.each
+        spy.calls, spy.steps = [], 0
+        return model, spy
+
+    return make
+
+
+@pytest.fixture
+def watched(runner, wrapped, stepped):
+    """Makes a model over a Spy, on each runner. While the Spy is held, nothing else starts."""
+    return wrapped if runner == "batched" else stepped
+
+
+@pytest.fixture
+def spied(watched):
+    """The same, for async tests."""
+
+    def make(**options):
+        model, spy = watched(**options)
+        return ct2stream.Model(model._handle), spy
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,10 @@ struct Tiles {
   void check(int tile) const {
     if (shapes[0] != 1 || shapes[16 + 2 * tile] != 64 || shapes[48 + tile] != 16) std::abort();
   }
+  void zero(int tile) {
+    check(tile);
+    std::memset(bytes[tile], 0, sizeof bytes[tile]);
+  }
   void load(int tile, const void* from, long stride) {
     check(tile);
     for (long row = 0; row < 16; ++row)
@@ -107,6 +111,9 @@ inline __m512i cvtps_epi32(__m512 x) {
   return joined<__m512i>(_mm256_cvtps_epi32(half<__m256>(x, 0)),
                          _mm256_cvtps_epi32(half<__m256>(x, 1)));
 }
+inline __m512 cvtph_ps(__m256i x) {
+  return joined<__m512>(_mm256_cvtph_ps(half<__m128i>(x, 0)), _mm256_cvtph_ps(half<__m128i>(x, 1)));
+}
 inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
   const auto part = [&](long i) {
     return _mm256_fmadd_ps(half<__m256>(a, i), half<__m256>(b, i), half<__m256>(c, i));
@@ -123,6 +130,7 @@ inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
 #define _mm512_madd_epi16 emulated::madd_epi16
 #define _mm512_maddubs_epi16 emulated::maddubs_epi16
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
+#define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #endif
 
@@ -136,10 +144,14 @@ inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
 #ifdef EMULATE_AMX
 #define __AMX_INT8__ 1
 #undef _tile_loadd
+#undef _tile_stream_loadd
+#undef _tile_zero
 #undef _tile_stored
 #undef _tile_dpbsud
 #define _tile_loadconfig emulated::tiles.configure
 #define _tile_loadd emulated::tiles.load
+#define _tile_stream_loadd emulated::tiles.load
+#define _tile_zero emulated::tiles.zero
 #define _tile_stored emulated::tiles.store
 #define _tile_dpbsud emulated::tiles.multiply
 #define _tile_release() (emulated::tiles = {})

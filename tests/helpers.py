@@ -6,8 +6,10 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar
 
 import anyio
 import uvicorn
@@ -51,8 +53,16 @@ async def until(condition):
     await anyio.to_thread.run_sync(wait_for, condition)
 
 
-def scheduler_of(model):
-    return model._engine._core.scheduler
+def runner_of(model):
+    return model._engine.runner
+
+
+def handed_over(model):
+    """How many of the requests that have not ended are tokenized, and with the runner."""
+    runner = runner_of(model)
+    posts = [getattr(post, "args", [None])[0] for post in runner._inbox.copy()]
+    added = [sequence.request for post in posts if isinstance(post, list) for sequence in post]
+    return sum(not request.done for request in {*added, *runner._sequences.copy()})
 
 
 def run(*command, env=None, **options):
@@ -103,6 +113,8 @@ def serving(app):
 class Spy:
     """A real Generator that can be watched, held between tokens, or made to fail."""
 
+    _living: ClassVar = weakref.WeakSet()
+
     def __init__(self, engine):
         self.engine = engine
         self.calls = []  # the rows and the options of each
@@ -110,6 +122,13 @@ class Spy:
         self.before_call = self.before_step = lambda _: None
         self._allowed = float("inf")
         self._changed = threading.Condition()
+        self._living.add(self)
+
+    @classmethod
+    def allow_all(cls):
+        """A model cannot close while its engine is held, as it is when a test fails."""
+        for spy in list(cls._living):
+            spy.allow()
 
     def __getattr__(self, name):
         return getattr(self.engine, name)
@@ -123,7 +142,7 @@ class Spy:
     def generate_batch(self, rows, callback, **options):
         def on_step(step):
             with self._changed:
-                self._changed.wait_for(lambda: self.steps < self._allowed)
+                self._changed.wait_for(lambda: self.steps < self._allowed, PATIENCE)
                 self.steps += 1
             self.before_step(step)
             return callback(step)

@@ -60,10 +60,31 @@ class LinearKernels(Structure):
     )
 
 
+class PagedHead(Structure):
+    _fields_ = (
+        ("pages", c_void_p),
+        *((name, c_long) for name in ("offset", "size")),
+        *((name, c_float) for name in ("scale", "softcap")),
+    )
+
+
+class Query(Structure):
+    _fields_ = (("values", c_void_p), ("output", c_void_p), ("first", c_long), ("end", c_long))
+
+
+class PagedKernels(Structure):
+    _fields_ = (
+        ("put", CFUNCTYPE(None, POINTER(PagedHead), c_long, c_void_p, c_void_p)),
+        ("attend", CFUNCTYPE(None, POINTER(PagedHead), POINTER(Query), c_long)),
+    )
+
+
 class Kernels(Structure):
     _fields_ = (
         ("int8", LinearKernels),
         ("float32", LinearKernels),
+        ("half_pages", PagedKernels),
+        ("float_pages", PagedKernels),
         ("multiply_transposed", CFUNCTYPE(None, Rows, Rows, c_float, Rows, *[c_long] * 3)),
         ("multiply", CFUNCTYPE(None, Rows, Rows, Rows, *[c_long] * 3)),
         ("attend_few", CFUNCTYPE(None, POINTER(Head), c_void_p)),

@@ -333,7 +333,7 @@ def test_a_wrong_option_is_refused_at_once(options, error, cause):
 
 def test_llguidance_and_pydantic_are_imported_only_when_used():
     code = (
-        "import sys, ct2stream.decoding.logits_processor, ct2stream.decoding.constraints as c\n"
+        "import sys, ct2stream.sampling.logits_processor, ct2stream.decoding.constraints as c\n"
         "constraint = c.check_constraint(json_schema={})\n"
         "assert 'llguidance' not in sys.modules\n"
         "constraint.lark([].append)\n"

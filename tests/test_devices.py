@@ -2,14 +2,13 @@
 
 import ctypes
 import sys
-import threading
 import time
 
 import ctranslate2
 import pytest
 
 import ct2stream
-from ct2stream.engine.cores import Claim, Cores
+from ct2stream.core.cores import Cores
 from ct2stream.host import Neighbours
 from tests.helpers import Spy, ids, run, wait_for
 
@@ -43,7 +42,7 @@ def test_a_gpu_that_cannot_run_gives_way_to_the_cpu(load, engines, alone, caplog
 
 
 def test_top_p_on_a_gpu_weighs_no_more_tokens_than_it_can(load, engines, monkeypatch):
-    monkeypatch.setattr("ct2stream.backend.backend._GPU_TOP_P_CLASSES", 100)
+    monkeypatch.setattr("ct2stream.core.settings._GPU_TOP_P_CLASSES", 100)
     model = load()
     for top_k, top_p in [(0, 0.9), (500, 0.9), (50, 0.9), (0, 1)]:
         model.generate(ids(9), temperature=1, top_k=top_k, top_p=top_p, max_tokens=1).result()
@@ -62,19 +61,12 @@ def test_each_gpu_has_its_own_prefix_cache(load, engines):
     assert [r.usage.cached_tokens for r in (first.result(), *cached)] == [100, 0, 100]
 
 
-def test_on_arm_calls_take_turns_at_the_cores(load, engines, monkeypatch):
+def test_on_arm_the_engine_s_threads_are_left_alone(load, alone, monkeypatch):
+    monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    model, order = load(device="cpu"), []
-    meeting = threading.Barrier(2)
-    engines[0].before_step = lambda step: (
-        order.append(threading.get_ident()) if step.step else meeting.wait()
-    )
-    streams = [model.generate(ids(9), max_tokens=99, min_tokens=99, temperature=t) for t in (0, 1)]
-    assert [len(stream.result().token_ids) for stream in streams] == [99, 99]
-    # Once both have had a step, and until one ends, they alternate.
-    start = max(map(order.index, set(order)))
-    end = len(order) - max(map(order[::-1].index, set(order)))
-    assert all(a != b for a, b in zip(order[start:end], order[start + 1 : end], strict=False))
+    monkeypatch.setattr("ct2stream.backend.openmp.OpenMP.set_threads", lambda *_, **__: 1 / 0)
+    results = load().generate_batch([ids(9), ids(99)], max_tokens=9).results()
+    assert [result.token_ids for result in results] == [alone(ids(n), 9) for n in (9, 99)]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +78,9 @@ def test_cores_that_other_programs_use_are_left_to_them(monkeypatch, taken, runn
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Neighbours, "_read", lambda _: taken * clock[0])
     monkeypatch.setattr(Neighbours, "_count", 8, raising=False)
-    cores = Cores(8)
+    cores = Cores()
     clock[0] = 1
-    assert cores.threads(Claim()) == width
+    assert cores.share(8) == width
 
 
 SHOW_ALLOCATOR = """

@@ -1,17 +1,13 @@
-"""N-gram corpora, and speculation that never changes a float32 reply."""
+"""N-gram corpora, and drafts that change no bit of a reply."""
 
 import random
-import threading
 
 import pytest
 
 from ct2stream import NgramCorpus
-from ct2stream.backend.backend import Backend
-from ct2stream.config import ModelConfig
-from ct2stream.engine.speculator import Speculator
-from ct2stream.scheduling.cost_model import CostModel
 from ct2stream.text.prompts import Prompts
-from tests.helpers import ids, scheduler_of, wait_for
+from tests.helpers import ids, wait_for
+from tests.native import needs_accelerator
 
 PROMPT = ids(20)
 
@@ -75,8 +71,7 @@ def test_learning_is_off_by_default_and_bounded():
 
 @pytest.fixture
 def drafting(load, monkeypatch):
-    """A model whose costs stay at the first guess, and whose texts are lists of ids."""
-    monkeypatch.setattr(CostModel, "observe", lambda *_: None)
+    """A model whose texts are lists of ids."""
     for method in ("fragment", "document"):
         monkeypatch.setattr(Prompts, method, lambda _, text: list(map(int, text.split())))
     return load
@@ -86,6 +81,7 @@ def spelled(tokens):
     return " ".join(map(str, tokens))
 
 
+@needs_accelerator
 @pytest.mark.parametrize("wrong", [None, 3, 9, 60, 100, 119])
 @pytest.mark.parametrize("limit", ["length", "short", "stop", "stop token"])
 def test_a_prediction_changes_nothing(drafting, wrong, limit):
@@ -101,72 +97,45 @@ def test_a_prediction_changes_nothing(drafting, wrong, limit):
     guess = [5 if place == wrong else token for place, token in enumerate(whole.token_ids)]
     plain = model.generate(PROMPT, **options)
     pieces = list(plain)
-    wait_for(lambda: not scheduler_of(model).running)
     drafted = model.generate(PROMPT, prediction=spelled(guess), **options)
     assert list(drafted) == pieces
     got, expected = drafted.result(), plain.result()
     assert (got.token_ids, got.finish_reason) == (expected.token_ids, expected.finish_reason)
-    assert got.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+    assert got.logprobs == expected.logprobs
     assert got.usage.prompt_tokens == 20
     if limit == "length":
-        assert got.usage.accepted_prediction_tokens >= 90
-        assert bool(got.usage.rejected_prediction_tokens) == (wrong in (9, 60, 100))
+        assert got.usage.accepted_prediction_tokens >= 80
+        assert got.usage.rejected_prediction_tokens <= (wrong is not None) * 32
 
 
+@needs_accelerator
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 0.01}, {"repetition_penalty": 1.01}, {"prediction": spelled(ids(120))}],
-    ids=["sampled", "penalized", "useless"],
+    [{"temperature": 1, "seed": 3}, {"repetition_penalty": 1.5}, {"min_tokens": 120}],
+    ids=["sampled", "penalized", "with a minimum"],
 )
-def test_no_check_where_none_can_help(drafting, alone, options):
-    model = drafting()
-    options = {"prediction": spelled(alone(PROMPT, 120)), "max_tokens": 120, **options}
-    assert model.generate(PROMPT, **options).result().usage.accepted_prediction_tokens == 0
-    assert model.stats().engine_calls == 1
+def test_drafts_serve_any_options_and_several_requests_at_once(drafting, options):
+    model, options = drafting(), {"max_tokens": 120, "logprobs": True, **options}
+    expected = model.generate(PROMPT, **options).result()
+    calls, prediction = model.stats().engine_calls, spelled(expected.token_ids)
+    for got in model.generate_batch([PROMPT] * 3, prediction=prediction, **options).results():
+        assert (got.token_ids, got.logprobs) == (expected.token_ids, expected.logprobs)
+    assert model.stats().engine_calls - calls < 30
+    steps = model.generate(PROMPT, prediction=prediction, **options).steps()
+    assert [step.token_id for step in steps] == expected.token_ids
 
 
-def test_no_check_while_others_run_or_steps_are_read(drafting, alone):
-    model, expected = drafting(context_length=100_000, batch_memory_mb=10**6), alone(PROMPT, 120)
-    options = {"prediction": spelled(expected), "max_tokens": 120}
-    assert [step.token_id for step in model.generate(PROMPT, **options).steps()] == expected
-    with model.generate(ids(5), max_tokens=90_000) as other:
-        next(other)
-        assert model.generate(PROMPT, **options).result().token_ids == expected
-    assert model.stats().engine_calls == 3
-
-
-def test_an_early_miss_leaves_the_row_running_if_a_new_leg_is_dear(drafting, alone, monkeypatch):
+def test_without_the_accelerator_a_prediction_is_a_hint_that_changes_nothing(
+    drafting, alone, monkeypatch, caplog
+):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
-    model, expected = drafting(), alone(PROMPT, 120)
-    result = model.generate(
-        PROMPT, prediction=spelled(expected[:7] + ids(99)), max_tokens=120
-    ).result()
-    assert result.token_ids == expected and result.usage.rejected_prediction_tokens > 50
-    assert model.stats().engine_calls == 2  # the row, and the check
+    model, expected = drafting(speculate=True), alone(PROMPT, 120)
+    result = model.generate(PROMPT, prediction=spelled(expected), max_tokens=120).result()
+    assert result.token_ids == expected and not result.usage.accepted_prediction_tokens
+    assert "speculate has no effect" in caplog.text
 
 
-def test_cancelling_during_a_check(drafting, alone, monkeypatch):
-    model, checking, release = drafting(), threading.Event(), threading.Event()
-    predict = Backend.predict
-    monkeypatch.setattr(
-        Backend, "predict", lambda *a: (checking.set(), release.wait(), predict(*a))[2]
-    )
-    stream = model.generate(PROMPT, prediction=spelled(alone(PROMPT, 120)), max_tokens=120)
-    checking.wait()
-    stream.cancel()
-    result = stream.result()
-    release.set()
-    assert (result.finish_reason, result.token_ids) == ("cancelled", alone(PROMPT, 6))
-    assert model.generate(PROMPT, max_tokens=9).result().token_ids == alone(PROMPT, 9)
-
-
-def test_a_failed_check_costs_the_request_nothing(drafting, alone, monkeypatch):
-    monkeypatch.setattr(Speculator, "_check", lambda *_: 1 / 0)
-    expected = alone(PROMPT, 120)
-    stream = drafting().generate(PROMPT, prediction=spelled(expected), max_tokens=120)
-    assert stream.result().token_ids == expected
-
-
+@needs_accelerator
 def test_a_corpus_drafts_until_it_is_removed(drafting, alone):
     model, expected = drafting(speculate=True), alone(PROMPT, 120)
     assert model.add_corpus("answers", [spelled(ids(50)), spelled(expected)]) == 170
@@ -179,6 +148,7 @@ def test_a_corpus_drafts_until_it_is_removed(drafting, alone):
         drafting().add_corpus("answers", "1 2")
 
 
+@needs_accelerator
 @pytest.mark.parametrize("batch", [False, True])
 def test_finished_replies_are_learned_if_asked(drafting, batch):
     corpus = NgramCorpus(learn_tokens=1000)
@@ -190,7 +160,6 @@ def test_finished_replies_are_learned_if_asked(drafting, batch):
     )
     first = stream.result()
     wait_for(lambda: after(corpus, first.token_ids[:9]).length == 9)
-    wait_for(lambda: not scheduler_of(model).running)
     second = model.generate(PROMPT, max_tokens=120).result()
     assert second.text == first.text and second.usage.accepted_prediction_tokens > 60
 
@@ -202,10 +171,10 @@ def test_a_prediction_in_text_changes_nothing(load, smol):
     assert drafted.token_ids == plain.token_ids
 
 
-@pytest.mark.parametrize("vocabulary", [1000, 262_144])
-@pytest.mark.parametrize("heads", [4, 128])
-def test_a_check_is_bounded_in_memory(vocabulary, heads):
-    length = ModelConfig(
-        [""] * vocabulary, 10**6, frozenset(), "decoder", heads=heads
-    ).longest_check
-    assert 2**28 < 8 * length * (vocabulary + heads * length) <= 2**29
+def test_a_salted_reply_is_not_learned(drafting):
+    corpus = NgramCorpus(learn_tokens=1000)
+    model = drafting(speculate=corpus)
+    secret = model.generate(PROMPT, max_tokens=30, cache_salt="mine").result().token_ids
+    public = model.generate(ids(9), max_tokens=30).result().token_ids
+    wait_for(lambda: after(corpus, public).length == 30)
+    assert after(corpus, secret).length < 30

@@ -193,7 +193,7 @@ def test_requests_share_calls_by_length(gated, gate):
 
 
 def test_a_query_goes_ahead_of_a_large_job(gated, gate, monkeypatch):
-    monkeypatch.setattr("ct2stream.engine.encoder_engine._BULK_DELAY", PATIENCE)
+    monkeypatch.setattr("ct2stream.embedding.engine._BULK_DELAY", PATIENCE)
     encoder, pool = gated()
     job = pool.submit(encoder.embed, [[5] * 9] * 10_000)
     gate.reached(1)
@@ -205,7 +205,7 @@ def test_a_query_goes_ahead_of_a_large_job(gated, gate, monkeypatch):
 
 
 def test_a_query_goes_ahead_of_a_job_in_many_parts(gated, gate, monkeypatch):
-    monkeypatch.setattr("ct2stream.engine.encoder_engine._LONG_DELAY", PATIENCE)
+    monkeypatch.setattr("ct2stream.embedding.engine._LONG_DELAY", PATIENCE)
     encoder, pool = gated()
     for _ in range(3):
         pool.submit(encoder.embed, [[5] * 50] * 30)

@@ -17,7 +17,7 @@ def is_idle(model):
     return stats.waiting + stats.running == 0
 
 
-def test_every_stream_ends_though_a_third_are_cancelled(tiny):
+def test_every_stream_ends_though_a_third_are_cancelled(tiny, runner):
     draw = random.Random(0)
 
     async def request(model, prefix):
@@ -52,8 +52,7 @@ def test_conversations_keep_hitting_a_cache_that_holds_a_few(load):
             result = model.generate(history, max_tokens=8, ignore_eos=True).result()
             assert not turn or result.usage.cached_tokens >= 100
             history += result.token_ids + ids(8, turn)
-    stats = model.stats()
-    assert stats.prefix_cache_flushes == 0 and stats.prefix_cache_mb <= room_for(1500)
+    assert model.stats().prefix_cache_mb <= room_for(1500)
 
 
 def test_clients_that_leave_or_never_read_spoil_no_other_reply(shared_model, load):

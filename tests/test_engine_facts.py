@@ -77,16 +77,13 @@ def test_a_cached_static_prompt_is_not_computed_again(tiny, tokenizer):
     engine = ctranslate2.Generator(str(tiny), intra_threads=1)
     prefix = tokenizer.convert_ids_to_tokens(ids(1000))
 
-    def work():
+    def work(**options):
         before = time.process_time()
-        engine.generate_batch([["a", "b"]], static_prompt=prefix, max_length=1)
+        engine.generate_batch([["a", "b"]], static_prompt=prefix, max_length=1, **options)
         return time.process_time() - before
 
-    for _ in range(2):  # and unloading forgets it
-        assert work() > 4 * min(work() for _ in range(5))
-        wait_for(lambda: not engine.num_active_batches)
-        engine.unload_model()
-        engine.load_model()
+    build, hit = work(), min(work() for _ in range(5))
+    assert min(build, work(cache_static_prompt=False)) > 4 * hit
 
 
 def test_a_steps_first_callback_has_the_logits_of_fed_rows_and_then_of_the_others(steps):

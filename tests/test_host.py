@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ct2stream.host import Neighbours, free_memory
+from ct2stream.host import Neighbours, free_memory, usable_cores
 from tests.helpers import run
 
 MB = 2**20
@@ -94,3 +94,24 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(source, tiny, tmp_pat
     assert len(lines) == 6, done.stderr
     for line in lines:
         assert line.startswith("Cannot read ") and "denied. Let this user read it" in line
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 12),
+        ({"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 12),
+    ],
+)
+def test_affinity_and_container_limits(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 32)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in {**files, "memory.max": "9"}.items()}
+    for name, text in {**files, "proc/self/cgroup": "3:cpu,cpuacct:/\n0::/a/b\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (usable_cores(tmp_path), free_memory(tmp_path)) == (cores, 0)

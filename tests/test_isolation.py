@@ -11,12 +11,13 @@ import pydantic
 import pytest
 
 import ct2stream
-from ct2stream.engine.request import Request
-from ct2stream.engine.runner import Runner
-from ct2stream.scheduling.scheduler import Scheduler
+from ct2stream.core.line import Line
+from ct2stream.core.request import Request
+from ct2stream.sampling.logits_processor import LogitsProcessor
 from tests.helpers import PATIENCE, ids, wait_for
 from tests.tiny import write_tiny_t5
 
+pytestmark = pytest.mark.usefixtures("runner")
 START, END = 1, 2
 
 
@@ -38,12 +39,6 @@ def translated(t5):
         return [tokens.index(token) for token in result.hypotheses[0]]
 
     return reply
-
-
-@pytest.fixture
-def watched(spied):
-    model, spy = spied()
-    return ct2stream.SyncModel(model._handle), spy
 
 
 def is_textless(source):
@@ -89,8 +84,8 @@ def test_the_sources_that_the_engine_would_skip_are_refused(load, t5, translated
                 model.generate("<|im_end|>").result()
 
 
-def test_a_row_that_the_engine_passes_over_is_an_error(watched):
-    model, spy = watched
+def test_a_row_that_the_engine_passes_over_is_an_error(wrapped):
+    model, spy = wrapped()
     spy.generate_batch = lambda rows, callback, **options: spy.engine.generate_batch(
         rows, **options
     )
@@ -99,7 +94,7 @@ def test_a_row_that_the_engine_passes_over_is_an_error(watched):
 
 
 def test_dropping_a_batch_costs_nothing_for_rows_that_never_began(watched, alone):
-    (model, spy), ends = watched, []
+    (model, spy), ends = watched(), []
     model.on_result(ends.append)
     spy.allow(0)
     batch = model.generate_batch([ids(5)] * 29_999 + [ids(7)], max_tokens=2)
@@ -117,7 +112,7 @@ def test_dropping_a_batch_costs_nothing_for_rows_that_never_began(watched, alone
 
 def test_no_request_waits_for_dropped_streams_to_be_cleared_away(watched, monkeypatch):
     (model, spy), began, go_on, cancel = (
-        watched,
+        watched(),
         threading.Event(),
         threading.Event(),
         Request.cancel,
@@ -147,7 +142,7 @@ def test_ctrl_c_in_a_listener_reaches_the_program_and_the_stream_still_ends(watc
     def interrupt(_):
         raise KeyboardInterrupt
 
-    model, spy = watched
+    model, spy = watched()
     spy.allow(0)
     stream = model.generate(ids(5))
     model.on_result(interrupt)
@@ -185,15 +180,11 @@ def test_other_code_of_the_caller_s_that_exits_fails_its_own_request(load):
     assert model.chat("Hi", choices=["a"]).result().text == "a"
 
 
-@pytest.mark.parametrize(
-    ("owner", "method"), [(Runner, "__init__"), (Runner, "end"), (Scheduler, "_bound_held_caches")]
-)
-def test_a_fault_in_the_scheduler_loses_no_call(load, alone, monkeypatch, owner, method):
-    model, real = load(), getattr(owner, method)
+@pytest.mark.parametrize("method", ["add", "take", "send_back"])
+def test_a_fault_in_the_scheduler_loses_no_call(load, alone, monkeypatch, method):
+    model, owner = load(), Line
 
-    def faulty(self, *arguments):
-        if method != "__init__":
-            real(self, *arguments)
+    def faulty(*_):
         raise MemoryError
 
     with monkeypatch.context() as patch:
@@ -208,7 +199,7 @@ def test_a_fault_in_the_scheduler_loses_no_call(load, alone, monkeypatch, owner,
 
 
 def test_forced_tokens_do_not_hide_the_time_in_the_queue(watched):
-    model, spy = watched
+    model, spy = watched()
     spy.allow(0)
     blocker = model.generate(ids(5), max_tokens=1)
     wait_for(lambda: spy.calls)
@@ -226,11 +217,26 @@ def test_forced_tokens_do_not_hide_the_time_in_the_queue(watched):
     assert queued.finished < timings.started <= timings.first_token and blocker.result()
 
 
-@pytest.mark.parametrize("penalty", [{"repetition_penalty": 1.5}, {"no_repeat_ngram_size": 1}])
-def test_the_logits_of_a_penalized_row_are_bounded_too(spied, alone, penalty):
-    model, spy = spied(batch_memory_mb=0.1)
-    stream = ct2stream.SyncModel(model._handle).generate(
-        ids(9), top_logprobs=1, max_tokens=120, **penalty
-    )
-    assert stream.result().token_ids == alone(ids(9), 120, **penalty) != alone(ids(9), 120)
-    assert max(options["max_length"] for _, options in spy.calls) == 16
+def test_listeners_can_cancel_each_others_requests(load):
+    model = load(context_length=100_000)
+    streams = [model.generate(ids(9, i), max_tokens=90_000, ignore_eos=True) for i in range(2)]
+    model.on_result(lambda _: [stream.cancel() for stream in streams])
+    assert model.generate(ids(5), max_tokens=1).result().finish_reason == "length"
+    assert [stream.result().finish_reason for stream in streams] == ["cancelled"] * 2
+
+
+def test_no_thread_is_started_after_loading(load, alone, monkeypatch):
+    model = load()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
+        assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+
+
+def test_a_rule_that_fails_ends_its_own_request(load, alone, monkeypatch):
+    model = load()
+    monkeypatch.setattr(LogitsProcessor, "_penalize_repeats", lambda *_: sys.exit(3))
+    bad = model.generate(ids(9), repetition_penalty=2, presence_penalty=1)
+    good = model.generate(ids(9), max_tokens=40, top_logprobs=1)
+    with pytest.raises(ct2stream.GenerationError):
+        bad.result()
+    assert good.result().token_ids == alone(ids(9), 40)

@@ -4,7 +4,6 @@ import ctypes
 import json
 import shutil
 import sys
-from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -15,12 +14,18 @@ from safetensors.numpy import load_file, save_file
 
 import ct2stream
 from ct2stream.backend import opening
-from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.weights import copy_with, read_contents
 from ct2stream.native import build
 from ct2stream.native.accelerator import find_accelerator
-from tests.helpers import ids, run, scheduler_of
-from tests.native import VARIANTS, Head, Kernels, LinearKernels, kernels_address, needs_accelerator
+from tests.helpers import ids, run, runner_of, wait_for
+from tests.native import (
+    VARIANTS,
+    Kernels,
+    LinearKernels,
+    PagedKernels,
+    kernels_address,
+    needs_accelerator,
+)
 from tests.tiny import write_tiny, write_tiny_t5
 from tests.tiny_encoders import write_tiny_encoder
 
@@ -45,7 +50,7 @@ def convert(source):
 
 
 def workout(model):
-    """Rows that are fed, outgrow their caches and leave at different steps; then a prefix."""
+    """Rows of many lengths, that leave at different steps; then a prefix."""
     greedy = {"logprobs": True, "ignore_eos": True}
     cases = [(3, 150), (20, 9), (21, 80), (22, 140), (300, 70), (700, 5)]
     streams = [model.generate(ids(n), max_tokens=count, **greedy) for n, count in cases]
@@ -65,22 +70,24 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32_equals_the_engine_alone(load_with, tmp_path, variant):
     folder = convert(write_tiny(tmp_path, **VARIANTS[variant]))
-    assert ModelFolder(folder).plain_attention == (variant != "window")
     wanted = workout(load_with("0", folder, threads=1))
     for setting in filter(kernels_address, build.INSTRUCTION_SETS):
         assert_same(workout(load_with(setting, folder, threads=2)), wanted)
 
 
-def test_a_roomy_cache_is_trimmed_for_attention_that_only_the_engine_has(
-    load_with, tiny, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_so_it_does_on_the_batched_runner(load_with, tmp_path, variant, monkeypatch):
+    folder = convert(write_tiny(tmp_path, **VARIANTS[variant]))
+    monkeypatch.setattr("ct2stream.loading.paged_layers", lambda _: [])
+    assert_same(workout(load_with("1", folder)), workout(load_with("0", folder)))
+
+
+def test_a_soft_cap_in_one_layer(load_with, tiny, tmp_path):
     capped = shutil.copytree(tiny, tmp_path / "capped")
     setting = {"decoder/layer_1/self_attention/attn_logit_softcapping": np.float32(2)}
     copy_with(tiny / "model.bin", capped / "model.bin", setting)
-    assert not ModelFolder(capped).plain_attention
     wanted = workout(load_with("0", capped))
     assert wanted != workout(load_with("0"))
-    monkeypatch.setattr(ModelFolder, "plain_attention", True)
     assert_same(workout(load_with("1", capped)), wanted)
 
 
@@ -119,18 +126,17 @@ def test_weights_that_would_saturate_do_not(load_with, tmp_path, setting):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The kernels that the engine's work reaches, each with its first arguments."""
-    seen, real = defaultdict(list), Kernels.from_address(kernels_address("avx2"))
+    """The kernels that the engine's work reaches."""
+    seen, real = set(), Kernels.from_address(kernels_address("avx2"))
 
     def spy(name, function, *arguments):
-        is_head = name.startswith("attend")
-        seen[name].append(Head.from_buffer_copy(arguments[0].contents) if is_head else None)
+        seen.add(name)
         return function(*arguments)
 
     def spies(table, prefix=""):
         for name, kind in table._fields_:
             member = getattr(table, name)
-            if kind is LinearKernels:
+            if kind in (LinearKernels, PagedKernels):
                 yield kind(*spies(member, f"{name} "))
             else:
                 yield kind(partial(spy, prefix + name, member)) if callable(member) else member
@@ -141,7 +147,7 @@ def calls(monkeypatch):
     return seen
 
 
-def test_each_stand_in_acts(calls, load, source, tmp_path):
+def test_each_stand_in_acts(calls, load, source, tmp_path, monkeypatch):
     def reached(*folder, **options):
         with load(*folder, **options) as model:
             calls.clear()
@@ -152,14 +158,14 @@ def test_each_stand_in_acts(calls, load, source, tmp_path):
         """It packs as it loads, and never again."""
         return {f"{kind} {name}" for name in ("scratch_bytes", "prepare", "multiply")}
 
-    attention = {"attend_many", "attend_few"}
-    assert reached() == attention | linear("float32")
-    # Both heads' keys, in both layers, stay where they were put as the cache grows.
-    assert len(calls["attend_few"]) > 8 and len({head.keys for head in calls["attend_few"]}) == 4
+    floats, halves = ({f"{kind}_pages put", f"{kind}_pages attend"} for kind in ("float", "half"))
+    assert reached() == floats | linear("float32")
+    assert reached(ct2stream.convert_model(source, progress=False)) == halves | linear("int8")
+    assert reached(compute_type="int8") == halves | linear("int8")
+    monkeypatch.setattr("ct2stream.loading.paged_layers", lambda _: [])
+    assert reached() == {"attend_many", "attend_few"} | linear("float32")
     windowed = convert(write_tiny(tmp_path, **VARIANTS["window"] | {"sliding_window": 9}))
     assert {"multiply", "multiply_transposed"} <= reached(windowed)
-    assert reached(ct2stream.convert_model(source, progress=False)) == attention | linear("int8")
-    assert reached(compute_type="int8") == attention | linear("int8")
     assert linear("int8") <= reached(write_tiny_t5(tmp_path / "t5"))
     calls.clear()
     with ct2stream.load_encoder_sync(
@@ -191,30 +197,20 @@ def test_embeddings_are_looked_up_in_the_packed_matrix_that_they_are_tied_to(
 
 def test_a_cached_token_takes_only_its_unrepeated_heads(load_with):
     def cached_bytes(model):
-        assert model.prefill(ids(100))
-        return model.stats().prefix_cache_mb * 2**20
+        assert model.prefill(ids(128))
+        return wait_for(lambda: model.stats().prefix_cache_mb) * 2**20 / 128
 
-    layers, keys_and_values, head = 2, 2, 16 * 4
-    assert cached_bytes(load_with("0")) == 100 * layers * keys_and_values * 4 * head
-    assert cached_bytes(load_with("1")) == 100 * layers * keys_and_values * 2 * head
-
-
-def test_a_prefill_reserves_no_more_memory_than_a_chunk_takes(load_with, source):
-    off, on = (scheduler_of(load_with(setting)).limits.config for setting in "01")
-    assert off.prefill_bytes(999) > 100 * off.prefill_bytes(99)
-    inner = json.loads((source / "config.json").read_text())["intermediate_size"]
-    assert on.prefill_bytes(999) == on.prefill_bytes(256) == 256 * 20 * inner
-    cache = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, bytes
-    assert on.row_bytes(1000) == (1000 + 64) * 2 * cache
+    head = 2 * 2 * 16  # layers, keys and values, and its size
+    assert cached_bytes(load_with("0")) == 4 * head * 4
+    assert cached_bytes(load_with("1")) == 2 * head * 4
+    assert cached_bytes(load_with("1", compute_type="int8")) == 2 * head * 2
 
 
-def test_a_reloaded_model_is_accelerated_as_before(load_with, monkeypatch):
-    monkeypatch.setattr(ModelFolder, "is_recurrent", True)  # no other is ever reloaded
-    model = load_with("1", prefix_cache_mb=0.06)
-    before = model.generate(ids(9), max_tokens=20, logprobs=True).result().logprobs
-    assert model.prefill(ids(100)) and model.prefill(ids(101))
-    assert model.stats().prefix_cache_flushes == 1
-    assert model.generate(ids(9), max_tokens=20, logprobs=True).result().logprobs == before
+def test_int16_is_left_to_the_batched_runner(load_with):
+    if "int16" not in ctranslate2.get_supported_compute_types("cpu"):
+        pytest.skip("the engine has no int16 on this processor")
+    assert runner_of(load_with("1")).engines.step
+    assert not runner_of(load_with("1", compute_type="int16")).engines.step
 
 
 def test_a_wrapped_engine_is_left_alone(load_with, tiny, tokenizer):

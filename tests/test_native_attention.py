@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.native import SIZES, Head, Rows, needs_accelerator
+from tests.native import SIZES, Head, PagedHead, Query, Rows, needs_accelerator
 
 pytestmark = needs_accelerator
 FEW_QUERIES, FEW_KEYS, LARGEST_HEAD = 16, 256, 256
+PAGE, PAGED_QUERIES = 64, 24
 
 
 def rows(array):
@@ -66,3 +67,47 @@ def test_attention_for_any_head_size_and_mask(kernels, few, scale):
                 assert log_totals[i] == pytest.approx(log_total / np.log(2), 1e-5, 1e-5)
             elif few:
                 assert log_totals[i] < -1e20
+
+
+def attend_to_pages(kernels, head, queries, spans):
+    output = np.full_like(queries, np.nan)
+    listed = (
+        Query(q.ctypes.data, o.ctypes.data, *s)
+        for q, o, s in zip(queries, output, spans, strict=True)
+    )
+    kernels.attend(head, (Query * len(spans))(*listed), len(spans))
+    return output
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32])
+def test_paged_attention_is_right_and_no_query_changes_another_s_bits(kernels, kind):
+    kernels = kernels.half_pages if kind is np.float16 else kernels.float_pages
+    for random, _, length, size, variant in shapes(40):
+        keys, values = random.normal(size=(2, length, size)).astype(np.float32)
+        # What lies past the last position was left by some other sequence.
+        pages = [np.full(3 + 2 * PAGE * size, np.nan, kind) for _ in range(0, length, PAGE)]
+        table = np.array([page.ctypes.data for page in pages])
+        head = PagedHead(table.ctypes.data, 3, size, size**-0.5, 1.5 * (variant == 1))
+        for position in range(length):
+            kernels.put(head, position, keys[position].ctypes.data, values[position].ctypes.data)
+        window = int(random.integers(1, 100)) if variant == 2 else length
+        ends = np.sort(random.integers(1, length + 1, random.integers(1, PAGED_QUERIES + 1)))
+        spans = [(max(0, end - window), end) for end in ends.tolist()]
+        queries = random.normal(size=(len(spans), size)).astype(np.float32)
+        together = attend_to_pages(kernels, head, queries, spans)
+
+        for query, (first, end), output in zip(queries, spans, together, strict=True):
+            scores = keys[first:end].astype(kind).astype(float) @ query * head.scale
+            if head.softcap:
+                scores = head.softcap * np.tanh(scores / head.softcap)
+            weights = np.exp(scores - np.logaddexp.reduce(scores))
+            np.testing.assert_allclose(output, weights @ values[first:end].astype(kind), 0, 2e-5)
+            (by_itself,) = attend_to_pages(kernels, head, query[None], [(first, end)])
+            assert by_itself.tobytes() == output.tobytes()
+
+
+def test_a_value_too_large_for_float16_is_stored_as_the_largest(kernels):
+    page, huge = np.zeros(4 * PAGE, np.float16), np.array([1e9, -1e9], np.float32)
+    table = np.array([page.ctypes.data])
+    kernels.half_pages.put(PagedHead(table.ctypes.data, 0, 2), 0, *[huge.ctypes.data] * 2)
+    assert page[page != 0].tolist() == [65504, -65504] * 2

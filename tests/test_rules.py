@@ -1,10 +1,11 @@
-"""Rules without an engine: the draws that they make of its draws, against plain references."""
+"""Rules without an engine: their draws and their corrections, against plain references."""
 
 import numpy as np
 import pytest
 
-from ct2stream.decoding.logits_processor import LogitsProcessor
 from ct2stream.options import Sampling
+from ct2stream.sampling.distribution import distribution
+from ct2stream.sampling.logits_processor import LogitsProcessor
 
 LOGITS = np.array([2.0, 1.8, 1.1, 0.9, 0.2, -0.3, -1.0, -2.5], np.float32)
 LOGITS.flags.writeable = False
@@ -15,6 +16,7 @@ class Allowed:
     """A matcher that always allows the same tokens."""
 
     def __init__(self, *tokens):
+        self.finished, self.commit = False, lambda _: None
         self.allows = tokens.__contains__
         self.mask = lambda: np.isin(np.arange(len(LOGITS)), tokens)
 
@@ -50,31 +52,37 @@ def test_draws_are_exact_and_corrected_as_seldom_as_can_be(sampling, options):
         scores[~options["matcher"].mask()] = -np.inf
     wanted = probabilities(scores, sampling, options.get("min_p", 0))
     engine = probabilities(LOGITS, sampling)
-    rules = LogitsProcessor.create(sampling=sampling, seed=1, **options)
+    rules = LogitsProcessor(sampling=sampling, seed=1, **options)
     drawn = np.random.default_rng(0).choice(len(LOGITS), DRAWS, p=engine)
-    chosen = np.array([rules.choose(int(token), LOGITS).token for token in drawn])
+    chosen = np.array([rules.correct(int(token), LOGITS).token for token in drawn])
 
-    shares = np.bincount(chosen, minlength=len(LOGITS)) / DRAWS
-    assert not shares[wanted == 0].any()
-    assert shares == pytest.approx(wanted, abs=0.035)
+    for tokens in (chosen, [rules.draw(LOGITS).token for _ in range(DRAWS)]):
+        shares = np.bincount(tokens, minlength=len(LOGITS)) / DRAWS
+        assert not shares[wanted == 0].any()
+        assert shares == pytest.approx(wanted, abs=0.035)
     assert (chosen != drawn).mean() == pytest.approx(abs(wanted - engine).sum() / 2, abs=0.035)
 
 
-def test_options_that_change_nothing_need_no_rules():
-    assert (
-        LogitsProcessor.create(sampling=Sampling(), min_p=0.5, logit_bias={3: 0}, logprobs=True)
-        is None
-    )
+@pytest.mark.parametrize("top_k", [1, 2, 50, 400, 4999])
+def test_the_top_k_of_a_large_vocabulary(top_k):
+    scores, sampling = np.random.default_rng(0).normal(size=5000), Sampling(1.5, 0.9, top_k)
+    found = distribution(scores.astype(np.float32), sampling).probabilities(len(scores))
+    np.testing.assert_allclose(found, probabilities(scores, sampling), 1e-4)
+
+
+def test_options_that_change_nothing_need_no_logits():
+    rules = LogitsProcessor(sampling=Sampling(), min_p=0.5, logit_bias={3: 0}, logprobs=True)
+    assert not rules.needs_logits and not rules.suppressed
 
 
 def test_the_engine_bans_tokens_by_itself_unless_logprobs_would_change():
-    rules = LogitsProcessor.create(sampling=Sampling(), logit_bias={5: -100, 0: -100})
+    rules = LogitsProcessor(sampling=Sampling(), logit_bias={5: -100, 0: -100})
     assert not rules.needs_logits
-    assert rules.engine_options() == {"suppress_sequences": ((0,), (5,))}
-    rules = LogitsProcessor.create(sampling=Sampling(), logit_bias={0: -100}, logprobs=True)
-    assert rules.engine_options() == {}
-    choice = rules.choose(0, LOGITS)
-    assert choice == (1, pytest.approx(LOGITS[1] - np.log(np.exp(LOGITS).sum())), None)
+    assert rules.suppressed == (0, 5) and rules.draw(LOGITS).token == 1
+    rules = LogitsProcessor(sampling=Sampling(), logit_bias={0: -100}, logprobs=True)
+    assert not rules.suppressed
+    choice = rules.correct(0, LOGITS)
+    assert choice == (1, pytest.approx(LOGITS[1] - np.log(np.exp(LOGITS).sum())), None, False)
 
 
 @pytest.mark.filterwarnings("error")
@@ -83,7 +91,7 @@ def test_the_engine_bans_tokens_by_itself_unless_logprobs_would_change():
 def test_a_grammar_outranks_the_engines_bans(sampling, lowest):
     logits = LOGITS.copy()
     logits[[3, 4]] = lowest
-    rules = LogitsProcessor.create(sampling=sampling, matcher=Allowed(3, 4), top_logprobs=20)
-    choices = [rules.choose(0, logits) for _ in range(20)]
+    rules = LogitsProcessor(sampling=sampling, matcher=Allowed(3, 4), top_logprobs=20)
+    choices = [rules.correct(0, logits) for _ in range(20)]
     assert {choice.token for choice in choices} <= {3, 4}
     assert np.isfinite(list(choices[0].top.values())).all()

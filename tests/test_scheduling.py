@@ -1,98 +1,157 @@
-"""Rolling admission, priorities, the prefix cache and limits, on the real engine."""
+"""Turns, priorities, limits and the prefix cache, as both runners promise them."""
 
 import random
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-import anyio
 import pytest
-from threadpoolctl import ThreadpoolController
 
 import ct2stream
-from ct2stream.engine import core, row
-from ct2stream.engine.row import Row
-from ct2stream.host import Neighbours
-from ct2stream.scheduling import scheduler
-from tests.helpers import ids, room_for, scheduler_of, until, wait_for
+from ct2stream.core import runner as runner_module
+from tests.helpers import handed_over, ids, room_for, wait_for
 
+pytestmark = pytest.mark.usefixtures("runner")
 SYSTEM = ids(200)
+ENDLESS = {"max_tokens": 20_000, "ignore_eos": True}
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
+def cached(model, prompt, **options):
+    return model.generate(prompt, max_tokens=1, **options).result().usage.cached_tokens
 
 
-@pytest.mark.anyio
-async def test_a_late_request_does_not_wait_for_the_running_call(spied, alone):
-    (model, spy), release = spied(workers=2), threading.Event()
-    spy.before_step = lambda _: spy.steps == 1 and release.wait()
-    early = model.generate(ids(9), max_tokens=9)
-    await until(lambda: spy.steps)
-    late = await model.generate(ids(5), max_tokens=9).result()
-    release.set()
-    assert late.token_ids == alone(ids(5), 9)
-    assert (await early.result()).token_ids == alone(ids(9), 9)
+def test_a_late_request_does_not_wait_for_a_running_one(load, alone):
+    model = load(context_length=30_000)
+    with model.generate(ids(9), **ENDLESS) as early:
+        next(early)
+        assert model.generate(ids(5), max_tokens=9).result().token_ids == alone(ids(5), 9)
+    assert early.result().finish_reason == "cancelled"
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize("callbacks", [1, 2, 4, 6])
-async def test_a_step_reaches_its_readers_before_the_next_begins(spied, callbacks):
-    """The longer row joins at the third step, so each of these counts ends a step."""
-    model, spy = spied()
-    spy.allow(0)
-    batch, seen = model.generate_batch([ids(9), ids(11)], max_tokens=9), []
-
-    async def read(stream):
-        async for step in stream.steps():
-            seen.append(step)
-
-    async with anyio.create_task_group() as tasks:
-        for index in range(2):
-            tasks.start_soon(read, batch[index])
-        await anyio.wait_all_tasks_blocked()
-        spy.allow(callbacks)
-        await until(lambda: len(seen) == callbacks)
-        assert len(spy.calls[0][0]) == 2
-        spy.allow()
+@pytest.mark.parametrize("how", ["batch", "seeded choices", "bulk"])
+def test_one_request_with_many_replies_keeps_no_other_waiting(load, alone, how):
+    model, heard = load(context_length=30_000, max_batch_size=4, batch_memory_mb=10**6), []
+    model.on_result(heard.append)
+    if how == "seeded choices":
+        options = {"temperature": 1, "request_id": "greedy guest", **ENDLESS}
+        many = [model.generate(ids(9), seed=seed, **options) for seed in range(16)]
+    else:
+        many = [model.generate_batch([ids(9)] * (16 if how == "batch" else 99), **ENDLESS)]
+    wait_for(lambda: model.stats().generated_tokens > 9)
+    result = model.generate(ids(5), max_tokens=5).result()
+    assert (result.token_ids, heard) == (alone(ids(5), 5), [result]) and many
 
 
-@pytest.mark.anyio
 @pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (1e-9, [2, 3, 4])])
-async def test_priority_is_a_head_start_so_nothing_starves(spied, monkeypatch, head_start, order):
-    monkeypatch.setattr(scheduler, "SECONDS_PER_PRIORITY", head_start)
-    model, spy = spied(max_batch_size=1)
+def test_priority_is_a_head_start_so_nothing_starves(watched, monkeypatch, head_start, order):
+    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", head_start)
+    (model, spy), heard = watched(max_batch_size=1), []
+    model.on_result(lambda result: heard.append(result.usage.prompt_tokens))
     spy.allow(0)
-    streams = [model.generate(ids(9), max_tokens=1)]
-    await until(lambda: spy.calls)
+    streams = [model.generate(ids(9), max_tokens=1, priority=-5)]
+    wait_for(lambda: spy.calls)
     streams += [model.generate(ids(n), priority=3 - n, max_tokens=1) for n in (2, 3, 4)]
-    await until(lambda: len(scheduler_of(model).waiting) == 3)
+    wait_for(lambda: handed_over(model) == 4)
     spy.allow()
-    for stream in streams:
-        await stream.result()
-    assert [len(rows[0]) for rows, _ in spy.calls[1:]] == order
+    assert all(stream.result() for stream in streams) and heard[1:] == order
+
+
+def test_urgent_work_takes_the_place_of_other_work_and_changes_nothing(watched, alone):
+    (model, spy), heard = watched(max_batch_size=1), []
+    model.on_result(heard.append)
+    spy.before_step = lambda _: model.stats().preemptions or time.sleep(0.05)
+    patient = model.generate(ids(9), max_tokens=300, priority=2)
+    wait_for(lambda: spy.steps)
+    urgent = model.generate(ids(7), max_tokens=9)
+    assert urgent.result().token_ids == alone(ids(7), 9)
+    assert patient.result().token_ids == alone(ids(9), 300)
+    assert heard == [urgent.result(), patient.result()]
+    assert (model.stats().prompt_tokens, model.stats().preemptions) == (16, 1)
+
+
+def test_a_short_request_starts_while_long_ones_want_all_the_memory(load, alone):
+    model = load(context_length=30_000, batch_memory_mb=0.01)
+    long = [model.generate(ids(900, i), **ENDLESS) for i in range(2)]
+    next(long[0])
+    assert model.generate(ids(12), max_tokens=9).result().token_ids == alone(ids(12), 9)
+    assert model.stats().waiting == 1
+
+
+def test_short_chats_with_a_large_max_tokens_run_together(load):
+    model = load(context_length=30_000, batch_memory_mb=room_for(20_000))
+    streams = [model.generate(ids(9, i), top_k=i + 2, temperature=1, **ENDLESS) for i in range(4)]
+    wait_for(lambda: model.stats().running == 4)
+    assert all(next(stream) for stream in streams)
+
+
+def test_a_huge_batch_is_not_refused_and_crowds_no_one_out(watched, alone):
+    (model, spy), heard = watched(max_queue=4, max_batch_size=4), []
+    model.on_result(heard.append)
+    spy.allow(0)
+    batch = model.generate_batch(([5, 3 + i] for i in range(900)), max_tokens=1)
+    wait_for(lambda: spy.calls)
+    other = model.generate(ids(9), max_tokens=1)
+    with other:
+        time.sleep(0.05)
+        assert model.stats().waiting == 900 - 4 + 1 and handed_over(model) <= 4 + 4 * 4 + 1
+        spy.allow()
+        assert heard.index(other.result()) < 12
+    results = batch.results()
+    assert len(results) == 900 and results[-1].token_ids == alone([5, 3 + 899], 1)
 
 
 def test_freed_memory_is_returned_once_idle(load, monkeypatch):
-    model, seen, trim = load(), [], core.return_freed_memory
-    monkeypatch.setattr(core, "TIDY_SECONDS", 0.05)
-    monkeypatch.setattr(core, "return_freed_memory", lambda: seen.append(trim()))
+    seen, trim = [], runner_module.return_freed_memory
+    monkeypatch.setattr(runner_module, "TIDY_SECONDS", 0.05)
+    model = load()
+    model.generate(ids(9), max_tokens=9).result()
+    monkeypatch.setattr(runner_module, "return_freed_memory", lambda: seen.append(trim()))
     model.generate(ids(9), max_tokens=9).result()
     assert wait_for(lambda: seen)
 
 
 def test_a_shared_prefix_is_found_and_changes_nothing(load, alone):
-    model, cached = load(), []
+    model, found = load(), []
     for question in range(4):
         prompt = SYSTEM + ids(7, question)
         result = model.generate(prompt, max_tokens=9).result()
         assert result.token_ids == alone(prompt, 9)
-        cached.append(result.usage.cached_tokens)
-    assert cached == [0, 200 * model.accelerated, 200, 200]
+        found.append(result.usage.cached_tokens)
+    assert found == [0, 192 * model.accelerated, 192, 192]
     stats = model.stats()
-    assert (stats.prefix_cache_hits, stats.cached_tokens) == (cached.count(200), sum(cached))
-    seeded = model.generate(prompt, max_tokens=1, temperature=1, seed=1).result()
-    assert seeded.usage.cached_tokens == 0
+    assert (stats.prefix_cache_hits, stats.cached_tokens) == (found.count(192), sum(found))
+
+
+def test_a_system_prompt_is_cached_to_its_end(load):
+    model, system = load(), [{"role": "system", "content": "You know the types of objects. " * 9}]
+    for question in "abc":
+        result = model.chat([*system, {"role": "user", "content": question}], max_tokens=1).result()
+    length = model.count_tokens(system, template_args={"add_generation_prompt": False})
+    assert length % 64 > 2 and length <= result.usage.cached_tokens <= length + 1
+
+
+@pytest.mark.parametrize("place", [40, 64, 100])
+def test_cached_tokens_tell_nothing_of_a_guess_that_is_partly_right(load, place):
+    secret = [*ids(place), 501, 502, 503, 504, *ids(9)]
+
+    def seen_after(guess):
+        """All that a client can see, and the work that is saved."""
+        with load() as model:
+            assert [cached(model, secret) for _ in range(3)][-1] >= place // 64 * 64
+            counts = [cached(model, ids(place) + guess + ids(5)) for _ in range(3)]
+            return counts, model.stats().cached_tokens, model.stats().engine_calls
+
+    wrong = seen_after([7, 7, 7, 7])
+    assert seen_after([501, 7, 7, 7]) == seen_after([501, 502, 503, 504]) == wrong
+
+
+def test_different_salts_share_nothing(load):
+    model, prompt = load(), SYSTEM + ids(9)
+    for salt in ("mine", None, "None", "", "\ud83d"):
+        assert cached(model, prompt, cache_salt=salt) == 0
+        assert model.prefill(SYSTEM, cache_salt=salt)
+        assert cached(model, SYSTEM + ids(5), cache_salt=salt) == 200
+    with pytest.raises(TypeError, match="cache_salt"):
+        model.prefill(SYSTEM, cache_salt=5)
 
 
 @pytest.mark.parametrize("more", [0, 1, 2])
@@ -119,75 +178,25 @@ def test_prefill_leaves_only_the_new_message(load):
         model.prefill(ids(2000))
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize(("patience", "order"), [(1000, [0, 0, 1]), (0, [0, 1, 0])])
-async def test_requests_come_before_a_prefill_for_a_while(spied, monkeypatch, patience, order):
-    monkeypatch.setattr(row, "PREFILL_PATIENCE", patience)
-    model, spy = spied()
+def test_a_request_comes_before_a_prefill(watched, monkeypatch):
+    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 10_000)
+    model, spy = watched(max_batch_size=1)
+    sizes = []
+    model.on_result(lambda _: sizes.append(model.stats().prefix_cache_mb))
     spy.allow(0)
-    streams = [model.generate(ids(9), max_tokens=1)]
-    await until(lambda: spy.calls)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(model.prefill, SYSTEM)
-        await until(lambda: scheduler_of(model).waiting)
-        streams.append(model.generate(ids(5), max_tokens=1))
-        await until(lambda: len(scheduler_of(model).waiting) == 2)
+    first = model.generate(ids(9), max_tokens=1)
+    wait_for(lambda: spy.calls)
+    with ThreadPoolExecutor(1) as pool:
+        fitted = pool.submit(model.prefill, SYSTEM)
+        wait_for(lambda: handed_over(model) == 2)
+        second = model.generate(ids(5), max_tokens=1)
+        wait_for(lambda: handed_over(model) == 3)
         spy.allow()
-    await streams[1].result()
-    assert [bool(options["static_prompt"]) for _, options in spy.calls] == order
+        assert first.result() and second.result() and fitted.result()
+    assert max(sizes) < room_for(200)
 
 
-@pytest.mark.anyio
-async def test_memory_bounds_a_call(spied):
-    model, spy = spied(batch_memory_mb=65)  # a wrapped engine is taken to need 1 MB a token
-    await model.generate_batch([ids(10)] * 7, max_tokens=10).results()
-    assert [len(rows) for rows, _ in spy.calls] == [3, 3, 1]
-
-
-@pytest.mark.anyio
-async def test_a_huge_batch_is_not_refused_and_crowds_no_one_out(spied, alone):
-    model, spy = spied(max_queue=4, max_batch_size=4)
-    spy.allow(0)
-    batch = model.generate_batch(([5, 3 + i] for i in range(900)), max_tokens=1)
-    await until(lambda: spy.calls)
-    other = model.generate(ids(9), max_tokens=9)
-    await until(lambda: any(not row.bulk for row in scheduler_of(model).waiting.copy().values()))
-    assert model.stats().waiting == 900 - 4 + 1 and len(scheduler_of(model).waiting) <= 4 * 4 + 1
-    spy.allow()
-    assert (await other.result()).token_ids == alone(ids(9), 9)
-    assert [len(rows[0]) for rows, _ in spy.calls[:2]] == [2, 9]
-    results = await batch.results()
-    assert len(results) == 900 and results[-1].token_ids == alone([5, 3 + 899], 1)
-
-
-def test_a_running_call_changes_its_threads_as_others_come_and_go(load, monkeypatch):
-    monkeypatch.setattr(Neighbours, "free_cores", lambda _: 4)
-    monkeypatch.setattr("ct2stream.engine.cores._processes", {})  # no other test's calls
-    model, counts, take = load(threads=4), [], Row.take
-    runtimes = ThreadpoolController().select(user_api="openmp").lib_controllers
-    joined, released = threading.Event(), threading.Event()
-
-    def watch(row, step, logits):
-        if row.prompt == ids(5):
-            joined.set()
-            released.wait()
-        else:
-            counts.append({runtime.get_num_threads() for runtime in runtimes})
-            if step.step == 0:
-                others.append(model.generate(ids(5), max_tokens=1))
-                joined.wait()
-            elif step.step == 1:
-                released.set()
-                wait_for(lambda: len(scheduler_of(model).running) == 1)
-        return take(row, step, logits)
-
-    others = []
-    monkeypatch.setattr(Row, "take", watch)
-    model.generate(ids(9), max_tokens=3).result()
-    assert counts == [{4}, {2}, {4}]
-
-
-def test_sampling_options_reach_the_engine(load, alone):
+def test_sampling_options_are_applied(load, alone):
     model, greedy = load(), alone(ids(9), 60)
 
     def reply(**options):
@@ -195,12 +204,14 @@ def test_sampling_options_reach_the_engine(load, alone):
 
     assert reply(temperature=1) != greedy
     assert reply(temperature=1, top_k=1) == reply(temperature=1, top_p=1e-6) == greedy
+    for penalty in [*({"no_repeat_ngram_size": n} for n in (1, 2, 3)), {"repetition_penalty": 1.5}]:
+        assert reply(**penalty) == alone(ids(9), 60, min_length=60, **penalty)
     assert len(set(reply(no_repeat_ngram_size=1))) == 60 > len(set(greedy))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_mixed_arrivals_each_equal_their_output_alone(load, alone, tokenizer, seed):
-    model = load(prefix_cache_mb=room_for(256), max_batch_size=8, batch_memory_mb=8, speculate=True)
+    model = load(prefix_cache_mb=room_for(512), max_batch_size=8, batch_memory_mb=8, speculate=True)
     draw, checks, others = random.Random(seed), [], []
     for index in range(120):
         prompt = draw.choice([[], [], ids(60, 1), ids(90, 2), ids(150, 3)])

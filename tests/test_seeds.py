@@ -8,7 +8,7 @@ import pytest
 
 import ct2stream
 from ct2stream.backend import seeding
-from ct2stream.engine.row import Row
+from ct2stream.batched.call import Call
 from tests.helpers import PATIENCE, ids, wait_for
 
 SAMPLED = {"temperature": 1, "max_tokens": 20, "min_tokens": 20}
@@ -18,7 +18,7 @@ def reply(model, prompt=9, **options):
     return model.generate(ids(prompt), **SAMPLED | options).result().token_ids
 
 
-def test_a_seed_repeats_under_load_and_leaves_others_independent(load, tiny, tokenizer):
+def test_a_seed_repeats_under_load_and_leaves_others_independent(load, tiny, tokenizer, runner):
     model = load()
     with ct2stream.wrap_sync(ctranslate2.Generator(str(tiny), inter_threads=3), tokenizer) as other:
         expected = reply(model, seed=5)
@@ -28,27 +28,32 @@ def test_a_seed_repeats_under_load_and_leaves_others_independent(load, tiny, tok
             free += [m.generate(ids(9), **SAMPLED) for m in (model, other, model)]
             seeded += [m.generate(ids(9), seed=5, **SAMPLED) for m in (model, other)]
             time.sleep(0.003)
-        assert all(stream.result().token_ids == expected for stream in seeded)
+        replies = [stream.result().token_ids for stream in seeded]
+        assert replies == [expected, reply(other, seed=5)] * 6
         assert len({tuple(stream.result().token_ids) for stream in free}) == len(free)
 
 
-def test_no_leg_repeats_the_draws_of_another(load, monkeypatch):
+def test_a_restart_repeats_no_draw(load, monkeypatch):
     """So hot that only the draw decides a token."""
+    monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     model, options = load(), {"seed": 1, "temperature": 1000, "top_k": 0}
-    whole, take = reply(model, **options), Row.take
-    monkeypatch.setattr(Row, "take", lambda *arguments: take(*arguments) and False)
+    whole, take = reply(model, **options), Call._deliver
+    monkeypatch.setattr(Call, "_deliver", lambda *arguments: take(*arguments) and False)
     assert reply(model, **options) == whole and len(set(whole)) > 15
     assert model.stats().engine_calls == 1 + 20
 
 
 @pytest.mark.parametrize("stuck", [None, 1], ids=["unseeded", "seeded"])
 def test_a_stuck_reply_does_not_stall_the_other_kind(load, monkeypatch, stuck):
-    model, take, release = load(), Row.take, threading.Event()
+    monkeypatch.setenv("CT2STREAM_NATIVE", "0")
+    model, take, release = load(), Call._deliver, threading.Event()
     seed = None if stuck else 2
     expected = reply(model, seed=seed)
-    monkeypatch.setattr(seeding, "PATIENCE", PATIENCE * 9 if model.accelerated else 0.05)
+    monkeypatch.setattr(seeding, "PATIENCE", 0.05)
     monkeypatch.setattr(
-        Row, "take", lambda r, *a: (r.prompt == ids(5) and release.wait(), take(r, *a))[1]
+        Call,
+        "_deliver",
+        lambda c, r, s: (r.length == 5 and release.wait(PATIENCE), take(c, r, s))[1],
     )
     blocker = model.generate(ids(5), seed=stuck, **SAMPLED)
     wait_for(lambda: model.stats().running)
@@ -59,13 +64,15 @@ def test_a_stuck_reply_does_not_stall_the_other_kind(load, monkeypatch, stuck):
     assert len(blocker.result().token_ids) == 20
 
 
-def test_no_reply_is_written_under_the_seed_of_a_long_prefill(spied, load, monkeypatch):
+def test_no_reply_is_written_under_the_seed_of_a_long_prefill(wrapped, load, monkeypatch):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     monkeypatch.setattr(seeding, "PATIENCE", 0)
-    (other, spy), models, release = spied(), [load() for _ in range(3)], threading.Event()
+    (other, spy), models, release = wrapped(), [load() for _ in range(3)], threading.Event()
     generate = spy.generate_batch
-    spy.generate_batch = lambda *rows, **options: release.wait() and generate(*rows, **options)
-    seeded = ct2stream.SyncModel(other._handle).generate(ids(9), seed=1, **SAMPLED)
+    spy.generate_batch = lambda *rows, **options: (
+        release.wait(PATIENCE) and generate(*rows, **options)
+    )
+    seeded = other.generate(ids(9), seed=1, **SAMPLED)
     wait_for(lambda: seeding._line)
     free = [model.generate(ids(9), **SAMPLED) for model in models]
     try:
@@ -77,9 +84,8 @@ def test_no_reply_is_written_under_the_seed_of_a_long_prefill(spied, load, monke
 
 
 @pytest.mark.parametrize("seeds", [(1, 2), (1, None)])
-def test_calls_that_take_turns_at_the_cores_take_turns_at_the_seed_too(load, monkeypatch, seeds):
+def test_calls_take_turns_at_the_seed(load, monkeypatch, seeds):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
-    monkeypatch.setattr("platform.machine", lambda: "aarch64")
     monkeypatch.setattr(seeding, "PATIENCE", PATIENCE * 9)
     model, options = load(), SAMPLED | {"max_tokens": 200, "min_tokens": 200}
     streams = [model.generate(ids(9), seed=seed, **options) for seed in seeds]
@@ -87,7 +93,7 @@ def test_calls_that_take_turns_at_the_cores_take_turns_at_the_seed_too(load, mon
     assert streams[0].result().token_ids == reply(model, seed=1, **options)
 
 
-def test_seeded_replies_are_written_side_by_side(load):
+def test_seeded_replies_are_written_side_by_side(load, runner):
     model = load(context_length=100_000, batch_memory_mb=10**6)
     with model.generate(ids(5), temperature=1, seed=1, min_tokens=90_000) as long:
         next(long)
@@ -104,9 +110,9 @@ def test_two_models_over_one_worker_do_not_wait_for_each_other_s_seed(tiny, toke
         assert len({tuple(stream.result().token_ids) for stream in streams}) == 1
 
 
-def test_closing_does_not_wait_for_another_models_seed(spied, tiny, monkeypatch):
+def test_closing_does_not_wait_for_another_models_seed(wrapped, tiny, monkeypatch):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
-    other, spy = spied()
+    other, spy = wrapped()
     spy.allow(0)
     sampling = other.generate(ids(9), seed=1, **SAMPLED)
     wait_for(lambda: spy.calls)

@@ -14,13 +14,13 @@ from ct2stream.cli.draining import DrainingServer
 from tests.helpers import COMMAND, PATIENCE, address, run, started, wait_for
 from tests.wire import CHAT, HI, TEXT
 
-# The command, over an engine whose calls for long prompts never come back from their prefill.
+# The command, over an engine whose calls never come back, once the model has loaded.
 STUCK = """
 import threading, ctranslate2, ct2stream.cli
 
 class Generator(ctranslate2.Generator):
     def generate_batch(self, rows, **options):
-        if len(rows[0]) > 100:
+        if threading.current_thread().name in ("ct2stream-runner", "ct2stream-call"):
             options["callback"] = lambda _: print("stuck", flush=True) or threading.Event().wait()
         return super().generate_batch(rows, **options)
 
@@ -91,6 +91,14 @@ def test_the_drain_ends_on_time_though_the_engine_is_stuck(tiny):
             process.send_signal(signal.SIGTERM)
             assert b'"shutting_down"' in response.read()
         assert process.wait(PATIENCE) == 0
+
+
+def test_every_api_key_that_is_given_is_accepted(tiny):
+    with serve(tiny, "--api-key", "one", "--api-key", "two") as (_, http):
+        replies = [
+            http.get("/v1/models", headers={"x-api-key": key}) for key in ("one", "two", "k")
+        ]
+    assert [reply.status_code for reply in replies] == [200, 200, 401]
 
 
 def test_the_drain_counts_from_the_first_signal():

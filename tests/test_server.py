@@ -157,12 +157,12 @@ def test_top_log_probs(http, reply):
         assert all(top == sorted(top, reverse=True) for top in tops)
 
 
-def test_the_servers_defaults(held, shared_model):
+def test_the_servers_defaults(held):
     defaults = {"max_tokens": 5, "temperature": 1, "seed": 3}
-    http, *_ = held({"defaults": defaults, "system": "Be brief."})
+    http, model, _ = held({"defaults": defaults, "system": "Be brief."})
 
     def expected(system, **options):
-        stream = shared_model.chat([{"role": "system", "content": system}, *HI], **options)
+        stream = model.chat([{"role": "system", "content": system}, *HI], **options)
         return asyncio.run(stream.result()).text
 
     def chat(**fields):
@@ -180,6 +180,8 @@ def test_the_servers_defaults(held, shared_model):
     [
         {"api_key": ""},
         {"api_key": 1234},
+        {"api_key": []},
+        {"api_key": ["good", None]},
         {"name": None},
         {"separate_reasoning": "false"},
         {"cors_origins": [None]},
@@ -377,12 +379,6 @@ def test_a_crash_is_a_500_with_an_id(held, log, monkeypatch):
     assert response.status_code == 500 and "status=500" in log(response.headers["x-request-id"])
 
 
-def test_health_follows_the_model(http, monkeypatch):
-    monkeypatch.setattr(ct2stream.Model, "healthy", False)
-    response = http.get("/health")
-    assert (response.status_code, response.json()["error"]["code"]) == (503, "unhealthy")
-
-
 def test_overload_and_closing(held):
     http, model, spy = held(max_queue=1)
     spy.allow(0)
@@ -459,6 +455,46 @@ def test_the_log_has_a_line_a_request_and_no_text(http, log, caplog):
     assert log(odd.headers["x-request-id"]).startswith("GET /a%0Ab%1B id=req_")
     assert caplog.text.count(r"Ignoring the field 'odd\n'") == 1
     assert "secret" not in caplog.text and "/health" not in caplog.text
+
+
+def test_each_api_key_and_each_salt_has_a_cache_of_its_own(held):
+    http, *_ = held({"api_key": ["one", "two"]})
+    talk = [{"role": "user", "content": "The PIN is 1234. " * 20}]
+
+    def cached(key, **salt):
+        """Before and after the prompt is cached."""
+        counts, headers = [], {"x-api-key": key}
+        for _ in range(2):
+            reply = http.post(
+                CHAT, json={"messages": talk, "max_tokens": 1, **salt}, headers=headers
+            )
+            counts.append(reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > 0)
+            http.post(MESSAGES, json={"messages": talk, "max_tokens": 0, **salt}, headers=headers)
+        return counts
+
+    for key, salt in [
+        ("one", None),
+        ("two", None),
+        ("two", "x"),
+        ("two", "[0, null]"),
+        ("one", "x"),
+    ]:
+        assert cached(key, cache_salt=salt) == [False, True]
+    assert cached("one") == [True, True]
+    assert http.get("/v1/models", headers={"x-api-key": "three"}).status_code == 401
+
+
+def test_many_seeded_choices_hold_up_no_other_client(runner, load):
+    model = ct2stream.Model(load(max_batch_size=4, context_length=30_000)._handle)
+    endless = {"max_tokens": 20_000, "ignore_eos": True, "temperature": 1, "seed": 1}
+    with (
+        serving(create_app(model)) as url,
+        httpx.Client(base_url=url, timeout=PATIENCE) as http,
+        send_raw(http, {"prompt": "a", "n": 16, **endless}),
+    ):
+        wait_for(lambda: model.stats().generated_tokens > 9)
+        assert http.post(CHAT, json={"messages": HI, "max_tokens": 5}).status_code == 200
+        assert model.stats().running + model.stats().waiting >= 16
 
 
 def test_the_api_key(held):

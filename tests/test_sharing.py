@@ -1,18 +1,13 @@
-"""Models in one process divide its cores and its memory."""
+"""Models in one process share its cores and its memory."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
-from threadpoolctl import ThreadpoolController
 
-from ct2stream.engine import cores as cores_module
-from ct2stream.engine.cores import Claim, Cores
-from ct2stream.engine.row import Row
+from ct2stream.core import cores
 from ct2stream.host import Neighbours
-from ct2stream.prefix_cache.cache import Prefix
-from ct2stream.prefix_cache.kept import KeptCache
-from tests.helpers import PATIENCE, ids, scheduler_of, wait_for
+from tests.helpers import PATIENCE, ids, room_for, runner_of, wait_for
+from tests.native import needs_accelerator
 
 GB = 2**30
 
@@ -20,71 +15,56 @@ GB = 2**30
 @pytest.fixture(autouse=True)
 def process(monkeypatch):
     """Eight idle cores, 16 GB, and none of the other tests' models."""
-    monkeypatch.setattr(cores_module, "_processes", {})
-    monkeypatch.setattr(cores_module, "usable_cores", lambda: 8)
+    monkeypatch.setattr(cores, "_by_process", {})
+    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
     monkeypatch.setattr(Neighbours, "free_cores", lambda _: 8)
-    monkeypatch.setattr("ct2stream.engine.lifetime._open", set())
-    monkeypatch.setattr("ct2stream.engine.engine.free_memory", lambda: 16 * GB)
+    monkeypatch.setattr("ct2stream.core.lifetime._open", set())
+    monkeypatch.setattr("ct2stream.core.engine.free_memory", lambda: 16 * GB)
 
 
-def fill(encoder, bulk):
-    claims = []
-    while encoder.admits(bulk):
-        encoder.join(claim := Claim(bulk=bulk, newcomer=False, narrow=True))
-        claims.append(claim)
-    return claims
+def test_turns_are_in_order_of_arrival_and_narrow_ones_overlap():
+    shared, order = cores.Cores(), []
+
+    def take(threads):
+        with shared.turn(threads):
+            order.append(threads)
+
+    with shared.turn(4), shared.turn(3):
+        for count, threads in enumerate([8, 1], 1):
+            threading.Thread(target=take, args=[threads], daemon=True).start()
+            wait_for(lambda count=count: len(shared._line) == count)
+        assert not order
+    wait_for(lambda: len(order) == 2)
+    assert order == [8, 1]
 
 
-@pytest.mark.parametrize(("count", "together"), [(8, 4), (2, 2)])
-def test_models_divide_the_cores_and_keep_to_their_own_threads(count, together):
-    first, second = Cores(count, shared=True), Cores(count, shared=True)
-    first.join(one := Claim())
-    second.join(other := Claim())
-    assert (first.threads(one), second.threads(other)) == (together, together)
-    second.leave(other)
-    assert first.threads(one) == count
+def test_long_calls_and_steps_divide_the_cores_and_keep_to_their_own_threads():
+    shared = cores.Cores()
+    with shared.long_call():
+        assert (shared.share(8), shared.share(2)) == (8, 2)
+        with shared.turn(8):
+            assert (shared.share(8), shared.share(2)) == (4, 2)
 
 
-def test_an_embedding_job_stands_aside_for_a_first_token_and_then_takes_half():
-    model, encoder = Cores(8, shared=True), Cores(8, shared=True)
-    running = fill(encoder, bulk=True)
-    assert len(running) == 8
-    model.join(chat := Claim())
-    assert model.threads(chat) == 8
-    for claim in running:
-        encoder.leave(claim)
-    assert not fill(encoder, bulk=True)
-    assert len(fill(encoder, bulk=False)) == 1  # a query does not wait
-    model.has_begun(chat)
-    assert (len(fill(encoder, bulk=True)), model.threads(chat)) == (3, 4)
+@needs_accelerator
+def test_a_step_waits_for_its_turn_and_a_slow_listener_holds_up_no_other_model(load):
+    first, second, release = load(threads=8), load(threads=8), threading.Event()
+    first.on_result(lambda _: release.wait(PATIENCE))
+    with cores.shared_cores().turn(1):
+        held = first.generate(ids(5), max_tokens=1)
+        wait_for(lambda: cores.shared_cores()._line)
+        assert not first.stats().generated_tokens
+    wait_for(lambda: first.stats().generated_tokens)
+    assert second.generate(ids(9), max_tokens=9).result().token_ids
+    release.set()
+    assert held.result().token_ids
 
 
-def test_a_call_leaves_cores_to_another_model_s(load, monkeypatch):
-    first, second, take, counts = load(threads=8), load(threads=8), Row.take, []
-    runtimes = ThreadpoolController().select(user_api="openmp").lib_controllers
-    holding, released = threading.Event(), threading.Event()
-
-    def watch(row, step, logits):
-        if row.prompt == ids(5):
-            holding.set()
-            released.wait(PATIENCE)
-        else:
-            counts.append({runtime.get_num_threads() for runtime in runtimes})
-            released.set()
-        return take(row, step, logits)
-
-    monkeypatch.setattr(Row, "take", watch)
-    with first.generate(ids(5), max_tokens=1):
-        assert holding.wait(PATIENCE)
-        second.generate(ids(9), max_tokens=1).result()
-    assert counts == [{4}]
-
-
+@needs_accelerator
 def test_models_divide_the_default_memory_as_they_come_and_go(load):
     def has(model, running, cached):
-        scheduler = scheduler_of(model)
-        wanted = (running * GB, cached * GB)
-        wait_for(lambda: (scheduler.limits.memory, scheduler.cache.capacity) == wanted)
+        runner, wanted = runner_of(model), (running * GB, cached * GB)
+        wait_for(lambda: (runner.scheduler.memory, runner.pool.capacity) == wanted)
 
     has(first := load(), 8, 2)
     has(second := load(prefix_cache_mb=512), 4, 0.5)
@@ -93,9 +73,10 @@ def test_models_divide_the_default_memory_as_they_come_and_go(load):
     has(first, 8, 2)
 
 
-def test_a_cache_that_shrinks_evicts_its_oldest_entries():
-    cache = KeptCache(300, 1)
-    for token in b"abc":
-        cache.store(bytes([token]) * 400, 100, Prefix(kv=SimpleNamespace(length=100, bytes=100)), 0)
-    cache.resize(150)
-    assert cache.entries == 1 and cache.match(b"c" * 400, True, 0).cached == 100
+@needs_accelerator
+def test_a_cache_that_shrinks_evicts_its_oldest_pages(load):
+    model = load()
+    assert all(model.prefill(ids(128, i)) for i in range(3))
+    runner_of(model).resize(lambda: (GB, room_for(128) * 2**20))
+    wait_for(lambda: model.stats().prefix_cache_entries == 2)
+    assert model.generate(ids(128, 2), max_tokens=1).result().usage.cached_tokens == 127

@@ -1,4 +1,4 @@
-"""The promises of a stream and a batch, on asyncio and on trio."""
+"""The promises of a stream and a batch, on both runners, and on asyncio and on trio."""
 
 import gc
 import math
@@ -11,10 +11,11 @@ import ctranslate2
 import pytest
 
 import ct2stream
+from ct2stream.backend.stepper import Stepper
 from ct2stream.text.encoder import Encoder
-from tests.helpers import ids, scheduler_of, until, wait_for
+from tests.helpers import handed_over, ids, until, wait_for
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("runner")]
 
 
 @pytest.mark.parametrize("boundary", ["word", "sentence", "token"])
@@ -68,10 +69,10 @@ async def test_unrelated_tasks_share_a_call_with_their_own_limits(spied, alone, 
     async with anyio.create_task_group() as tasks:
         for index in range(3):
             tasks.start_soon(ask, index)
-        await until(lambda: len(scheduler_of(model).waiting) == 3)
+        await until(lambda: handed_over(model) == 4)
         spy.allow()
     await blocker.result()
-    assert [len(rows) for rows, _ in spy.calls] == [1, 3]
+    assert [len(rows) for rows, _ in spy.calls[:2]] == [1, 3]
     assert results[0].token_ids == alone(ids(8, 0), 5)
     assert results[1].token_ids == alone(ids(8, 1), 40)
     assert results[2].text == tokenizer.decode(alone(ids(8, 2), 40)).partition(stop)[0]
@@ -86,21 +87,6 @@ async def test_stop_tokens_and_the_minimum(model, alone):
     assert (result.token_ids, result.finish_reason) == (expected, "stop")
     longer = await model.generate(ids(9), min_tokens=12, **options).result()
     assert longer.token_ids[:5] == expected[:5] and expected[5] not in longer.token_ids[:12]
-
-
-async def test_rows_that_may_not_end_early_share_a_call(spied, alone):
-    model, spy = spied()
-    spy.allow(0)
-    blocker = model.generate(ids(5), max_tokens=1)
-    await until(lambda: spy.calls)
-    ends = [alone(ids(9), 3)[2]]
-    streams = [
-        model.generate(ids(9), min_tokens=n, max_tokens=n, stop_token_ids=ends) for n in (8, 20)
-    ]
-    await until(lambda: len(scheduler_of(model).waiting) == 2)
-    spy.allow()
-    assert [len((await s.result()).token_ids) for s in (blocker, *streams)] == [1, 8, 20]
-    assert len(spy.calls) == 2
 
 
 async def test_max_tokens_is_cut_to_the_context(model):
@@ -263,7 +249,7 @@ def test_a_bad_option_raises_at_the_call(shared_model, options, kind, cause):
         shared_model.generate("Hi", **options)
 
 
-async def test_an_engine_failure_falls_on_the_row_at_fault(spied, alone, tokenizer):
+async def test_an_engine_failure_falls_on_the_row_at_fault(spied, alone, tokenizer, monkeypatch):
     model, spy = spied()
     poison = tokenizer.convert_ids_to_tokens(ids(9, 1))
 
@@ -271,18 +257,16 @@ async def test_an_engine_failure_falls_on_the_row_at_fault(spied, alone, tokeniz
         if poison in rows:
             raise RuntimeError("out of memory")
 
+    def fail_step(stepper, spans, *rest, run=Stepper.run):
+        fail([tokenizer.convert_ids_to_tokens(span.ids) for span in spans])
+        run(stepper, spans, *rest)
+
     spy.before_call = fail
+    monkeypatch.setattr(Stepper, "run", fail_step)
     batch = model.generate_batch([ids(9, i) for i in range(3)], max_tokens=9)
     first, failed, third = await batch.results(return_exceptions=True)
     assert isinstance(failed, ct2stream.GenerationError) and "out of memory" in str(failed)
     assert [first.token_ids, third.token_ids] == [alone(ids(9, i), 9) for i in (0, 2)]
-
-
-async def test_rows_go_on_after_a_call_fails_midway(spied, alone):
-    model, spy = spied()
-    spy.before_step = lambda _: 1 / (spy.steps != 8)
-    results = await model.generate_batch([ids(9, i) for i in range(3)], max_tokens=9).results()
-    assert [result.token_ids for result in results] == [alone(ids(9, i), 9) for i in range(3)]
 
 
 async def test_a_batch_goes_on_past_a_failed_row(model, alone):
@@ -406,7 +390,7 @@ async def test_a_full_queue_refuses_at_once(spied):
     assert (stats.prompt_tokens, stats.engine_calls) == (27, len(spy.calls))
 
 
-async def test_closing_ends_every_stream(spied):
+async def test_closing_ends_every_stream(spied, runner):
     model, spy = spied()
     spy.before_step = lambda _: time.sleep(0.01)
     streams = [model.generate(ids(9), temperature=t, min_tokens=500) for t in (0, 1)]
@@ -421,7 +405,7 @@ async def test_closing_ends_every_stream(spied):
     assert {type(e) for e in await batch.results(return_exceptions=True)} == {ct2stream.ClosedError}
     with pytest.raises(ct2stream.ClosedError):
         model.generate("Hi")
-    assert spy.engine.model_is_loaded  # a wrapped engine is its owner's
+    assert spy.engine.model_is_loaded == (runner == "batched")  # a wrapped engine is its owner's
 
 
 async def test_closing_can_drain(tiny):

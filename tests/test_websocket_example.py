@@ -10,6 +10,8 @@ from tests.helpers import PATIENCE, ROOT, serving, wait_for
 def test_the_stop_button(browser, spied, monkeypatch):
     app = runpy.run_path(str(ROOT / "examples/websocket_chat.py"))["app"]
     model, spy = spied()
+    heard = []
+    model.on_result(lambda result: heard.append(result.usage.prompt_tokens))
     monkeypatch.setattr("ct2stream.load", lambda _: model)
     spy.allow(30)
     with serving(app) as url, browser.new_page() as page:
@@ -24,4 +26,4 @@ def test_the_stop_button(browser, spied, monkeypatch):
         page.fill("#box", "Go on")
         page.press("#box", "Enter")
         expect(page.locator("#log")).to_contain_text("[length]", timeout=PATIENCE * 1000)
-    assert len(spy.calls[1][0][0]) > len(spy.calls[0][0][0]) + 20  # the stopped reply is history
+    assert heard[1] > heard[0] + 20  # the stopped reply is history

@@ -14,6 +14,7 @@ class Rows(NamedTuple):
     static: list[str]  # the start of every prompt, for the engine to cache
     min_tokens: int
     max_tokens: int
+    cache_static: bool = True
 
 
 class Kind(Protocol):
@@ -42,6 +43,7 @@ class Decoder:
         results: list[Any] = engine.generate_batch(
             [tokens[len(rows.static) :] or tokens[-1:] for tokens in whole],
             static_prompt=rows.static or None,
+            cache_static_prompt=rows.cache_static,
             include_prompt_in_result=False,
             min_length=rows.min_tokens,
             max_length=rows.max_tokens,

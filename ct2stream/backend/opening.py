@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,13 +18,13 @@ from ct2stream.backend.openmp import OpenMP
 from ct2stream.config import ModelKind
 from ct2stream.errors import ModelLoadError
 from ct2stream.host import free_memory
-from ct2stream.native.accelerator import Accelerator, find_accelerator, is_expected
+from ct2stream.native.accelerator import find_accelerator, is_expected
+from ct2stream.native.step import Step
 
 logger = logging.getLogger("ct2stream")
 
 # A call cannot take in a new row, so a newcomer needs a worker to be spare. They share weights.
-# With kept caches a turn can start at once, but seldom beside another, as their lengths differ.
-_SPARE_WORKERS, _SPARE_FOR_KEPT_CACHES = 4, 16
+_SPARE_WORKERS = 4
 _MOST_BUSY_WORKERS = 12
 _GPU_ENCODERS = 2  # one computes while the states of the other are pooled
 _ALLOCATOR = "CT2_CPU_ALLOCATOR_CACHE_MB"
@@ -39,14 +39,23 @@ class Engines:
     each: list[Any]
     cores: int = 0  # unknown for a wrapped engine
     openmp: OpenMP | None = None  # with none, the engine's threads are left alone
-    accelerator: Accelerator | None = None
-    plain_attention: bool = False
+    owned: bool = False
+    accelerated: bool = False
+    step: Step | None = None  # what the next call computes, if each is one step
+    on_cpu: bool = True
 
-    def adopting(self) -> AbstractContextManager[None]:
-        """An engine that is loaded within this is accelerated."""
-        return (
-            self.accelerator.adopting(self.plain_attention) if self.accelerator else nullcontext()
-        )
+    def rest(self) -> None:
+        """From a call's last callback: its worker is left with all the cores, and no helpers."""
+        if self.openmp:
+            self.openmp.set_threads(self.cores, idle=True)
+
+    def close(self) -> None:
+        # A wrapped engine may be busy with its owner's calls for ever.
+        self.wait(math.inf if self.owned else 0.5)
+        while self.each:
+            engine = self.each.pop()
+            if self.owned:
+                engine.unload_model()
 
     def wait(self, timeout: float = math.inf) -> None:
         """Until the engines have let go of every callback. To exit before that aborts."""
@@ -66,8 +75,7 @@ def _try_out(engines: Engines, kind: ModelKind | Literal["encoder"], token: str)
     """Make the least of calls: a device can load a model that it cannot run."""
 
     def on_step(_: Any) -> bool:
-        if engines.openmp:
-            engines.openmp.set_threads(engines.cores, idle=True)
+        engines.rest()
         return True
 
     for engine in engines.each:
@@ -78,7 +86,7 @@ def _try_out(engines: Engines, kind: ModelKind | Literal["encoder"], token: str)
             KINDS[kind].submit(engine, rows, callback=on_step, beam_size=1)
 
 
-def _import_engine(plain_attention: bool) -> Any:
+def _import_engine(copies_cache: bool) -> Any:
     """Have the engine keep the buffers that it frees, which spares long rows their page faults.
 
     It reads the variable once, on import. So one that the user has set stands, an engine that is
@@ -87,8 +95,7 @@ def _import_engine(plain_attention: bool) -> Any:
     with _importing:
         ours = _ALLOCATOR not in os.environ and "ctranslate2" not in sys.modules
         if ours:
-            # The accelerator fills a plain attention's KV cache in place, and frees little.
-            accelerated = 0 if plain_attention else _ACCELERATED_ALLOCATOR_MB
+            accelerated = _ACCELERATED_ALLOCATOR_MB if copies_cache else 0
             most = accelerated if is_expected() else _MOST_ALLOCATOR_MB
             os.environ[_ALLOCATOR] = str(min(most, free_memory() // 8 // 2**20))
         try:
@@ -103,14 +110,15 @@ def open_engines(
     path: Path,
     *,
     kind: ModelKind | Literal["encoder"],
-    plain_attention: bool = True,
-    bait: str = "",
+    paged: bool = False,
+    warm_up_token: str = "",
     device: str,
     indexes: Sequence[int],
     compute_type: str,
     threads: int,
 ) -> Engines:
-    ctranslate2 = _import_engine(plain_attention)
+    """With the accelerator, each call of a model that can be `paged` is one step."""
+    ctranslate2 = _import_engine(copies_cache=kind != "encoder" and not paged)
 
     def open_on(device: str) -> Engines:
         on_cpu = device == "cpu"
@@ -121,15 +129,19 @@ def open_engines(
         openmp = (OpenMP() or None) if on_cpu and x86 else None
         accelerator = find_accelerator(ctranslate2) if on_cpu else None
         cores = threads if openmp else len(indexes)
-        engines = Engines([], cores, openmp, accelerator, plain_attention)
+        step = Step() if accelerator and paged else None
+        engines = Engines([], cores, openmp, True, bool(accelerator), step, on_cpu)
         busy = min(threads, _MOST_BUSY_WORKERS) if openmp else 1
-        spare = _SPARE_FOR_KEPT_CACHES if accelerator and kind == "decoder" else _SPARE_WORKERS
         if kind == "encoder":
             name, workers, each = "Encoder", threads if on_cpu else _GPU_ENCODERS, 1
         else:
-            name, workers, each = KINDS[kind].engine_class, busy + spare, threads
+            name, workers, each = (
+                KINDS[kind].engine_class,
+                1 if step else busy + _SPARE_WORKERS,
+                threads,
+            )
         try:
-            with engines.adopting():
+            with accelerator.adopting(step) if accelerator else nullcontext():
                 engines.each.extend(
                     getattr(ctranslate2, name)(
                         str(path),
@@ -142,7 +154,8 @@ def open_engines(
                     )
                     for index in indexes
                 )
-            _try_out(engines, kind, bait)
+            if step is None:
+                _try_out(engines, kind, warm_up_token)
         except Exception as error:
             engines.wait()
             raise ModelLoadError(

@@ -1,7 +1,7 @@
-"""Seeds. Each token of a seeded reply has its own, so that no leg repeats another's draws.
+"""Seeds. Each token of a seeded reply has its own, so that a restart repeats no draw.
 
-Without the accelerator, the engine has one seed for the whole process. A seeded call then takes
-turns with the other calls that sample, a step at a time.
+CTranslate2 has one seed for the whole process. So a seeded call takes turns with the other calls
+that sample, a step at a time.
 """
 
 import random

@@ -27,7 +27,12 @@ def add_commands(commands: Any) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--name", help="a single model's name in the API (default: its id, or its folder's name)")
-    add("--api-key", metavar="KEY", help="require this key; CT2STREAM_API_KEY sets it unseen")
+    add(
+        "--api-key",
+        metavar="KEY",
+        action="append",
+        help="require this key; may repeat; CT2STREAM_API_KEY sets one unseen",
+    )
     add("--cors-origin", metavar="URL", action="append", help="let its pages call; may repeat")
     add("--drain", metavar="SECONDS", type=float, default=30, help="on SIGTERM (default: 30)")
     add("--corpus", metavar="FILE", action="append", help="text to draft from; may repeat")

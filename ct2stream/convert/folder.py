@@ -22,11 +22,6 @@ from ct2stream.text.vocabulary import Vocabulary
 _ATTENTION_OUTPUT = re.compile(
     r"(decoder/layer_\d+)/(self_attention/linear_1|attention/linear_2)/weight"
 )
-_SELF_ATTENTION = re.compile(r"decoder/layer_(\d+)/self_attention/(.*)")
-_SPECIAL_ATTENTION = re.compile(
-    r".*/(sliding_window|attn_logit_softcapping|alibi|relative_\w+|linear_attention/.*)"
-)
-_SPARE_POSITIONS = 64  # the fewest, as in native/accelerator.h; `cache_copies` covers any more
 _KINDS: dict[str, ModelKind] = {
     "TransformerDecoderSpec": "decoder",
     "TransformerSpec": "encoder-decoder",
@@ -37,20 +32,19 @@ class ModelFolder:
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
         self.manifest = read_supported_manifest(path)
-        self._contents = read_contents(path / WEIGHTS)
-        self._stamp = self._read_stamp()
-        if self._contents.spec == ENCODER_SPEC:
+        self.contents = read_contents(path / WEIGHTS)
+        if self.contents.spec == ENCODER_SPEC:
             raise wrong_kind(name or path, "encoder")
-        if self._contents.spec not in _KINDS:
+        if self.contents.spec not in _KINDS:
             raise ModelLoadError(
-                f"{path} holds a {self._contents.spec} model, which does not generate text from "
+                f"{path} holds a {self.contents.spec} model, which does not generate text from "
                 "text. Use a language model or a translation model."
             )
-        self.kind = _KINDS[self._contents.spec]
+        self.kind = _KINDS[self.contents.spec]
         self._config = read_json(path / "config.json")
         self.has_start_token = self._config.get("decoder_start_token", "") is not None
         self.tokens = self._read_tokens("target")
-        rows = self._contents.shapes.get("decoder/embeddings/weight", (0,))[0]
+        rows = self.contents.shapes.get("decoder/embeddings/weight", (0,))[0]
         if len(self.tokens) != rows:
             reason = f"its vocabulary has {len(self.tokens)} tokens and its weights have {rows}"
             raise damaged(path, reason)
@@ -59,7 +53,7 @@ class ModelFolder:
                 f"{path} has separate source and target vocabularies, which ct2stream does not "
                 "support. Use a model with a shared vocabulary."
             )
-        self.review = Review(path, self.manifest, self._config, self._contents)
+        self.review = Review(path, self.manifest, self._config, self.contents)
 
     def _read_tokens(self, side: str) -> list[str]:
         path = vocabulary_file(self.path, side)
@@ -74,32 +68,9 @@ class ModelFolder:
         windows = all(line.endswith("\r") for line in lines)
         return [line[:-1] for line in lines] if windows else lines
 
-    def _read_stamp(self) -> tuple[int, ...]:
-        try:
-            status = (self.path / WEIGHTS).stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
-    def is_unchanged(self) -> bool:
-        """Whether the engine would load the same weights from here again."""
-        return self._read_stamp() == self._stamp
-
-    @property
-    def plain_attention(self) -> bool:
-        """Whether it is a decoder whose every token attends to all before it, and to no bias."""
-        settings, names = self._contents.settings, self._contents.shapes
-        special = (settings.get(name, True) for name in filter(_SPECIAL_ATTENTION.fullmatch, names))
-        return self.kind == "decoder" and not any(special)
-
-    @property
-    def is_recurrent(self) -> bool:
-        """A linear attention's state is of all its tokens at once, and cannot be cut shorter."""
-        return any("/linear_attention/" in name for name in self._contents.shapes)
-
     def _cache_width(self, repeated: bool) -> int:
         """The keys that a token has in all layers. The engine stores grouped heads `repeated`."""
-        shapes, width = self._contents.shapes, 0
+        shapes, width = self.contents.shapes, 0
         for found in filter(None, map(_ATTENTION_OUTPUT.fullmatch, shapes)):
             queries = shapes[found[0]][1]
             if repeated:
@@ -109,16 +80,6 @@ class ModelFolder:
             else:
                 width += shapes[f"{found[1]}/attention/linear_1/weight"][0] // 2
         return max(width, 1)
-
-    def _rope_twins(self) -> list[int]:
-        """For each layer, the first whose attention has the same settings and the same shapes."""
-        shapes, settings = self._contents.shapes, self._contents.settings
-        layers: list[dict[str, object]] = [{} for _ in range(self._contents.layers("decoder"))]
-        for found in filter(None, map(_SELF_ATTENTION.fullmatch, shapes)):
-            # A variable of its own whose value is not known makes a layer unlike any other.
-            unknown = shapes[found[0]] if "/" in found[2] else found[0]
-            layers[int(found[1])][found[2]] = settings.get(found[0], unknown)
-        return [layers.index(layer) for layer in layers]
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
         # Either may have a few more tokens at its end, for padding.
@@ -148,26 +109,15 @@ class ModelFolder:
         start = None if self.has_start_token else generation.get("decoder_start_token_id")
         forced = [start, generation.get("forced_bos_token_id")] if self.kind != "decoder" else []
         width = self._cache_width(repeated=not accelerated)
-        shapes = self._contents.shapes
-        inner = max(
-            (s[0] for n, s in shapes.items() if n.endswith("ffn/linear_0/weight")), default=0
-        )
-        roomy = accelerated and self.plain_attention
         return ModelConfig(
             self.tokens,
             self.review.context_length(tokenizer, context_length),
             frozenset(i for i in ends if isinstance(i, int) and 0 <= i < len(self.tokens)),
             self.kind,
             bytes_per_token=2 * width * (2 if compute_type.endswith("float16") else 4),
-            heads=self._contents.settings.get("decoder/num_heads", 8),
+            heads=self.contents.settings.get("decoder/num_heads", 8),
             forced_start=[i for i in forced if isinstance(i, int)],
             sampling=sampling,
             caches_prefixes=self.kind == "decoder",
             cache_copies=2,
-            keeps_rows=accelerated and self.kind == "decoder" and not self.is_recurrent,
-            keeps_scores=not roomy,
-            # Five buffers of the feed-forward layer's width, counting freed ones that are kept.
-            prefill_bytes_per_token=5 * 4 * inner * accelerated,
-            spare_positions=_SPARE_POSITIONS * roomy,
-            rope_twins=self._rope_twins() if accelerated and self.kind == "decoder" else (),
         )

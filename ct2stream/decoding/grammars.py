@@ -56,7 +56,7 @@ class Matcher:
             mask = np.logical_or.reduce([self._read(branch) for branch in self._branches])
             blocked = [i for i in self._end_ids if mask[i]]
             mask[self._end_ids] = False
-            # A model that is refused its token would put the choice off, one space and one leg at
+            # A model that is refused its token would put the choice off, one space at
             # a time. Any real indentation can be spelled in fewer tokens.
             if self._gaps_in_a_row >= 2 and np.count_nonzero(mask) > mask[self._gaps].sum():
                 mask[self._gaps] = False

@@ -21,23 +21,19 @@ template <class Task> void in_parallel(long count, const Task& task) {
   engine::run_on_threads([](void* it) { (*static_cast<decltype(work)*>(it))(); }, &work, 0, 0);
 }
 
+struct Step;
+
 // What an engine gets of the accelerator.
 struct Role {
   const Kernels* kernels;  // null for an engine that is not ours
-  bool roomy_cache;        // its KV cache may have positions to spare
+  const Step* step;        // what each of its calls computes; null if they run as usual
 };
 inline thread_local Role role{};     // of the engine that this thread works for
 inline thread_local Role opening{};  // of the engine that this thread is loading
 
-// The positions that a roomy cache is given, so that it is copied only now and then as it grows.
-inline long with_room(long positions) { return positions + std::max(64L, positions / 4); }
-inline thread_local long expected_positions = 0;  // what a roomy cache is known to grow to
-inline thread_local long layers_begun = 0;        // in this pass through a decoder
-
 void redirect_linear();
 void redirect_attention();
-void redirect_calls();
-void begin_job(void* job);
+void redirect_steps();
 
 // Replaces a matrix of float32 or int8 with its packed form, and frees the original.
 void pack(const Kernels& kernels, engine::Tensor& weights);
@@ -45,16 +41,14 @@ void pack(const Kernels& kernels, engine::Tensor& weights);
 void apply_linear(const Kernels& kernels, const engine::Dense& dense, engine::In input,
                   engine::Tensor& output, engine::Maybe residual);
 
-// One row of a batch. It does not own its values.
-engine::Tensor row_of(engine::In x, long row);
-// Gives `to` the heads of a KV cache, for so many rows and positions.
-void resize_like(engine::In cache, engine::Tensor& to, long rows, long positions);
-// Copies the first `count` positions of each head to `position`.
-void copy_positions(engine::In from, long count, engine::Tensor& to, long position);
-
-// Attends to the first `key_count` positions. The keys may have fewer heads than the queries.
+// The keys may have fewer heads than the queries.
 void attend(const Kernels& kernels, engine::In queries, engine::In keys, engine::In values,
-            engine::Maybe visible, long key_count, float scale, engine::Tensor& output);
+            engine::Maybe visible, float scale, engine::Tensor& output);
+
+bool in_step();
+// Puts the step's keys and values in their pages, and attends to those.
+void attend_in_step(engine::In queries, engine::In keys, engine::In values, float scale,
+                    float softcap, engine::Tensor& output);
 
 }  // namespace ct2stream
 

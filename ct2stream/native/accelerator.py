@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ct2stream.native import build
-from ct2stream.native.calls import Calls
+from ct2stream.native.step import Step
 
 logger = logging.getLogger("ct2stream")
 
@@ -26,18 +26,20 @@ _installing = threading.Lock()
 @dataclass(frozen=True, slots=True)
 class Accelerator:
     instructions: str
-    calls: Calls
     _library: ctypes.CDLL
     _kernels: ctypes.c_void_p
 
     @contextmanager
-    def adopting(self, roomy_cache: bool) -> Iterator[None]:
-        """Accelerate the engines that this thread loads meanwhile, and no others."""
-        self._library.ct2stream_adopt(self._kernels, roomy_cache)
+    def adopting(self, step: Step | None = None) -> Iterator[None]:
+        """Accelerate the engines that this thread loads meanwhile, and no others.
+
+        With a `step`, which must outlive them, each of their calls computes that.
+        """
+        self._library.ct2stream_adopt(self._kernels, step)
         try:
             yield
         finally:
-            self._library.ct2stream_adopt(None, False)
+            self._library.ct2stream_adopt(None, None)
 
 
 class _UnusableError(Exception):
@@ -89,8 +91,7 @@ def _install(ctranslate2: Any, setting: str) -> Accelerator:
         library = ctypes.CDLL(str(build.LIBRARY))
         library.ct2stream_kernels.restype = ctypes.c_void_p
         library.ct2stream_install.restype = ctypes.c_char_p
-        library.ct2stream_adopt.argtypes = [ctypes.c_void_p, ctypes.c_bool]
-        calls = Calls(library)
+        library.ct2stream_adopt.argtypes = [ctypes.c_void_p, ctypes.POINTER(Step)]
     except (OSError, AttributeError) as error:
         raise _UnusableError(
             f"it cannot be loaded ({error})" if build.LIBRARY.exists() else "it was not built",
@@ -106,7 +107,7 @@ def _install(ctranslate2: Any, setting: str) -> Accelerator:
     for name in reversed(usable):  # the quickest that passes its trials
         kernels = ctypes.c_void_p(library.ct2stream_kernels(name.encode()))
         if not (fault := library.ct2stream_install(extension, kernels)):
-            return Accelerator(_spelled(name), calls, library, kernels)
+            return Accelerator(_spelled(name), library, kernels)
     raise _UnusableError(
         fault.decode(errors="replace"), f"{_OTHER_ENGINE} --force-reinstall --no-deps"
     )

@@ -11,6 +11,8 @@ inline Floats sigmoid(Floats x) {
   return (x < 0 ? small : all(1)) / (1 + small);
 }
 
+inline Floats tanh(Floats x) { return 2 * sigmoid(2 * x) - 1; }
+
 // The normal distribution's tail is Abramowitz and Stegun's 26.2.19, which needs no exponential.
 inline Floats gelu(Floats x) {
   const Floats size = magnitude(x);
@@ -37,7 +39,7 @@ template <class Use> void with_activation(Activation activation, const Use& use)
     case Activation::kGeluSigmoid:
       return use([](Floats x) { return x * sigmoid(1.702F * x); });
     case Activation::kTanh:
-      return use([](Floats x) { return 2 * sigmoid(2 * x) - 1; });
+      return use([](Floats x) { return tanh(x); });
     case Activation::kSigmoid:
       return use([](Floats x) { return sigmoid(x); });
   }

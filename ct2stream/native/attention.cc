@@ -1,5 +1,4 @@
-// What stands in for attention, and for the upkeep of its KV cache. Off our own workers, each
-// function only calls the engine's.
+// What stands in for attention. Off our own workers, each function only calls the engine's.
 #include <algorithm>
 #include <cmath>
 
@@ -8,18 +7,13 @@
 namespace ct2stream {
 namespace {
 
-using engine::In, engine::Maybe, engine::Owned, engine::Shape, engine::Tensor;
+using engine::In, engine::Maybe, engine::Shape, engine::Tensor;
 
 // The engine repeats each key-value head for the queries of its group. We leave that out, and
 // `matmul` and `attention` take a group's queries as so many more rows.
 void tile(const engine::Tile& how, Tensor& x) {
   const bool heads = x.rank() == 5 && how.axis == 2 && x.shape[2] == 1;
   if (!role.kernels || !heads) engine::tile(how, x);
-}
-
-// The same values in another shape. It does not own them.
-Tensor view(In x, Shape shape) {
-  return {x.type, x.device, x.device_index, nullptr, x.data, x.size, x.size, std::move(shape)};
 }
 
 void matmul(const engine::MatMul& how, In a, In b, Tensor& c) {
@@ -31,7 +25,7 @@ void matmul(const engine::MatMul& how, In a, In b, Tensor& c) {
   Shape shape = a.shape;
   shape.back() = n;
   if (m > kFewQueries || (!how.transpose_b && how.scale != 1)) {
-    engine::matmul(how, view(a, {heads, m, k}), b, c);
+    engine::matmul(how, engine::view(a.type, a.data, {heads, m, k}), b, c);
     return engine::resize(c, shape);
   }
   engine::resize(c, shape);
@@ -48,74 +42,21 @@ void matmul(const engine::MatMul& how, In a, In b, Tensor& c) {
   });
 }
 
-// The engine copies a layer's whole KV cache to add a token. A roomy cache has positions to spare,
-// and is filled in place. They are part of its shape, so the engine can still copy it and drop rows
-// from it; only `attention` needs to know how much of it is filled.
-struct Cache {
-  Tensor *keys = nullptr, *values = nullptr;
-  long past = 0, filled = 0;  // positions; `filled` is 0 unless it has been added to
-};
-thread_local Cache cache;  // of the layer that is running
-
-void decoder_layer(const void* layer, In input, Maybe lengths, Maybe memory, Maybe memory_lengths,
-                   Tensor* keys, Tensor* values, Tensor* memory_keys, Tensor* memory_values,
-                   Tensor& output, Tensor* weights, const void* padder, const void* memory_padder,
-                   bool normalized, Tensor* position_bias, long offset) {
-  const struct Forget {
-    ~Forget() { cache = {}; }
-  } forget;
-  ++layers_begun;
-  if (role.roomy_cache) cache = {keys, values, offset};
-  engine::decoder_layer(layer, input, lengths, memory, memory_lengths, keys, values, memory_keys,
-                        memory_values, output, weights, padder, memory_padder, normalized,
-                        position_bias, offset);
-}
-
-void copy_with_room(In from, long count, Tensor& to, long room) {
-  resize_like(from, to, from.shape[0], room);
-  copy_positions(from, count, to, 0);
-}
-
-void concat(const void* how, const std::vector<Maybe>& inputs, Tensor& output) {
-  const bool is_cache = &output == cache.keys || &output == cache.values;
-  if (!is_cache || inputs[0]->rows() < cache.past) return engine::concat(how, inputs, output);
-  // The engine has moved the cache aside, and has no more use for what it moved it to.
-  auto& before = const_cast<Tensor&>(*inputs[0]);
-  In added = *inputs[1];
-  cache.filled = cache.past + added.rows();
-  if (before.rows() >= cache.filled) {
-    std::swap(before, output);
-  } else {
-    const long room = with_room(std::max(cache.filled, expected_positions));
-    copy_with_room(before, cache.past, output, room);
-  }
-  copy_positions(added, added.rows(), output, cache.past);
-}
-
 void attention(In queries, In keys, In values, Maybe visible, Maybe relative_keys,
                Maybe asymmetric_keys, Maybe relative_values, Maybe relative_bias, long left,
                long right, long farthest, Tensor& output, Tensor* weights, bool normalized,
                float scale, bool decoder, bool cached, long beams, void* alibi,
                Tensor* position_bias, bool interleaved, long window, long offset, float softcap,
                long buckets, bool for_fused_attention) {
-  const auto call_engine = [&](In some_keys, In some_values) {
-    engine::attention(queries, some_keys, some_values, visible, relative_keys, asymmetric_keys,
-                      relative_values, relative_bias, left, right, farthest, output, weights,
-                      normalized, scale, decoder, cached, beams, alibi, position_bias, interleaved,
-                      window, offset, softcap, buckets, for_fused_attention);
-  };
-  if (!role.kernels || !queries.size || !keys.size) return call_engine(keys, values);
-  const long filled = std::exchange(cache.filled, 0);
+  if (in_step()) return attend_in_step(queries, keys, values, scale, softcap, output);
   const bool relative = relative_keys || asymmetric_keys || relative_values || relative_bias;
   const bool plain = !relative && !weights && !alibi && !interleaved && !window && softcap == 0;
-  if (plain && queries.columns() <= kLargestHead)
-    return attend(*role.kernels, queries, keys, values, visible, filled ? filled : keys.rows(),
-                  scale, output);
-  if (!filled) return call_engine(keys, values);
-  Owned exact_keys, exact_values;
-  copy_with_room(keys, filled, exact_keys, filled);
-  copy_with_room(values, filled, exact_values, filled);
-  call_engine(exact_keys, exact_values);
+  if (role.kernels && plain && queries.size && keys.size && queries.columns() <= kLargestHead)
+    return attend(*role.kernels, queries, keys, values, visible, scale, output);
+  engine::attention(queries, keys, values, visible, relative_keys, asymmetric_keys, relative_values,
+                    relative_bias, left, right, farthest, output, weights, normalized, scale,
+                    decoder, cached, beams, alibi, position_bias, interleaved, window, offset,
+                    softcap, buckets, for_fused_attention);
 }
 
 // Weighs what each run of keys gave for one query by that run's share of the attention.
@@ -133,36 +74,14 @@ void combine(Rows<const float> runs, Rows<const float> log_totals, long count, f
 
 }  // namespace
 
-Tensor row_of(In x, long row) {
-  Tensor one = view(x, x.shape);
-  one.shape[0] = 1;
-  one.size = one.capacity = x.size / x.shape[0];
-  one.data = x.floats() + row * one.size;
-  return one;
-}
-
-void resize_like(In cache, Tensor& to, long rows, long positions) {
-  Shape shape = cache.shape;
-  shape[0] = rows;
-  shape[cache.rank() - 2] = positions;
-  engine::resize(to, shape);
-}
-
-void copy_positions(In from, long count, Tensor& to, long position) {
-  const long size = from.columns();
-  for (long head = 0; head < from.matrices(); ++head)
-    std::copy_n(from.floats() + head * from.rows() * size, count * size,
-                to.floats() + (head * to.rows() + position) * size);
-}
-
 // How the work is cut depends on the shapes alone, so the number of threads changes no bit.
-void attend(const Kernels& kernels, In queries, In keys, In values, Maybe visible, long key_count,
-            float scale, Tensor& output) {
+void attend(const Kernels& kernels, In queries, In keys, In values, Maybe visible, float scale,
+            Tensor& output) {
+  const long key_count = keys.rows();
   const long heads = keys.matrices(), size = keys.columns(), rows = queries.size / size / heads;
   engine::resize(output, queries.shape);
   const auto part = [&](long head, long row, long row_count, long key, long count, float* to) {
     const long query = head * rows + row;
-    // The keys and the values may have different room to spare.
     const auto start = [&](In x) { return x.floats() + (head * x.rows() + key) * size; };
     const auto* seen = visible ? static_cast<const int32_t*>(visible->data) + query : nullptr;
     return Head{queries.floats() + query * size,
@@ -198,8 +117,6 @@ void attend(const Kernels& kernels, In queries, In keys, In values, Maybe visibl
 void redirect_attention() {
   engine::tile.redirect(tile);
   engine::matmul.redirect(matmul);
-  engine::decoder_layer.redirect(decoder_layer);
-  engine::concat.redirect(concat);
   engine::attention.redirect(attention);
 }
 

@@ -23,7 +23,7 @@ FLAGS = [
     *"-std=c++17 -O3 -ffp-contract=fast -fno-math-errno".split(),
     *"-fPIC -fvisibility=hidden -Wall -Wextra".split(),
 ]
-_AVX2 = ["-mavx2", "-mfma"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # From the slowest to the quickest. The library asks the processor which of them it has.
 INSTRUCTION_SETS = {

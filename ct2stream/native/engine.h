@@ -11,23 +11,21 @@
 // 3. Read the engine's changes to layers/, decoding.cc, models/language_model.cc, storage_view.h
 //    and thread_pool.cc, for what no check can see:
 //    - only Dense and Gather read a linear layer's weights, and there is no new activation;
-//    - only the attention function reads a KV cache's positions;
+//    - at position -1 a decoder uses no cache, and takes ids of rank 1 as rows of one token;
+//    - only RoPE, the position encoder and attention know one of those rows from another;
+//    - RoPE is given rows of a whole table, and a call's tokens come from its Sampler alone;
 //    - a Tile on axis 2 of five is only ever the repeat of grouped heads;
-//    - a model's workers, and their layers, are made by the thread that loads it;
-//    - a prompt is read by one `decode` at position 0 that asks for no output;
-//    - a call's rows lie longest first, and keep their order as others leave.
+//    - a model's workers, and their layers, are made by the thread that loads it.
 // 4. Run `make test test-sanitized families`, and the benchmarks.
 #pragma once
 
 #include <cstdint>
-#include <random>
 #include <string>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #if !_GLIBCXX_USE_CXX11_ABI
-#error "The engine's strings and maps are libstdc++'s, so build with that library."
+#error "The engine's strings and vectors are libstdc++'s, so build with that library."
 #endif
 
 namespace ct2stream::engine {
@@ -84,6 +82,12 @@ struct MatMul {
   float scale;
 };
 
+struct Rotary {
+  void* methods;
+  long turning;
+  bool interleaved, unused;  // no setting in a model's file turns the second on
+};
+
 // A linear layer. Its int8 weights are the real ones times `divisors`, one for each output.
 struct Dense {
   void* methods;
@@ -96,9 +100,13 @@ struct Dense {
 
 using In = const Tensor&;
 using Maybe = const Tensor*;
-// DecoderState: each layer's keys and values, as rows x heads x positions x size. A model with one
-// key-value head has no axis for heads.
-using State = std::unordered_map<std::string, Tensor>;
+
+// Values that it does not own, and that the engine may write to.
+inline Tensor view(int type, const void* data, Shape shape) {
+  long size = 1;
+  for (const long length : shape) size *= length;
+  return {type, kCpu, 0, nullptr, const_cast<void*>(data), size, size, std::move(shape)};
+}
 
 // What the accelerator calls. The OpenMP functions are those of the runtime that the engine uses.
 inline Function<void(Tensor*, Shape, int type, int device)> make_tensor{
@@ -108,22 +116,22 @@ inline Function<void(Tensor&, Shape)> resize{
 inline Function<void(Tensor&)> release{"_ZN11ctranslate211StorageView7releaseEv"};
 inline Function<void(Tile*, long axis, long repeats)> make_tile{"_ZN11ctranslate23ops4TileC1Ell"};
 inline Function<void(MatMul*, bool, bool, float)> make_matmul{"_ZN11ctranslate23ops6MatMulC1Ebbf"};
+inline Function<void(Rotary*, long turning, bool interleaved, bool)> make_rotary{
+    "_ZN11ctranslate23ops6RotaryC1Elbb"};
 inline Function<Maybe(const void* model, const std::string& name)> variable{
     "_ZNK11ctranslate26models5Model22get_variable_if_existsERKNSt7__cxx1112basic_stringIcSt11char_"
     "traitsIcESaIcEEE"};
 inline Function<void(void (*)(void*), void*, unsigned threads, unsigned flags)> run_on_threads{
     "GOMP_parallel"};
 inline Function<int()> thread_count{"omp_get_max_threads"};
+inline Function<void(int)> set_thread_count{"omp_set_num_threads"};
 
 // What it stands in for.
 inline Function<void(void* worker, void* queue, int core)> start_worker{
     "_ZN11ctranslate26Worker5startERNS_8JobQueueEi"};
 // `job` is a unique_ptr.
-inline Function<void(void* queue, void** job)> put_job{
-    "_ZN11ctranslate28JobQueue3putESt10unique_ptrINS_3JobESt14default_deleteIS2_EE"};
 inline Function<void**(void** job, void* queue, const void* before_waiting)> take_job{
     "_ZN11ctranslate28JobQueue3getERKSt8functionIFvvEE"};
-inline Function<std::mt19937&()> random_generator{"_ZN11ctranslate220get_random_generatorEv"};
 inline Function<bool(int compute_type)> packs_weights{
     "_ZN11ctranslate23cpu17pack_gemm_weightsENS_11ComputeTypeE"};
 inline Function<void(Dense*, const void* model, const std::string& scope, const int* activation,
@@ -137,16 +145,21 @@ inline Function<void(const void* how, In table, In ids, Tensor& output)> gather{
     "_ZNK11ctranslate23ops6GatherclERKNS_11StorageViewES4_RS2_"};
 
 inline Function<void(const Tile&, Tensor&)> tile{"_ZNK11ctranslate23ops4TileclERNS_11StorageViewE"};
-inline Function<void(const void* how, const std::vector<Maybe>&, Tensor&)> concat{
-    "_ZNK11ctranslate23ops6ConcatclERKSt6vectorIPKNS_11StorageViewESaIS5_EERS3_"};
 inline Function<void(const MatMul&, In a, In b, Tensor& c)> matmul{
     "_ZNK11ctranslate23ops6MatMulclERKNS_11StorageViewES4_RS2_"};
 
-inline Function<void(void* rope, Tensor& x, long offset, bool for_flash_attention)> rotate{
+inline Function<void(void* rope, Tensor& x, long offset, bool for_flash_attention)> apply_rope{
     "_ZN11ctranslate26layers16RotaryEmbeddings5applyERNS_11StorageViewElb"};
 
-// One pass through a decoder's layers. A step has one id for each row, and a prefill has no output.
-inline Function<void(void* decoder, In ids, Maybe lengths, long position, State& state,
+inline Function<void(const Rotary&, In x, In sines, In cosines, Tensor& y, bool transposed)> rotate{
+    "_ZNK11ctranslate23ops6RotaryclERKNS_11StorageViewES4_S4_RS2_b"};
+inline Function<void(void* encoder, Tensor& x, long start)> add_positions{
+    "_ZN11ctranslate26layers15PositionEncoderclERNS_11StorageViewEl"};
+inline Function<void(const void* sampler, In scores, Tensor& ids, Tensor& their_scores, long count)>
+    sample{"_ZNK11ctranslate27SamplerclERKNS_11StorageViewERS1_S4_l"};
+
+// One pass through a decoder's layers.
+inline Function<void(void* decoder, In ids, Maybe lengths, long position, void* state,
                      Tensor* output, Tensor* weights, bool logits)>
     decode{
         "_ZN11ctranslate26layers18TransformerDecoder6decodeERKNS_11StorageViewEPS3_lRSt13unordered_"

@@ -51,7 +51,7 @@ std::string find_symbols(void* extension) {
     if (call == end) return std::string("CTranslate2 does not call ") + symbol->name;
     symbol->slot = at<void*>(library->l_addr + call->r_offset);
     // Only the slot says whose OpenMP the engine uses: its own, or torch's if that came first.
-    const bool openmp = symbol == &engine::run_on_threads || symbol == &engine::thread_count;
+    const bool openmp = std::strncmp(symbol->name, "_Z", 2) != 0;
     symbol->address = openmp ? *symbol->slot : dlsym(extension, symbol->name);
     if (!symbol->address) return std::string("CTranslate2 does not have ") + symbol->name;
   }
@@ -77,6 +77,7 @@ template <class T> struct Made {
 bool layouts_hold() {
   Made<engine::Tile> tile(engine::make_tile, 2, 3);
   Made<engine::MatMul> matmul(engine::make_matmul, false, true, 0.5F);
+  Made<engine::Rotary> rotary(engine::make_rotary, 6, true, false);
   Made<Tensor> tensor(engine::make_tensor, engine::Shape{2, 3}, engine::kInt32, engine::kCpu);
   Tensor& x = *tensor.get();
   // The shape is a pointer to follow, so it is read only if all else is in its place.
@@ -86,7 +87,9 @@ bool layouts_hold() {
   engine::release(x);
   x.~Tensor();
   return tile.fits() && tile.get()->axis == 2 && tile.get()->repeats == 3 && matmul.fits() &&
-         !matmul.get()->transpose_a && matmul.get()->transpose_b && matmul.get()->scale == 0.5F;
+         !matmul.get()->transpose_a && matmul.get()->transpose_b && matmul.get()->scale == 0.5F &&
+         rotary.fits() && rotary.get()->turning == 6 && rotary.get()->interleaved &&
+         !rotary.get()->unused;
 }
 
 // From -1 to 1, in no order.
@@ -121,7 +124,7 @@ bool attention_agrees(const Kernels& kernels, long rows) {
   for (const Owned* x : {&queries, &keys, &values})
     for (long i = 0; i < x->size; ++i) x->floats()[i] = noise(i + (x == &keys ? 1 : 2));
   for (int i = 0; i < visible.size; ++i) static_cast<int32_t*>(visible.data)[i] = kKeys - i;
-  attend(kernels, queries, keys, values, &visible, kKeys, 0.5F, ours);
+  attend(kernels, queries, keys, values, &visible, 0.5F, ours);
   engine::attention(queries, keys, values, &visible, nullptr, nullptr, nullptr, nullptr, 0, 0, 0,
                     theirs, nullptr, true, 0.5F, true, true, 1, nullptr, nullptr, false, 0, 0, 0, 0,
                     false);
@@ -163,9 +166,7 @@ void** take_job(void** job, void* queue, const void* before_waiting) {
     const auto found = roles().find(queue);
     role = found == roles().end() ? Role{} : found->second;
   }
-  engine::take_job(job, queue, before_waiting);
-  begin_job(*job);
-  return job;
+  return engine::take_job(job, queue, before_waiting);
 }
 
 // The registers of the processor's leaf 7, for features that older compilers cannot ask about.
@@ -213,7 +214,7 @@ EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) 
   if (fault.empty() && !std::exchange(installed, true)) {
     redirect_linear();
     redirect_attention();
-    redirect_calls();
+    redirect_steps();
     engine::start_worker.redirect(start_worker);
     engine::take_job.redirect(take_job);
   }
@@ -221,8 +222,8 @@ EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) 
 }
 
 // Makes the engines that this thread loads from now on ours, or with no kernels, not.
-EXPORTED void ct2stream_adopt(const Kernels* kernels, bool roomy_cache) {
-  opening = {kernels, roomy_cache};
+EXPORTED void ct2stream_adopt(const Kernels* kernels, const Step* step) {
+  opening = {kernels, step};
 }
 
 }  // namespace ct2stream

@@ -75,8 +75,34 @@ struct Head {
 // They bound what the kernels keep on the stack, to under 150 KB.
 constexpr long kFewQueries = 16, kFewKeys = 256, kLargestHead = 256;
 
+// The positions in a page. For each head it has their keys, transposed, and then their values.
+constexpr long kPage = 64;
+constexpr long kPagedQueries = 24;
+
+// One key-value head of one sequence.
+struct PagedHead {
+  void* const* pages;
+  long offset;  // in values, from the start of a page
+  long size;
+  float scale, softcap;  // of the scores; a softcap of 0 is none
+};
+
+struct Query {
+  const float* values;
+  float* output;
+  long first, end;  // the positions that it sees
+};
+
+// No bit of a query's output depends on the other queries.
+struct PagedKernels {
+  void (*put)(const PagedHead& head, long position, const float* key, const float* value);
+  // Up to kPagedQueries, in order of position.
+  void (*attend)(const PagedHead& head, const Query* queries, long count);
+};
+
 struct Kernels {
   LinearKernels int8, float32;
+  PagedKernels half_pages, float_pages;
   // The two multiplications of attention. c has m rows and n columns, and each value sums k terms.
   // c = scale x a x transposed b
   void (*multiply_transposed)(Rows<const float> a, Rows<const float> b, float scale, Rows<float> c,

@@ -74,8 +74,6 @@ struct Tiles {
 // The sums of a group's rows, as int32 or as the bits of floats.
 using Sums = Rows<Ints>;
 
-#define UNROLL _Pragma("GCC unroll 32")
-
 // It stops the compiler from reordering a chain of additions, which would spill the registers.
 #ifndef KEEP_IN_REGISTER
 #define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
@@ -158,38 +156,46 @@ void sum_rows(long rows, const Block<T>* blocks, long count, const Tiles& tiles,
 }
 
 #ifdef HAS_AMX
-// A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
-// that a group lacks are multiplied too, and never read.
-inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& tiles, Sums to) {
+inline void configure_amx() {
   // Palette 1. Tiles 0 to 3 are sums, 4 is the input, and 5 and 6 are weights.
   static constexpr struct alignas(kLine) {
     uint8_t palette = 1, reserved[15] = {};
     uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64};
     uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16};
   } kShapes;
-  // GCC 12 does not know how much memory these instructions read.
+  // GCC 12 does not know how much memory AMX's instructions read.
   asm volatile("" : : "r"(&kShapes) : "memory");
-  _tile_loadconfig(&kShapes);  // which also zeroes the tiles
+  _tile_loadconfig(&kShapes);
+}
+
+// A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
+// that a group lacks are multiplied too, and never read. The weights bypass the nearest cache,
+// which then keeps the input.
+inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& tiles, Sums to) {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
   for (long i = 0; i < count; ++i) {
     const uint8_t* weights = tiles.line + i * kSteps * kLine;
     const uint8_t* ahead = tiles.ahead + i * kSteps * tiles.pace;
     for (long at = 0; at < kSteps * tiles.pace; at += kLine)
-      for (long tile = 0; tile < 4; ++tile) __builtin_prefetch(ahead + tile * tiles.stride + at);
+      for (long tile = 0; tile < 4; ++tile)
+        __builtin_prefetch(ahead + tile * tiles.stride + at, 0, 2);
     _tile_loadd(4, blocks[i].values, kLine);
-    _tile_loadd(5, weights, kLine);
+    _tile_stream_loadd(5, weights, kLine);
     _tile_dpbsud(0, 4, 5);
-    _tile_loadd(6, weights + tiles.stride, kLine);
+    _tile_stream_loadd(6, weights + tiles.stride, kLine);
     _tile_dpbsud(1, 4, 6);
-    _tile_loadd(5, weights + 2 * tiles.stride, kLine);
+    _tile_stream_loadd(5, weights + 2 * tiles.stride, kLine);
     _tile_dpbsud(2, 4, 5);
-    _tile_loadd(6, weights + 3 * tiles.stride, kLine);
+    _tile_stream_loadd(6, weights + 3 * tiles.stride, kLine);
     _tile_dpbsud(3, 4, 6);
   }
   _tile_stored(0, &to[0][0], to.stride * kLine);
   _tile_stored(1, &to[0][1], to.stride * kLine);
   _tile_stored(2, &to[0][2], to.stride * kLine);
   _tile_stored(3, &to[0][3], to.stride * kLine);
-  _tile_release();
 }
 #endif
 
@@ -298,8 +304,10 @@ template <class T> void multiply_panel(const Linear& layer, long panel) {
     return multiply_by<T, kWide * kLanes>(layer, panel, sum_rows<kFew, kWide, T>);
 #ifdef HAS_AMX
   if constexpr (sizeof(T) == 1) {
-    return multiply_by<T, kPanel>(layer, panel,
-                                  [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });
+    configure_amx();
+    multiply_by<T, kPanel>(layer, panel,
+                           [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });
+    _tile_release();
   } else
 #endif
     multiply_by<T, 2 * kLanes>(layer, panel, sum_rows<kGroup<T>, 2, T>);

@@ -29,6 +29,8 @@ using Bits = __m256i;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
+#define UNROLL _Pragma("GCC unroll 32")
+
 constexpr float kLog2E = 1.44269504F;
 constexpr float kRounder = 3 << 22;  // a sum with it has the nearest integer in its low bits
 
@@ -52,6 +54,11 @@ inline Bits repeated(const void* from) { return WIDE(set1_epi32)(load<int32_t>(f
 inline Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+inline Ints lane_numbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
 // Each lane changes places with the one whose number differs by kApart, a power of two.
 template <int kApart, class Vector> Vector exchanged(Vector x) {
 #ifdef __clang__
@@ -59,8 +66,7 @@ template <int kApart, class Vector> Vector exchanged(Vector x) {
   for (int lane = 0; lane < kLanes; ++lane) other[lane] = x[lane ^ kApart];
   return other;
 #else
-  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return __builtin_shuffle(x, load<Ints>(kNumbers) ^ kApart);
+  return __builtin_shuffle(x, lane_numbers() ^ kApart);
 #endif
 }
 

@@ -24,6 +24,7 @@ CLIENT_LEFT = 499  # as nginx logs it
 class Record:
     """What an endpoint adds to its request's line."""
 
+    api_key: int = 0  # which of them was sent
     status: int = CLIENT_LEFT
     error_event: int | None = None  # the status that a failure after the headers would have had
     cut_off: str | None = None

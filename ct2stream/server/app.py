@@ -1,6 +1,7 @@
 """The routes."""
 
 import functools
+import json
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -57,7 +58,7 @@ def create_app(
     model: Served | Mapping[str, Served],
     *,
     name: str = "ct2stream",
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
     cors_origins: Sequence[str] = (),
     defaults: ct2stream.Options | None = None,
     system: str | None = None,
@@ -65,13 +66,17 @@ def create_app(
 ) -> Starlette:
     """Serve a model or an encoder as `name`, or a dict of them. The caller still closes them.
 
-    `defaults` are options for requests that leave them out, and `system` is a system prompt for
-    conversations that have none. `separate_reasoning` is the default of that field of a chat.
+    Of several API keys, each has a prefix cache of its own. `defaults` are options for requests
+    that leave them out, and `system` is a system prompt for conversations that have none.
+    `separate_reasoning` is the default of that field of a chat.
     """
     origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
+    keys: list[Any] = list(api_key) if isinstance(api_key, list | tuple) else [api_key]
+    if api_key is None:
+        keys = []
     for option, value, kind, wanted in [
         ("name", name, str, "a string"),
-        ("api_key", api_key, str | None, "a string"),
+        *(("api_key", key, str, "a string or a list of strings") for key in keys),
         ("defaults", defaults, dict | None, "a dict of options"),
         ("system", system, str | None, "a string"),
         ("separate_reasoning", separate_reasoning, bool, "True or False"),
@@ -79,7 +84,7 @@ def create_app(
     ]:
         if not isinstance(value, kind):
             raise TypeError(f"{option} must be {wanted}, not {type(value).__name__}.")
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
+    if api_key is not None and (not keys or any(not key or key != key.strip() for key in keys)):
         raise ValueError("The API key is empty or has spaces around it. For no key, give none.")
     if isinstance(model, Mapping) and name != "ct2stream":
         raise ValueError("name is for a single model. A dict's keys are its models' names.")
@@ -115,7 +120,7 @@ def create_app(
 
     known = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = App(
-        routes=_routes(catalog, sites, skip, metrics, api_key),
+        routes=_routes(catalog, sites, skip, metrics, keys),
         middleware=[cors] if origins else [],
         exception_handlers=dict.fromkeys(known, _refuse),
     )
@@ -144,7 +149,7 @@ def _routes(
     sites: Mapping[str, Site | EncoderSite],
     skip: Skipped,
     metrics: Metrics,
-    api_key: str | None,
+    keys: Sequence[str],
 ) -> list[Route]:
     # Each kind of work has its own, so that no reply waits for a tokenization or for Markdown.
     replying, encoding, tokenizing, parsing = (Offloader() for _ in range(4))
@@ -153,15 +158,16 @@ def _routes(
         offloader: Offloader, request: Request, use: Callable[[Json], Response]
     ) -> Response:
         is_libre = route_path(request.scope) == "/translate"  # whose key may be in its body
+        record = Record.of(request.scope)
         if not is_libre:
-            guards.check_key(request, api_key)
+            record.api_key = guards.check_key(request, keys)
         data = await guards.read_bytes(request)
 
         def work() -> Response:
             if not is_libre:
                 return use(guards.parse_object(data))
             fields = translate.fields_of(request, data)
-            guards.check_key(request, api_key, fields.get("api_key"))
+            record.api_key = guards.check_key(request, keys, fields.get("api_key"))
             return use(fields)
 
         # A thread would take longer.
@@ -171,10 +177,13 @@ def _routes(
 
     async def post(kind: type[Body], handle: Handler, request: Request) -> Response:
         def answer(fields: Json) -> Response:
-            name = Record.of(request.scope).model = catalog.pick(kind.task, fields.get("model"))
+            record = Record.of(request.scope)
+            name = record.model = catalog.pick(kind.task, fields.get("model"))
             body = kind.parse(fields)
             for field in body.unknown():
                 skip("the field", field)
+            if isinstance(body, Generation) and len(keys) > 1:
+                body.cache_salt = json.dumps([record.api_key, body.cache_salt])
             return handle(sites[name], body)
 
         if kind.task != "generate":
@@ -185,16 +194,14 @@ def _routes(
     async def health(request: Request) -> Response:
         if any(model.closed for model in catalog.models.values()):
             raise ApiError.of(ct2stream.ClosedError())
-        if not all(model.healthy for model in catalog.models.values()):
-            raise ApiError("A model failed to reload.", status=503, code="unhealthy")
         return json_response({"status": "ok"})
 
     async def report(request: Request) -> Response:
-        guards.check_key(request, api_key)
+        guards.check_key(request, keys)
         return Response(metrics.render(), media_type="text/plain; version=0.0.4")
 
     async def models(request: Request) -> Response:
-        guards.check_key(request, api_key)
+        guards.check_key(request, keys)
         if request.path_params:
             return json_response(catalog.card(request.path_params["id"]))
         return json_response({"object": "list", "data": list(map(catalog.card, catalog.models))})
@@ -206,7 +213,7 @@ def _routes(
 
     @functools.cache
     def described() -> Json:
-        return openapi.document({path: kind for path, (kind, _) in _POSTS.items()}, bool(api_key))
+        return openapi.document({path: kind for path, (kind, _) in _POSTS.items()}, bool(keys))
 
     async def describe(request: Request) -> Response:
         return json_response(await tokenizing.run(request, 0, described))

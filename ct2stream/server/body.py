@@ -214,7 +214,10 @@ CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _TOOL_FIELDS = {"tool": "tools", "tools": "tools", "tool_choice": "tool_choice"}
 
 if TYPE_CHECKING:
-    _Options = Body
+
+    class _Options(Body):
+        cache_salt: str | None
+
 else:
     _Options = pydantic.create_model(
         "Options",

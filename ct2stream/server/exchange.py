@@ -1,5 +1,6 @@
 """One request for a reply, from its acceptance to its last byte or its client's leaving."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -33,6 +34,8 @@ class Exchange(StreamsResponse, Generic[B]):
         """Call `method` n times for each prompt, with the body's options and `arguments`."""
         self.site, self.asked = site, body
         self.options = site.with_defaults(body.options())
+        if n * len(prompts) > 1:  # so that they take their turns as one
+            self.options.setdefault("request_id", secrets.token_hex(12))
         seed = self.options.get("seed")
         each = [{**self.options, "seed": None if seed is None else seed + i} for i in range(n)]
         with blaming(body):

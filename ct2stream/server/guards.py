@@ -4,6 +4,8 @@ import hashlib
 import hmac
 import json
 import math
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from starlette.requests import Request
@@ -17,23 +19,26 @@ MAX_ITEMS = {"messages": 4096, "input": 4096, "documents": 4096, "tools": 512}
 _TOKEN_IDS = ("prompt", "tokens", "input")
 
 
-def check_key(request: Request, api_key: str | None, in_body: Any = None) -> None:
-    if api_key is None:
-        return
+def check_key(request: Request, api_keys: Sequence[str], in_body: Any = None) -> int:
+    """The place among `api_keys` of the one that was sent, or 0 if none is needed."""
+    if not api_keys:
+        return 0
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    # Digests have one length, so the time taken does not give away the key's either.
-    wanted = hashlib.sha256(api_key.encode()).digest()
     keys = [key.strip().encode("latin-1") for key in given]
     keys += [in_body.encode(errors="replace")] if isinstance(in_body, str) else []
-    digests = (hashlib.sha256(key).digest() for key in keys)
-    if not any(hmac.compare_digest(digest, wanted) for digest in digests):
-        raise ApiError(
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
-            "'x-api-key: KEY'.",
-            status=401,
-            code="invalid_api_key",
-        )
+    # Digests have one length, so the time taken does not give away the key's either.
+    digests = [hashlib.sha256(key).digest() for key in keys]
+    wanted = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+    for digest, (place, other) in product(digests, enumerate(wanted)):
+        if hmac.compare_digest(digest, other):
+            return place
+    raise ApiError(
+        "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
+        "'x-api-key: KEY'.",
+        status=401,
+        code="invalid_api_key",
+    )
 
 
 def parse_object(data: bytes | bytearray) -> dict[str, Any]:

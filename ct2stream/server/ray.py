@@ -65,7 +65,7 @@ class _Replica:
     async def check_health(self) -> None:
         """Ray replaces a replica that keeps failing this."""
         if not all(model.healthy for model in self._models.values()):
-            raise RuntimeError("A model is closed, or could not be reloaded.")
+            raise RuntimeError("A model is closed.")
 
     async def __del__(self) -> None:
         if self._models:

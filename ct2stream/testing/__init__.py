@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ct2stream.batch import Batch
-from ct2stream.engine.engine import Handle
+from ct2stream.core.engine import Handle
 from ct2stream.model import BaseModel, Model
 from ct2stream.options import Options, check_integer, check_number
 from ct2stream.stream import Stream

@@ -7,22 +7,20 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ct2stream.backend.backend import Backend
 from ct2stream.backend.opening import Engines
+from ct2stream.batched.runner import BatchedRunner
 from ct2stream.config import ModelConfig
+from ct2stream.core.bounds import Bounds
+from ct2stream.core.engine import Engine
+from ct2stream.core.input_processor import InputProcessor
+from ct2stream.core.request import Request
 from ct2stream.decoding.grammars import Matcher
-from ct2stream.engine.bounds import Bounds
-from ct2stream.engine.engine import Engine
-from ct2stream.engine.input_processor import InputProcessor
-from ct2stream.engine.request import Request
 from ct2stream.errors import Error, GenerationError
 from ct2stream.testing.script import Line
 from ct2stream.testing.tokenizer import WordTokenizer
 
-# What a Backend reads of a Generator that it never calls.
-_IDLE = SimpleNamespace(
-    device="cpu", compute_type="float32", num_generators=1, num_active_batches=0
-)
+# What a runner reads of a Generator that it never calls.
+_IDLE = SimpleNamespace(num_generators=1, num_active_batches=0)
 
 
 class Cue(NamedTuple):
@@ -50,11 +48,9 @@ class ScriptedEngine(Engine):
         ends = frozenset([tokenizer.eos_token_id])
         config = ModelConfig(tokens, context_length, ends, "decoder", caches_prefixes=False)
         self._inputs, self._delay = _Inputs(tokenizer, config, None, None), delay
-        super().__init__(Backend(Engines([_IDLE]), config), self._inputs, Bounds())
+        super().__init__(BatchedRunner(Engines([_IDLE]), config, Bounds()), self._inputs)
 
-    def enqueue(
-        self, requests: list[tuple[Request, Any]], bulk: bool = False, compiles: bool = False
-    ) -> None:
+    def enqueue(self, requests: list[tuple[Request, Any]], *_: Any, **__: Any) -> None:
         for request, cue in requests:
             self._compiler.post(partial(self._prepare, request, *cue))
 
@@ -69,9 +65,9 @@ class ScriptedEngine(Engine):
                 speak()
 
     def _speak(self, request: Request, line: Line, matcher: Matcher | None) -> None:
-        self._core.started.add(request)
+        self.runner.started.add(request)
         try:
-            request.start(0)
+            request.start()
             self.totals.add(prompt_tokens=request.prompt_tokens)
             if line.calls and not request.settings.toolset:
                 raise GenerationError("The script calls a tool, but this request offers none.")
@@ -90,7 +86,7 @@ class ScriptedEngine(Engine):
         except Error as error:
             request.fail(error)
         finally:
-            self._core.started.discard(request)
+            self.runner.started.discard(request)
 
 
 def _follow(matcher: Matcher, token: int, line: Line) -> None:

@@ -286,7 +286,10 @@ class Prewarm(Exchange[MessageRequest]):
 
     async def reply(self, results: list[ct2stream.Result]) -> Json:
         model, truncate = self.site.model, self.asked.truncate
-        fitted = await model.prefill(self._messages, truncate=truncate, **self._arguments)
+        salt = self.options.get("cache_salt")
+        fitted = await model.prefill(
+            self._messages, truncate=truncate, cache_salt=salt, **self._arguments
+        )
         usage = {
             "input_tokens": 0 if fitted else self._count,
             "cache_read_input_tokens": 0,

@@ -1,0 +1,50 @@
+"""A call as one step, over any tokens of any sequences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ct2stream.backend.opening import Engines
+from ct2stream.config import PageLayout
+from ct2stream.errors import ModelLoadError
+from ct2stream.native.step import Choose
+from ct2stream.native.step import Span as Span
+
+
+class Stepper:
+    """`token` is any of the model's. It only gives a call its rows."""
+
+    def __init__(self, engines: Engines, layout: PageLayout, token: str) -> None:
+        assert engines.step is not None
+        self._engine, self._step, self._row = engines.each[0], engines.step, [token]
+        self._step.lay_out(layout)
+        # A trial also starts OpenMP's threads now. If one fails to start, the process ends.
+        pages = [np.zeros(size, np.uint8) for size in layout.page_bytes]
+        span = Span(0, [0], 1, [page.ctypes.data for page in pages])
+        try:
+            self.run([span], engines.cores, False, lambda _: [], lambda _: True)
+        except Exception as error:
+            raise ModelLoadError(
+                f"The accelerator cannot run this model: {error}. Check that there is memory for "
+                "it, or set CT2STREAM_NATIVE=0."
+            ) from error
+
+    def run(
+        self,
+        spans: Sequence[Span],
+        threads: int,
+        scored: bool,
+        choose: Choose,
+        on_step: Callable[[Any], bool],
+    ) -> None:
+        """`on_step` must end each row, by returning True."""
+        with self._step.computing(spans, threads, choose) as rows:
+            # With a length of 1, every result would say that it is its reply's last.
+            self._engine.generate_batch(
+                [self._row] * rows,
+                max_length=2,
+                end_token=[],
+                return_scores=scored,
+                callback=on_step,
+            )

@@ -1,0 +1,1 @@
+"""The runner for everything else: each call writes whole replies, on one of a few workers."""

@@ -1,0 +1,149 @@
+"""One `generate_batch`: its callback routes each step to the queue of its `batch_id`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ct2stream.backend.backend import Arguments, Backend
+from ct2stream.batched.grouping import Row
+from ct2stream.core.cores import shared_cores
+from ct2stream.core.runner import failure
+from ct2stream.core.sequence import Sequence
+from ct2stream.errors import GenerationError
+from ct2stream.sampling.logits_processor import Choice
+
+
+class Call:
+    """It is made on the runner's thread, and runs on another.
+
+    `on_start` is told of its first token, and `on_leave` of each row that CTranslate2 lets go of.
+    """
+
+    def __init__(
+        self,
+        rows: list[Row],
+        device: int,
+        backend: Backend,
+        cache_static: bool,
+        on_start: Callable[["Call"], None],
+        on_leave: Callable[["Call", Row], None],
+    ) -> None:
+        feeds = backend.kind.feeds_prompts
+        # As a row ends, a Translator moves the KV caches of those after it. Short ones end first.
+        self.rows, self.device = rows if feeds else rows[::-1], device
+        self.live = set(rows)  # as far as the runner has been told
+        self.preempted = False  # its rows are to leave at their next tokens
+        self._backend, self._on_start, self._on_leave = backend, on_start, on_leave
+        self._echoes = [backend.kind.echoed(_reply(row.sequence)) for row in self.rows]
+        self._arguments = self._describe(cache_static)
+        # The step of each row's first token. Until then it is fed its prompt, with no callback.
+        self._first_steps = [feeds * (row.length - rows[0].length) for row in self.rows]
+        self._step, self._remaining, self._threads = -1, len(rows), 0
+        self._storage: Any = None  # this step's logits
+        self._logits: Any = None
+        self._place = 0  # among those, of the next callback's
+
+    def run(self) -> None:
+        try:
+            self._backend.generate(self._arguments, self._on_step, self._is_unwanted)
+        finally:
+            self._storage = self._logits = None
+
+    def _is_unwanted(self) -> bool:
+        return all(row.sequence.done for row in self.rows)
+
+    def _describe(self, cache_static: bool) -> Arguments:
+        sequences, echoes = [row.sequence for row in self.rows], list(map(len, self._echoes))
+        first, static = sequences[0], self.rows[0].static
+        settings, rules = first.request.settings, first.rules
+        fewest = max(
+            sequence.min_remaining and sequence.min_remaining + echo
+            for sequence, echo in zip(sequences, echoes, strict=True)
+        )
+        most = max(row.steps + echo for row, echo in zip(self.rows, echoes, strict=True))
+        end_ids = frozenset() if settings.ignore_eos else self._backend.config.end_ids
+        return Arguments(
+            [s.tokens[: s.request.prompt_tokens] for s in sequences],
+            [_reply(s) + s.target_prefix[len(s.request.output.token_ids) :] for s in sequences],
+            static=len(static.tokens) if static else 0,
+            cache_static=cache_static,
+            sampling=rules.sampling,
+            seed=settings.seed,
+            position=len(_reply(first)) - echoes[0],
+            min_tokens=min(fewest, most),
+            max_tokens=most,
+            end_ids=first.request.end_ids if fewest else end_ids,
+            suppressed=rules.suppressed,
+            scores=not rules.needs_logits and any(s.request.settings.logprobs for s in sequences),
+            logits=rules.needs_logits,
+            device=self.device,
+        )
+
+    def _on_step(self, step: Any) -> bool:
+        """Say whether the row leaves."""
+        row = self.rows[step.batch_id]
+        try:
+            if step.step != self._step:
+                self._begin_step(step)
+            self._place += 1
+            leaves = not self._deliver(row, step) or step.is_last
+        except BaseException as error:  # one that escaped would fail every row
+            row.sequence.request.fail(failure(error))
+            leaves = True
+        row.sequence.request.announce()
+        if leaves:
+            self._remaining -= 1
+            self._on_leave(self, row)
+            if not self._remaining:  # this worker's next prefill has the threads that it is left
+                self._backend.engines.rest()
+        return leaves
+
+    def _begin_step(self, step: Any) -> None:
+        if self._step < 0:
+            self._on_start(self)
+        self._step = step.step
+        # The rows that are still being fed come first, then the others in the order of callbacks.
+        self._place = sum(first > step.step for first in self._first_steps)
+        if self._arguments.logits:  # only a step's first callback has them
+            self._storage = step.logits
+            self._logits = self._backend.array(self._storage)
+        engines = self._backend.engines
+        if engines.openmp and (threads := shared_cores().share(engines.cores)) != self._threads:
+            engines.openmp.set_threads(threads)
+            self._threads = threads
+
+    def _deliver(self, row: Row, step: Any) -> bool:
+        """Say whether the row stays. It cannot if its token had to be replaced."""
+        sequence, token = row.sequence, step.token_id
+        if sequence.done or sequence.prefill:
+            return False
+        if echo := self._echoes[step.batch_id]:
+            # A model with no start token takes the first of these as its start, unseen.
+            if token in echo and not step.is_last:
+                del echo[: echo.index(token) + 1]
+                return True
+            echo.clear()
+        if not sequence.request.output.token_ids:
+            self._check_tokenizer(step)
+        sequence.reached = len(sequence.tokens)
+        choice = Choice(token, step.log_prob)
+        if self._arguments.logits:
+            choice = sequence.rules.correct(token, self._logits[self._place - 1])
+            if step.is_last:  # the call holds as many logits as it may
+                sequence.rules.take_over_penalties()
+        kept = choice.token == token
+        goes_on = sequence.commit(choice, step if kept else None)
+        if goes_on and not kept:
+            sequence.force()
+        return goes_on and kept and not self.preempted
+
+    def _check_tokenizer(self, step: Any) -> None:
+        token_id, tokens = step.token_id, self._backend.config.tokens
+        if token_id < len(tokens) and step.token != tokens[token_id]:
+            raise GenerationError(
+                f"The tokenizer is not this model's: id {token_id} is {tokens[token_id]!r} in "
+                f"one and {step.token!r} in the other. Pass the model's own tokenizer."
+            )
+
+
+def _reply(sequence: Sequence) -> list[int]:
+    return sequence.hidden + sequence.request.output.token_ids

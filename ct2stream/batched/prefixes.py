@@ -1,0 +1,77 @@
+"""The books of CTranslate2's own cache of `static_prompt`s. Pure.
+
+It builds an entry from its first token, and can neither extend nor evict one. So entries are made
+only for `prefill`, and for a prefix that a second prompt shares, until the budget is spent.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from ct2stream.core.sequence import Sequence
+
+_SHORTEST = 32  # tokens; a shorter prefix saves too little
+_REMEMBERED = 8192  # prefixes of recent prompts
+_TAIL = 2  # tokens that must follow an entry, or CTranslate2 streams the other rows' prompts
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    tokens: tuple[int, ...]
+    devices: set[int] = field(default_factory=set)  # that have built it
+
+
+class StaticPrompts:
+    """Sizes are in tokens."""
+
+    def __init__(self) -> None:
+        self.capacity: float = 0
+        self.entries = self.size = 0  # that are built
+        self._promised = 0
+        self._by_key: dict[bytes, Entry] = {}
+        self._lengths: set[int] = set()
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._stored: set[tuple[tuple[int, ...], int]] = set()  # on each device, under any salt
+
+    def observe(self, sequence: Sequence) -> None:
+        """Promise an entry if it is due. The next call that matches it builds it."""
+        if sequence.prefill:
+            self._promise(sequence, len(sequence.tokens), self.capacity)
+            return
+        repeated = 0
+        for end in sequence.keys.ends(_SHORTEST - 1, len(sequence.tokens) - _TAIL):
+            key = sequence.keys.key(end)
+            repeated = end if key in self._seen else repeated
+            self._seen[key] = None
+            self._seen.move_to_end(key)
+        while len(self._seen) > _REMEMBERED:
+            self._seen.popitem(last=False)
+        # A conversation would otherwise take an entry for each turn, and leave none for `prefill`.
+        entry = self.match(sequence)
+        if repeated and (entry is None or repeated >= 2 * len(entry.tokens)):
+            self._promise(sequence, repeated, self.capacity / 2)
+
+    def match(self, sequence: Sequence) -> Entry | None:
+        length = len(sequence.tokens)
+        ends = [length] if sequence.prefill else [n for n in self._lengths if n <= length - _TAIL]
+        found = (self._by_key.get(sequence.keys.key(end)) for end in sorted(ends, reverse=True))
+        return next(filter(None, found), None)
+
+    def may_use_engine_cache(self, entry: Entry, device: int) -> bool:
+        """CTranslate2 knows no salts, so an entry that it has under another is computed once more.
+
+        Otherwise the time taken would show that someone else had sent these tokens.
+        """
+        return device in entry.devices or (entry.tokens, device) not in self._stored
+
+    def built(self, entry: Entry, device: int) -> None:
+        if not entry.devices:
+            self.entries, self.size = self.entries + 1, self.size + len(entry.tokens)
+        entry.devices.add(device)
+        self._stored.add((entry.tokens, device))
+
+    def _promise(self, sequence: Sequence, length: int, room: float) -> None:
+        key = sequence.keys.key(length)
+        if key not in self._by_key and self._promised + length <= room:
+            self._by_key[key] = Entry(tuple(sequence.tokens[:length]))
+            self._lengths.add(length)
+            self._promised += length

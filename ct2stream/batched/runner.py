@@ -1,0 +1,178 @@
+"""Starting calls. A row cannot join one that runs, so a newcomer takes a spare worker."""
+
+import math
+import time
+from collections import Counter
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+
+from ct2stream.backend.backend import Backend
+from ct2stream.backend.opening import Engines
+from ct2stream.batched.call import Call
+from ct2stream.batched.grouping import Row, group, make_row
+from ct2stream.batched.prefixes import StaticPrompts
+from ct2stream.config import ModelConfig
+from ct2stream.core.bounds import SHORT, Bounds
+from ct2stream.core.cores import shared_cores
+from ct2stream.core.executor import Executor
+from ct2stream.core.runner import Runner, failure
+from ct2stream.core.sequence import Sequence
+
+# Arrivals gather until they pause for this long: with a core to spare, and with none.
+_GATHER_SECONDS, _BUSY_GATHER_SECONDS, _LONGEST_GATHER = 0.003, 0.03, 0.08
+_WINDOW = 8  # batches' worth of the sequences that wait, among which a row looks for its like
+
+
+class BatchedRunner(Runner):
+    def __init__(self, engines: Engines, config: ModelConfig, bounds: Bounds) -> None:
+        super().__init__(engines, config, bounds)
+        self._backend, self.prefixes = Backend(engines, config), StaticPrompts()
+        self.calls: dict[Call, Executor] = {}
+        self.memory = 0.0
+        self._idle = [Executor("ct2stream-call") for _ in range(self._backend.workers)]
+        self._threads = list(self._idle)
+        # The calls of one owner can fill the cores, and leave the other workers for newcomers.
+        self._calls_each = max(1, min(self._backend.cores, self._backend.workers - 1))
+        self._rows: dict[Sequence, Row] = {}  # of those that wait
+        self._gather_until = self._gather_limit = 0.0
+
+    def cached(self) -> tuple[int, int]:
+        return self.prefixes.entries, self.prefixes.size * self.config.bytes_per_token
+
+    def stop(self) -> None:
+        super().stop()
+        for thread in self._threads:
+            thread.stop()
+        self.started.clear()
+
+    def _set_memory(self, running: float, cached: float) -> None:
+        self.memory = running
+        if self.config.caches_prefixes and self._backend.knows_cache:
+            self.prefixes.capacity = cached / self.config.bytes_per_token
+
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in filter(self._uses_cache, sequences):
+            self.prefixes.observe(sequence)
+        for sequence in sequences:
+            if sequence.prefill and not self.prefixes.match(sequence):
+                sequence.request.cancel()
+        super()._add(sequences)
+        for sequence in filter(self.waiting.__contains__, sequences):
+            self._prepare(sequence)
+        now, busy = time.monotonic(), len(self.calls) >= self._backend.cores
+        self._gather_limit = self._gather_limit or now + _LONGEST_GATHER
+        pause = _BUSY_GATHER_SECONDS if busy else _GATHER_SECONDS
+        self._gather_until = min(now + pause, self._gather_limit)
+
+    def _uses_cache(self, sequence: Sequence) -> bool:
+        """In int8, a cached prefix could change a seeded reply's wording."""
+        return bool(self.prefixes.capacity) and sequence.request.settings.seed is None
+
+    def _prepare(self, sequence: Sequence, alone: bool = False) -> None:
+        static = self.prefixes.match(sequence) if self._uses_cache(sequence) and not alone else None
+        self._rows[sequence] = make_row(sequence, static, self.config, self.memory, alone)
+
+    def _forget(self, sequence: Sequence) -> None:
+        super()._forget(sequence)
+        self._rows.pop(sequence, None)
+
+    def _advance(self) -> float:
+        if (now := time.monotonic()) < self._gather_until:
+            return self._gather_until - now
+        self._gather_limit = 0.0
+        for call in self.calls:
+            for row in call.live:
+                self.waiting.send_back(row.sequence, now)
+        while window := self._window():
+            free = self.memory - sum(row.bytes for call in self.calls for row in call.live)
+            if not self._idle or not (first := self._first_to_fit(window, free)):
+                self._preempt_for(window[0].sequence)
+                break
+            self._start(group(first, window, self.bounds.max_batch_size, free), now)
+        return math.inf
+
+    def _window(self) -> list[Row]:
+        owners = ({row.sequence.owner for row in call.live} for call in self.calls)
+        calls = Counter(owner for each in owners for owner in each)
+        free = (s for s in self.waiting if calls[s.owner] < self._calls_each)
+        return [self._rows[s] for s in islice(free, _WINDOW * self.bounds.max_batch_size)]
+
+    def _first_to_fit(self, window: list[Row], free: float) -> Row | None:
+        """One short row and one long one may run whatever they need. Only a short one overtakes."""
+        short = [row.length <= SHORT for call in self.calls for row in call.live]
+        if window[0].bytes <= free or short in ([], [True] * (window[0].length > SHORT)):
+            return window[0]
+        return None if any(short) else next((row for row in window if row.length <= SHORT), None)
+
+    def _preempt_for(self, newcomer: Sequence) -> None:
+        def yields(call: Call) -> bool:
+            return all(row.resumable and row.sequence.yields_to(newcomer) for row in call.live)
+
+        if all(call.live and not call.preempted for call in self.calls) and (
+            victim := min(filter(yields, self.calls), key=lambda call: len(call.live), default=None)
+        ):
+            victim.preempted = True
+            self.totals.add(preemptions=len(victim.live))
+            for row in victim.live:
+                row.sequence.preemptions += 1
+
+    def _start(self, rows: list[Row], now: float) -> None:
+        busy = [call.device for call in self.calls]
+        device, static = min(range(len(self.engines.each)), key=busy.count), rows[0].static
+        cached = len(static.tokens) if static and device in static.devices else 0
+        cache_static = static is None or self.prefixes.may_use_engine_cache(static, device)
+        call = Call(
+            rows,
+            device,
+            self._backend,
+            cache_static,
+            on_start=lambda call: self._post(partial(self._note_prefix, call)),
+            on_leave=lambda call, row: self._post(partial(self._leave, call, row)),
+        )
+        for row in rows:
+            del self._rows[row.sequence]
+            self.waiting.take(row.sequence, now)
+            self._begin(row.sequence, cached)
+        self.totals.add(engine_calls=1)
+        self.calls[call] = self._idle.pop()
+        self.calls[call].post(partial(self._run, call))
+
+    def _run(self, call: Call) -> None:
+        """On the call's own thread."""
+        error: BaseException | None = None
+        try:
+            with shared_cores().long_call() if self.engines.on_cpu else nullcontext():
+                call.run()
+        except BaseException as caught:
+            error = caught
+        self._post(partial(self._finish, call, error))
+
+    def _note_prefix(self, call: Call) -> None:
+        """The call has come to its first token, so its static prompt is cached."""
+        row = call.rows[0]
+        if row.static:
+            self.prefixes.built(row.static, call.device)
+        if row.sequence.prefill:
+            row.sequence.request.cached_tokens = row.length
+            row.sequence.request.finish("stop")
+
+    def _leave(self, call: Call, row: Row, alone: bool = False) -> None:
+        call.live.remove(row)
+        if row.sequence.done:
+            self._forget(row.sequence)
+        else:
+            self.waiting.add(row.sequence, time.monotonic(), resumes=not call.preempted)
+            self._prepare(row.sequence, alone)
+
+    def _finish(self, call: Call, error: BaseException | None) -> None:
+        self._idle.append(self.calls.pop(call))
+        for row in list(call.live):
+            sequence = row.sequence
+            # Whose fault it was shows when each runs alone, with no cache.
+            suspect = len(call.rows) > 1 or (row.static is not None and not sequence.prefill)
+            begun = len(sequence.tokens) > row.length
+            if not (error and suspect and (row.resumable or not begun)) and not sequence.done:
+                cause = error or RuntimeError("its call ended without finishing this reply")
+                sequence.request.fail(failure(cause))
+            self._leave(call, row, alone=True)

@@ -1,0 +1,1 @@
+"""The runner for decoders with the accelerator: each call is one step, for every request."""

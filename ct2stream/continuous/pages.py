@@ -1,0 +1,199 @@
+"""The KV cache, in pages that sequences share. Pure.
+
+A page is held by the sequences that attend to it. When the last lets go, it stays in the prefix
+cache if any key leads to it, until it is the least recently used and its room is needed.
+"""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ct2stream.config import PAGE, PageLayout
+from ct2stream.core.prefixes import PrefixKeys
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Page:
+    def __init__(self, group: int, size: int) -> None:
+        self.group, self.size = group, size
+        self.memory = np.zeros(size, np.uint8)
+        self.address: int = self.memory.ctypes.data
+        self.holders = 0
+        self.filled = 0  # how many of its positions are computed
+        self.keys: dict[bytes, bytes] = {}  # that lead to it, each with the digest it starts with
+
+
+@dataclass(eq=False, slots=True)
+class PageTable:
+    """One sequence's pages: for each group of layers, by number, those that it attends to."""
+
+    keys: PrefixKeys
+    groups: list[dict[int, Page]] = field(default_factory=list)
+    length: int = 0  # the tokens that are computed
+
+    def addresses(self, end: int) -> list[int]:
+        numbers = range(pages_for(end))
+        return [pages[n].address if n in pages else 0 for pages in self.groups for n in numbers]
+
+
+class PagePool:
+    """Sizes are in bytes."""
+
+    def __init__(self, layout: PageLayout) -> None:
+        self._windows, self._sizes = layout.windows, layout.page_bytes
+        self.capacity: float = 0  # for idle pages
+        self.held_bytes = self.idle_bytes = 0
+        self.idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
+        self._index: list[dict[bytes, Page]] = [{} for _ in self._windows]
+        self._digests: Counter[bytes] = Counter()  # of what comes before the pages in the index
+
+    def new_table(self, keys: PrefixKeys) -> PageTable:
+        return PageTable(keys, [{} for _ in self._windows])
+
+    def fits(self, length: int) -> bool:
+        """Whether the prefix cache could hold all that is needed to go on from so many tokens."""
+        spans = (self._span(group, length - 1, length) for group in range(len(self._sizes)))
+        return (
+            sum(len(span) * size for span, size in zip(spans, self._sizes, strict=True))
+            <= self.capacity
+        )
+
+    def lacking(self, table: PageTable, length: int) -> int:
+        """What a table must grow by, at its largest, on its way to so many tokens."""
+        total = 0
+        for pages, window, size in zip(table.groups, self._windows, self._sizes, strict=True):
+            most = min(pages_for(length), pages_for(window) + 1) if window else pages_for(length)
+            total += max(0, most - len(pages)) * size
+        return total
+
+    def reuse(self, table: PageTable, length: int) -> None:
+        """Skip what the cache has of so many tokens, all but the last, which must give logits."""
+        keys, end = table.keys, self._longest_prefix(table, length)
+        if (cached := min(end, length - 1)) <= table.length:
+            return
+        found = self.new_table(keys)
+        try:
+            for group, pages in enumerate(found.groups):
+                for number in self._span(group, cached, cached):
+                    page = self._index[group][keys.key(min(end, (number + 1) * PAGE))]
+                    pages[number] = self._share(page, min(PAGE, cached - number * PAGE))
+        except MemoryError:  # for a copy; if computing fails too, that is its own step's failure
+            self.release(found)
+        else:
+            self.release(table)
+            table.groups, table.length = found.groups, cached
+
+    def extend(self, table: PageTable, end: int) -> None:
+        """Give it pages for the positions before `end`."""
+        for group, pages in enumerate(table.groups):
+            for number in range(table.length // PAGE, pages_for(end)):
+                if number not in pages:
+                    pages[number] = self._hold(Page(group, self._sizes[group]))
+
+    def advance(self, table: PageTable, end: int) -> None:
+        """It is computed up to `end`. Others may now use that, and a window leaves pages behind."""
+        start, table.length = table.length, end
+        for pages in table.groups:
+            for number in range(start // PAGE, pages_for(end)):
+                pages[number].filled = min(PAGE, end - number * PAGE)
+        for prefix in table.keys.ends(start, end):
+            self.publish(table, prefix)
+        for group, pages in enumerate(table.groups):
+            for number in range(self._first(group, start), self._first(group, end)):
+                self._let_go(pages.pop(number))
+        self._evict()
+
+    def publish(self, table: PageTable, end: int) -> None:
+        """Let later sequences start from its first `end` tokens."""
+        key, number = table.keys.key(end), (end - 1) // PAGE
+        for index, pages in zip(self._index, table.groups, strict=True):
+            if self.capacity and number in pages:
+                if key in index:  # a copy that is in use takes the place of an older one
+                    self._withdraw(index[key], key)
+                index[key], pages[number].keys[key] = pages[number], table.keys.before(number)
+                self._digests[table.keys.before(number)] += 1
+
+    def release(self, table: PageTable) -> None:
+        """Its last pages are the first to be evicted, as they are of no use without the others."""
+        held = [item for pages in table.groups for item in pages.items()]
+        for _, page in sorted(held, key=lambda item: -item[0]):
+            self._let_go(page)
+        table.groups, table.length = [{} for _ in self._windows], 0
+        self._evict()
+
+    def resize(self, capacity: float) -> None:
+        self.capacity = capacity
+        self._evict()
+
+    def _first(self, group: int, position: int) -> int:
+        """The first page that the token at this position attends to."""
+        window = self._windows[group]
+        return max(0, position + 1 - window) // PAGE if window else 0
+
+    def _span(self, group: int, position: int, end: int) -> range:
+        return range(self._first(group, position), pages_for(end))
+
+    def _longest_prefix(self, table: PageTable, length: int) -> int:
+        keys = table.keys
+        for number in reversed(range(table.length // PAGE, pages_for(length))):
+            if keys.before(number) in self._digests:
+                for end in range(min(length, (number + 1) * PAGE), number * PAGE, -1):
+                    if keys.key(end) in self._index[0] and self._has(
+                        keys, end, min(end, length - 1)
+                    ):
+                        return end
+        return 0
+
+    def _has(self, keys: PrefixKeys, end: int, cached: int) -> bool:
+        return all(
+            keys.key(min(end, (number + 1) * PAGE)) in index
+            for group, index in enumerate(self._index)
+            for number in self._span(group, cached, cached)
+        )
+
+    def _share(self, page: Page, count: int) -> Page:
+        """For a sequence that has its first `count` positions, and will write those that follow."""
+        if count == PAGE or (count == page.filled and not page.holders):
+            return self._hold(page)
+        copy = Page(page.group, page.size)
+        copy.memory[:], copy.filled = page.memory, count
+        if page in self.idle:
+            self.idle.move_to_end(page)
+        return self._hold(copy)
+
+    def _hold(self, page: Page) -> Page:
+        self._leave_idle(page)
+        self.held_bytes += 0 if page.holders else page.size
+        page.holders += 1
+        return page
+
+    def _let_go(self, page: Page) -> None:
+        page.holders -= 1
+        self.held_bytes -= 0 if page.holders else page.size
+        if page.keys and not page.holders:
+            self.idle[page] = None
+            self.idle_bytes += page.size
+
+    def _leave_idle(self, page: Page) -> None:
+        if page in self.idle:
+            del self.idle[page]
+            self.idle_bytes -= page.size
+
+    def _withdraw(self, page: Page, key: bytes) -> None:
+        del self._index[page.group][key]
+        digest = page.keys.pop(key)
+        self._digests[digest] -= 1
+        if not self._digests[digest]:
+            del self._digests[digest]
+        if not page.keys:
+            self._leave_idle(page)
+
+    def _evict(self) -> None:
+        while self.idle_bytes > self.capacity:
+            page = next(iter(self.idle))
+            for key in list(page.keys):
+                self._withdraw(page, key)

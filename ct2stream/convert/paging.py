@@ -1,0 +1,55 @@
+"""Whether the accelerator can keep a model's KV cache in pages, going by its file's variables."""
+
+import re
+
+from ct2stream.config import AttentionLayer
+from ct2stream.convert.weights import Contents
+
+_SELF_ATTENTION = re.compile(r"decoder/layer_(\d+)/self_attention/(.*)")
+# All that is known to treat each token by itself, or that the accelerator stands in for.
+_KNOWN = re.compile(
+    r"""decoder/(
+        num_heads | pre_norm | activation | alignment_\w+ | scale_(embeddings|outputs)
+        | sliding_window | final_logit_softcapping | position_encodings/encodings
+        | (embeddings|projection|project_in|project_out|layer_norm|layernorm_embedding)/\w+
+        | layer_\d+/(
+            layer_scalar | \w+_layer_norm/\w+ | ffn/(layer_norm|linear_(0|0_noact|1))/\w+
+            | self_attention/(
+                (layer_norm|[qkv]_norm|linear_[01])/\w+
+                | rotary_\w+ | (original_)?max_position_embeddings
+                | queries_scale | head_dim | num_heads_kv | multi_query
+                | sliding_window | absolute_window | attn_logit_softcapping
+            )
+        )
+    )""",
+    re.VERBOSE,
+)
+
+
+def paged_layers(contents: Contents) -> list[AttentionLayer]:
+    """Its layers; or none, if it has anything else, such as ALiBi, an encoder or int16 weights."""
+    shapes, settings = contents.shapes, contents.settings
+    unknown = (name for name in shapes if not _KNOWN.fullmatch(name))
+    # int16 has one scale for a whole matrix.
+    if (
+        any(settings.get(name, True) for name in unknown)
+        or "decoder/projection/weight_scale" in settings
+    ):
+        return []
+
+    # A setting stands for itself, and a matrix for its shape.
+    described: list[dict[str, object]] = [{} for _ in range(contents.layers("decoder"))]
+    for found in filter(None, map(_SELF_ATTENTION.fullmatch, shapes)):
+        described[int(found[1])][found[2]] = settings.get(found[0], shapes[found[0]])
+    layers = []
+    for index, own in enumerate(described):
+        # With two lists, CTranslate2 turns to the second once any request has been long enough.
+        if own.get("rotary_scaling_long_factor") != own.get("rotary_scaling_short_factor"):
+            return []
+        scope = f"decoder/layer_{index}/self_attention"
+        # One matrix makes the queries, the keys and the values.
+        queries = shapes[f"{scope}/linear_1/weight"][1]
+        width = (shapes[f"{scope}/linear_0/weight"][0] - queries) // 2
+        window = settings.get(f"{scope}/sliding_window", 0)
+        layers.append(AttentionLayer(width, window, described.index(own)))
+    return layers

@@ -1,0 +1,34 @@
+"""The limits that a caller can set, and the memory that they come to on this machine."""
+
+from dataclasses import dataclass
+
+from ct2stream.options import check_integer, check_number
+
+MB = 2**20
+SHORT = 256  # tokens; one request of up to this many may always run, and so may one longer
+_GPU_BATCH_MB = 4096  # CTranslate2 cannot say what is free
+LEAST_CACHE_MB, _MOST_CACHE_MB = 1024, 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    max_batch_size: int = 32
+    max_queue: int = 1024
+    prefix_cache_mb: float | None = None
+    batch_memory_mb: float | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("max_batch_size", self.max_batch_size, 1)
+        check_integer("max_queue", self.max_queue, 1)
+        for name in ("prefix_cache_mb", "batch_memory_mb"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+
+    def memory(self, on_cpu: bool, free: float, models: int = 1) -> tuple[float, float]:
+        """Bytes for running requests and for the prefix cache. Models divide the defaults."""
+        batch = free / 2 / MB if on_cpu else _GPU_BATCH_MB
+        cache = min(max(free / 8 / MB * on_cpu, LEAST_CACHE_MB), _MOST_CACHE_MB)
+        return (
+            MB * (batch / models if self.batch_memory_mb is None else self.batch_memory_mb),
+            MB * (cache / models if self.prefix_cache_mb is None else self.prefix_cache_mb),
+        )

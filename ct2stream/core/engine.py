@@ -1,0 +1,223 @@
+"""What lies behind a model: it admits requests, keeps count of them, and shuts down."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from ct2stream.core.bounds import MB
+from ct2stream.core.executor import Executor
+from ct2stream.core.feed import Feed
+from ct2stream.core.input_processor import InputProcessor
+from ct2stream.core.lifetime import Lifetime, overloaded
+from ct2stream.core.request import Request
+from ct2stream.core.runner import Runner
+from ct2stream.core.sequence import Sequence
+from ct2stream.core.settings import Settings, resolve
+from ct2stream.decoding.checking import NotCached
+from ct2stream.errors import ClosedError, Error
+from ct2stream.host import free_memory
+from ct2stream.options import Options, Sampling
+from ct2stream.results import Result, Stats
+from ct2stream.text.prompts import size_of
+from ct2stream.text.tools import Toolset
+
+_LONG_PROMPT = 32_768  # characters; longer ones are tokenized where they delay no short one
+_CONTAINER = 16  # a list or a dict takes about as long as this many characters
+_PREFILL_PRIORITY = 0.1  # so `prefill` lets requests go first for a second
+
+Listener = Callable[[Result | Error], object]
+
+
+class Work(Protocol):
+    """A request, a batch or a translation."""
+
+    def fail(self, error: Error) -> None: ...
+
+
+class Engine(Lifetime):
+    def __init__(self, runner: Runner, inputs: InputProcessor) -> None:
+        self.runner, self.inputs = runner, inputs
+        self.config, self.totals, self._bounds = runner.config, runner.totals, runner.bounds
+        self.listeners: dict[object, Listener] = {}
+        self._live: set[Work] = set()
+        self._queued: set[Work] = set()
+        self._prefills: set[Request] = set()
+        self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
+        self._grammars, self._compiler = (
+            Executor("ct2stream-grammars"),
+            Executor("ct2stream-compiler"),
+        )
+        self._validator = Executor("ct2stream-validator")
+        self.aside, self.in_bulk = self._validator.post, self._slow.post
+        runner.start()
+        super().__init__()
+
+    def settings(self, options: Options, toolset: Toolset | None = None) -> Settings:
+        self.check_open()
+        settings = resolve(options, self.config, toolset, self.runner.engines.on_cpu)
+        self.inputs.check(settings)
+        return settings
+
+    def submit(self, prompt: Any, settings: Settings) -> Request:
+        constraint = settings.constraint and settings.constraint.value
+        long = size_of([settings.prediction, constraint, prompt], _CONTAINER) > _LONG_PROMPT
+        executor = self._slow if long else self._grammars if settings.needs_grammar else self._quick
+        request = Request(settings, self, self)
+        if self.admit(request):
+            executor.post(lambda: self.enqueue([(request, prompt)]))
+        return request
+
+    def admit(self, work: Work) -> bool:
+        """Give it a place in the queue, or else fail it."""
+        with self._lock:
+            self.check_open()
+            full = len(self._queued) >= self._bounds.max_queue
+            if not full:
+                self._queued.add(work)
+                self._live.add(work)
+        if full:
+            work.fail(overloaded(self._bounds.max_queue))
+        return not full
+
+    def submit_batch(self, prompts: list[Any], settings: Settings) -> Feed:
+        def refill(feed: Feed) -> None:
+            self._slow.post(lambda: self.enqueue(feed.take(), feed, feed.bulk))
+
+        def make(feed: Feed, index: int) -> Request:
+            return Request(settings, self, feed, index)
+
+        feed = Feed(prompts, make, 4 * self._bounds.max_batch_size, refill, self._live.discard)
+        with self._lock:
+            self.check_open()
+            if prompts:
+                self._live.add(feed)
+        refill(feed)
+        return feed
+
+    def enqueue(
+        self,
+        requests: list[tuple[Request, Any]],
+        owner: Work | None = None,
+        bulk: bool = False,
+        compiles: bool = False,
+    ) -> None:
+        """Tokenize requests and hand them to the runner. `owner` is the batch that they are of."""
+        sequences: list[Sequence] = []
+        for index, (request, prompt) in enumerate(requests):
+            try:
+                sequence = self.inputs.prepare(request, prompt, compiles)
+            except NotCached:
+                self._compiler.post(partial(self.enqueue, requests[index:], owner, bulk, True))
+                break
+            if sequence is not None:
+                settings = request.settings
+                named = settings.request_id and (settings.cache_salt, settings.request_id)
+                sequence.owner = named or owner or request
+                sequence.priority, sequence.bulk = settings.priority + bulk, bulk
+                sequences.append(sequence)
+        self.runner.add(sequences)
+
+    def dequeued(self, request: Work) -> None:
+        self._queued.discard(request)
+
+    def produced(self, request: Request) -> None:
+        """Only a batch needs to know: a stream waits on its output."""
+
+    def ended(self, request: Work) -> None:
+        self._live.discard(request)
+
+    def report(self, request: Request, outcome: Result | Error) -> None:
+        self.runner.abort(request)
+        if request in self._prefills:
+            self._prefills.discard(request)
+            return
+        corpus = self.inputs.corpus
+        whole = isinstance(outcome, Result) and outcome.finish_reason != "cancelled"
+        if whole and corpus and corpus.learn_tokens and request.settings.cache_salt is None:
+            self._quick.post(lambda: corpus.learn(request.output.token_ids))
+        for listener in list(self.listeners.values()):
+            try:
+                listener(outcome)
+            except BaseException as error:
+                on_main = threading.current_thread() is threading.main_thread()
+                if on_main and isinstance(error, KeyboardInterrupt):
+                    raise
+                logging.getLogger("ct2stream").exception("A callback of on_result failed")
+
+    def prefill(self, prompt: Any, max_tokens: int, cache_salt: str | None) -> Request:
+        """Cache a prefix. It has fitted if all of the result's prompt tokens are cached."""
+
+        def enqueue() -> None:
+            sequence = self.inputs.prepare_prefill(request, prompt, max_tokens)
+            if sequence and sequence.tokens:
+                sequence.prefill, sequence.owner = True, request
+                sequence.priority = _PREFILL_PRIORITY
+                self.runner.add([sequence])
+            else:
+                request.cancel()
+
+        request = Request(Settings(Sampling(), cache_salt=cache_salt), self, self)
+        self.check_open()  # first with no lock, which a forked child may never get
+        with self._lock:
+            self.check_open()
+            self._prefills.add(request)
+        if len(self._prefills) > self._bounds.max_queue:
+            request.cancel()
+        else:
+            self._slow.post(enqueue)
+        return request
+
+    def stats(self) -> Stats:
+        totals, (entries, size) = self.totals.counts, self.runner.cached()
+        feeds = [item for item in self._live.copy() if isinstance(item, Feed)]
+        return Stats(
+            waiting=len(self._queued) + sum(feed.waiting for feed in feeds),
+            # One that was cancelled or closed still runs until the engine lets go of its row.
+            running=sum(not request.complete for request in self.runner.started.copy()),
+            prompt_tokens=totals["prompt_tokens"],
+            generated_tokens=totals["generated_tokens"],
+            engine_calls=totals["engine_calls"],
+            cached_tokens=totals["cached_tokens"],
+            prefix_cache_hits=totals["prefix_cache_hits"],
+            prefix_cache_entries=entries,
+            prefix_cache_mb=size / MB,
+            preemptions=totals["preemptions"],
+            recomputed_tokens=totals["recomputed_tokens"],
+        )
+
+    @property
+    def _takes_memory(self) -> bool:
+        return self.runner.engines.on_cpu
+
+    def share_memory(self, models: Callable[[], list[Lifetime]]) -> None:
+        def share() -> tuple[float, float]:
+            peers = [m for m in models() if isinstance(m, Engine) and m._takes_memory]
+            cached = sum(peer.runner.cached()[1] for peer in peers)
+            return self._bounds.memory(True, free_memory() + cached, max(1, len(peers)))
+
+        if self._takes_memory and not self.closed:
+            self.runner.resize(share)
+
+    def _is_busy(self) -> bool:
+        return bool(self._live)
+
+    def _stop(self, error: ClosedError) -> None:
+        for item in self._live | self._prefills:
+            item.fail(error)
+        for each in (self._quick, self._slow, self._grammars, self._compiler, self._validator):
+            each.stop()
+        self.inputs.close()
+        self.runner.stop()
+        self.runner.engines.close()
+
+
+class Handle:
+    """Held by a model and its streams. Once none of them is left, the engine closes."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def __del__(self) -> None:
+        self.engine.later(self.engine.close)

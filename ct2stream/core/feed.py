@@ -1,0 +1,155 @@
+"""A batch of any size, fed into the queue a window at a time."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ct2stream.core.request import Request
+from ct2stream.errors import Error
+from ct2stream.waiting import Signal
+
+
+class Feed:
+    """Owns the requests of a batch, and makes each only when it is first needed."""
+
+    def __init__(
+        self,
+        prompts: list[Any],
+        make: Callable[["Feed", int], Request],
+        window: int,
+        refill: Callable[["Feed"], None],
+        on_end: Callable[["Feed"], None],
+    ) -> None:
+        self.size = len(prompts)
+        self.bulk = self.size > window
+        self.signal = Signal()
+        self.fresh: deque[int] = deque()  # rows with pieces that the batch's reader has not seen
+        self.finished: list[int] = []  # rows in the order in which they ended
+        self.cancelled = False
+        self._prompts, self._make, self._window = prompts, make, window
+        self._refill, self._on_end = refill, on_end
+        self._requests: dict[int, Request] = {}
+        self._is_fresh: set[int] = set()
+        self._queued: set[int] = set()
+        self._unfed: Sequence[int] = range(self.size)
+        self._wanted = self.size  # less the rows that were dropped before they were made
+        self._dequeued = self._settled = 0
+        self._refilling = True
+        self._verdict: Callable[[Request], None] | None = None
+        # Requests call in while they hold their own locks, so none is called under this one.
+        self._mutex = threading.RLock()
+
+    @property
+    def _lock(self) -> AbstractContextManager[object]:
+        """In a forked child, the thread that holds it may be gone."""
+        return nullcontext() if self.signal.inherited else self._mutex
+
+    @property
+    def waiting(self) -> int:
+        return self._wanted - self._dequeued
+
+    def request(self, index: int) -> Request:
+        with self._lock:
+            request = self._requests.get(index)
+            if request is not None:
+                return request
+            request = self._requests[index] = self._make(self, index)
+            request.output.keeps_steps = not self.bulk
+            request.output.signal.process = self.signal.process
+            verdict = self._verdict
+        if verdict is not None:
+            verdict(request)
+        return request
+
+    def take(self) -> list[tuple[Request, Any]]:
+        """The next rows for which the window has room."""
+        with self._lock:
+            self._refilling = False
+            room = self._window - len(self._queued)
+            indexes, self._unfed = self._unfed[:room], self._unfed[room:]
+            self._queued.update(indexes)
+        rows = [(self.request(index), self._prompts[index]) for index in indexes]
+        for request, _ in rows:
+            if request.done:
+                self._vacate(request.index)
+        return [row for row in rows if not row[0].done]
+
+    def _vacate(self, index: int) -> None:
+        with self._lock:
+            self._queued.discard(index)
+            low = len(self._queued) <= self._window * 3 // 4
+            if low and self._unfed and not self._refilling and self._verdict is None:
+                self._refilling = True
+                self._refill(self)
+
+    def dequeued(self, request: Request) -> None:
+        with self._lock:
+            self._dequeued += 1
+        self._vacate(request.index)
+
+    def produced(self, request: Request) -> None:
+        self.mark_fresh(request.index)
+        self.signal.notify()
+
+    def ended(self, request: Request) -> None:
+        with self._lock:
+            self.mark_fresh(request.index)
+            self.finished.append(request.index)
+            last = len(self.finished) == self._wanted
+        if last:
+            self._on_end(self)
+        self.signal.notify()
+
+    def mark_fresh(self, index: int) -> None:
+        with self._lock:
+            if index not in self._is_fresh:
+                self._is_fresh.add(index)
+                self.fresh.append(index)
+
+    def next_fresh(self) -> int | None:
+        with self._lock:
+            if not self.fresh:
+                return None
+            index = self.fresh.popleft()
+            self._is_fresh.discard(index)
+            return index
+
+    def settle_one(self) -> bool:
+        """After a cancel or a failure, end one more row that was never made, if any is left."""
+        while self._verdict is not None and self._settled < self.size:
+            index, self._settled = self._settled, self._settled + 1
+            if index not in self._requests:
+                self.request(index)
+                return True
+        return False
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._end_all(Request.cancel)
+
+    def fail(self, error: Error) -> None:
+        self._end_all(lambda request: request.fail(error))
+
+    def _end_all(self, verdict: Callable[[Request], None]) -> None:
+        with self._lock:
+            self._verdict = self._verdict or verdict
+            requests = list(self._requests.values())
+        for request in requests:
+            verdict(request)
+        self._on_end(self)
+        self.signal.notify()
+
+    def keep_only(self, indexes: set[int]) -> None:
+        """Cancel the other rows, or never make them: nobody can read them any more."""
+        with self._lock:
+            kept = sorted(index for index in indexes if index in self._unfed)
+            self._wanted -= len(self._unfed) - len(kept)
+            self._unfed = kept
+            others = (self._requests.keys() | self._queued) - indexes
+            over = len(self.finished) >= self._wanted
+        for index in others:
+            self.request(index).cancel()
+        if over:
+            self._on_end(self)

@@ -1,0 +1,207 @@
+"""From a caller's prompt to a sequence, off the caller's thread."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ct2stream.config import ModelConfig, ModelKind
+from ct2stream.core.prefixes import PrefixKeys
+from ct2stream.core.request import Request
+from ct2stream.core.sequence import Sequence
+from ct2stream.core.settings import Settings
+from ct2stream.decoding.checking import Check, Checker, NotCached
+from ct2stream.decoding.grammars import Grammars, Matcher
+from ct2stream.decoding.tool_grammar import reply_grammar
+from ct2stream.draft.corpus import NgramCorpus
+from ct2stream.draft.drafter import Drafter
+from ct2stream.errors import Error, PromptError
+from ct2stream.host import find_python
+from ct2stream.sampling.logits_processor import LogitsProcessor
+from ct2stream.text.dialect import Dialect
+from ct2stream.text.prompts import Prompts, continues
+from ct2stream.text.sources import Sources
+from ct2stream.text.vocabulary import Vocabulary
+
+
+def _as_prompt_error(error: BaseException) -> Error:
+    if isinstance(error, Error):
+        return error
+    failure = PromptError(f"The prompt could not be tokenized: {error!r}")
+    failure.__cause__ = error
+    return failure
+
+
+class _Start(NamedTuple):
+    """How a reply starts."""
+
+    before: list[int]  # the tokens that its text goes on from
+    hidden: list[int]
+    target_prefix: list[int]
+    room: int
+
+
+class InputProcessor:
+    """For a decoder, whose reply goes on from its prompt."""
+
+    _has_source = False
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: ModelConfig,
+        corpus: NgramCorpus | None,
+        reply_format: str | None,
+    ) -> None:
+        self.tokenizer, self.corpus = tokenizer, corpus
+        self.vocabulary = Vocabulary(tokenizer, config.end_ids)
+        self.prompts = Prompts(
+            tokenizer, self.vocabulary, config.tokens, config.context_length, self._has_source
+        )
+        self.vocabulary.special |= self.prompts.language_ids
+        self._dialect = Dialect(tokenizer, self.vocabulary, reply_format)
+        encode = self.prompts.encoder.encode_reply
+        self._grammars = Grammars(self.vocabulary, encode, len(config.tokens))
+        self._checker = Checker(find_python())
+        self._config = config
+
+    def check(self, settings: Settings) -> None:
+        """Refuse the options that this model cannot honour."""
+        for name in ("target_prefix", "source_lang", "target_lang"):
+            if getattr(settings, name) is not None:
+                raise ValueError(f"{name} is for encoder-decoder models, and this is not one.")
+
+    def close(self) -> None:
+        self._checker.close()
+
+    def prepare(self, request: Request, prompt: Any, compiles: bool) -> Sequence | None:
+        """Accept the request and return its sequence, or end it with the reason why not.
+
+        Only one thread `compiles`. On the others, a new grammar raises NotCached.
+        """
+        try:
+            return None if request.done else self._prepare(request, prompt, compiles)
+        except NotCached:
+            raise
+        except BaseException as error:  # the caller's own objects may raise anything
+            request.fail(_as_prompt_error(error))
+        return None
+
+    def prepare_prefill(self, request: Request, prompt: Any, max_tokens: int) -> Sequence | None:
+        """The sequence that caches what a prompt which goes on from this one will start with."""
+        try:
+            ids = self.prompts.prefix(prompt, max_tokens)
+        except BaseException as error:
+            request.fail(_as_prompt_error(error))
+            return None
+        request.prompt_tokens, request.max_tokens = len(ids), 1
+        return Sequence(request, ids, self._keys(request, ids), self._rules(request.settings, None))
+
+    def _keys(self, request: Request, ids: list[int]) -> PrefixKeys:
+        return PrefixKeys(ids, request.settings.cache_salt, self.vocabulary.special)
+
+    def _prepare(self, request: Request, prompt: Any, compiles: bool) -> Sequence:
+        settings = request.settings
+        ids, request.dropped_messages, request.dropped_tokens = self.prompts.prepare(
+            prompt, settings.max_tokens, settings.source_lang, settings.target_lang
+        )
+        before, hidden, target_prefix, room = self._start_reply(ids, settings)
+        own_ends = self.prompts.end_ids(prompt)
+        ends = frozenset() if settings.ignore_eos else self._config.end_ids | own_ends
+        request.hides_ends = bool(own_ends) or settings.constraint is not None
+        request.prompt_tokens, request.max_tokens = len(ids), min(settings.max_tokens, room)
+        request.end_ids = settings.stop_token_ids | ends
+        follows = continues(prompt) and bool(before)
+        reply = self._dialect.open(
+            prompt_ids=before,
+            continues=follows,
+            stop=settings.stop,
+            boundary=settings.boundary,
+            skip_special_tokens=settings.skip_special_tokens,
+            toolset=settings.toolset,
+            constrained=settings.constraint is not None,
+        )
+        rules = self._rules(settings, self._matcher(request, before, follows, compiles))
+        drafter = None if rules.constrained or not before else self._drafter(settings, before)
+        sequence = Sequence(
+            request, ids, self._keys(request, ids), rules, drafter, hidden, target_prefix
+        )
+        if rules.needs_logits:  # the batched runner's steps hold them
+            request.output.keeps_steps = request.output.wants_steps
+        request.accept(reply)
+        sequence.force()
+        request.announce()
+        return sequence
+
+    def _start_reply(self, ids: list[int], settings: Settings) -> _Start:
+        return _Start(list(ids), [], [], self._config.context_length - len(ids))
+
+    def _matcher(
+        self, request: Request, ids: list[int], follows: bool, compiles: bool
+    ) -> Matcher | None:
+        settings, constraint = request.settings, request.settings.constraint
+
+        def write(check: Check) -> str | None:
+            answer = constraint.lark(check) if constraint else None
+            return reply_grammar(self._dialect, settings.toolset, ids, answer, check)
+
+        name = constraint.option if constraint else "The grammar of the tools"
+        if settings.needs_grammar and (checked := self._checker.checked(write, name, compiles)):
+            lark, request.postconditions = checked
+            request.validation = self._checker.validation
+            return self._grammars.matcher(lark, request.end_ids, ids if follows else (), compiles)
+        return None
+
+    def _rules(self, settings: Settings, matcher: Matcher | None) -> LogitsProcessor:
+        return LogitsProcessor(
+            sampling=settings.sampling,
+            matcher=matcher,
+            seed=settings.seed,
+            logit_bias=settings.logit_bias,
+            frequency_penalty=settings.frequency_penalty,
+            presence_penalty=settings.presence_penalty,
+            min_p=settings.min_p,
+            logprobs=settings.logprobs,
+            top_logprobs=settings.top_logprobs,
+        )
+
+    def _drafter(self, settings: Settings, ids: list[int]) -> Drafter | None:
+        # No reply can follow a prediction past the end of the context.
+        text = (settings.prediction or "")[: 16 * self._config.context_length]
+        prediction = self.prompts.fragment(text) if text else []
+        if not prediction and self.corpus is None:
+            return None
+        return Drafter([prediction] if self.corpus is None else [prediction, ids], self.corpus)
+
+
+class SourceProcessor(InputProcessor):
+    """For an encoder-decoder, whose prompt is a source and whose reply starts afresh."""
+
+    _has_source = True
+
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self.tokenizer, self._config.tokens, self._config.end_ids)
+
+    def check(self, settings: Settings) -> None:
+        for name in ("source_lang", "target_lang"):
+            if (value := getattr(settings, name)) is not None:
+                self.prompts.check_language(name, value)
+
+    def _start_reply(self, ids: list[int], settings: Settings) -> _Start:
+        self._sources.check(ids)
+        hidden = self.prompts.target_language(settings.target_lang) or list(
+            self._config.forced_start
+        )
+        target_prefix = self.prompts.fragment(settings.target_prefix or "")
+        room = self._config.context_length - len(hidden) - 1
+        if len(target_prefix) > min(room, settings.max_tokens):
+            raise PromptError(
+                f"target_prefix takes {len(target_prefix)} tokens, more than the "
+                f"{min(room, settings.max_tokens)} of the reply. Shorten it, or allow more."
+            )
+        return _Start([], hidden, target_prefix, room)
+
+
+INPUT_PROCESSORS: dict[ModelKind, type[InputProcessor]] = {
+    "decoder": InputProcessor,
+    "encoder-decoder": SourceProcessor,
+}

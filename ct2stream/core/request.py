@@ -1,0 +1,252 @@
+"""A request, from its making to its outcome. Any thread may end it."""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from ct2stream.core.output_queue import OutputQueue
+from ct2stream.core.settings import Settings
+from ct2stream.core.totals import Totals
+from ct2stream.decoding.validation import Postcondition, Validation
+from ct2stream.errors import Error
+from ct2stream.events import Event, TextDelta, ToolCall
+from ct2stream.results import FinishReason, Result, Timings, Usage
+from ct2stream.text.reply import Output, Reply
+
+_ids = itertools.count()
+
+
+class Owner(Protocol):
+    """Hears of a request's progress, on any thread. No method may block."""
+
+    def dequeued(self, request: "Request") -> None:
+        """The request waits no longer: it has started, or it ended first. Said once."""
+
+    def produced(self, request: "Request") -> None:
+        """There is a new piece."""
+
+    def ended(self, request: "Request") -> None:
+        """Its output's `outcome` is set. Said once."""
+
+
+class Reporter(Protocol):
+    """The model, which serves a batch's requests as it does the others."""
+
+    totals: Totals
+
+    def report(self, request: "Request", outcome: Result | Error) -> None:
+        """Said once, before any reader can know."""
+
+    def aside(self, function: Callable[[], object]) -> None:
+        """Run this soon, on a thread that no running request waits for."""
+
+
+class Request:
+    def __init__(
+        self, settings: Settings, reporter: Reporter, owner: Owner, index: int = 0
+    ) -> None:
+        self.id, self.settings, self.index = next(_ids), settings, index
+        self.output = OutputQueue(settings.logprobs, settings.top_logprobs is not None)
+        # These are known once the prompt is tokenized.
+        self.prompt_tokens = self.dropped_messages = self.dropped_tokens = self.max_tokens = 0
+        self.end_ids: frozenset[int] = frozenset()
+        self.hides_ends = False  # shown, one would spoil a constraint's match, or a file's middle
+        self.postconditions: Mapping[str | None, Postcondition] = {}
+        self.validation: Validation | None = None
+        self.cached_tokens = self.drafts_accepted = self.drafts_rejected = 0
+        self.complete = False  # the reply has reached its own end
+        self._reporter = reporter
+        self._owner: Owner | None = owner
+        self._lock = threading.RLock()
+        self._reply: Reply | None = None
+        self._has_news = False
+        self._created = time.perf_counter()
+        self._started: float | None = None
+        self._first_token: float | None = None
+
+    @property
+    def done(self) -> bool:
+        """Whether it takes no more tokens."""
+        return self.complete or self.output.outcome is not None or self.output.cancelled
+
+    @property
+    def remaining(self) -> int:
+        return self.max_tokens - len(self.output.token_ids)
+
+    def accept(self, reply: Reply) -> None:
+        with self._lock:
+            if self.output.outcome is None:
+                self._reply = reply
+                self.output.accepted = True
+        self.output.signal.notify()
+
+    def start(self) -> None:
+        with self._lock:
+            owner = self._owner
+            if self._started is not None or owner is None:
+                return
+            self._started = time.perf_counter() - self._created
+        owner.dequeued(self)
+
+    def commit(
+        self,
+        token_id: int,
+        logprob: float | None = None,
+        top: dict[int, float] | None = None,
+        step: Any = None,
+        last: bool = False,
+    ) -> bool:
+        """Take a token for good, and say if the request is over. If not, `announce` must follow."""
+        with self._lock:
+            reply = self._reply
+            if self.done or reply is None:
+                return True
+            # What a grammar forces in the queue says nothing of how soon the model answers.
+            if self._first_token is None and self._started is not None:
+                self._first_token = time.perf_counter() - self._created
+            ends = token_id in self.end_ids
+            unseen = ends and self.hides_ends
+            text, events = piece = ("", None) if unseen else reply.push(token_id)
+            self.output.add_token(token_id, logprob, top, step)
+            self._reporter.totals.add(generated_tokens=1)
+            stopped = last or ends or reply.stopped
+            if stopped or not self.remaining:
+                self.finish("stop" if stopped else "length", piece)
+                return True
+            self._add_piece(text, events)
+            self._has_news |= bool(text or events)
+        return False
+
+    def announce(self) -> None:
+        """Wake the reader for what has been committed."""
+        news, self._has_news, owner = self._has_news, False, self._owner
+        if news or self.output.wants_steps:
+            self.output.signal.notify()
+        if news and owner:
+            owner.produced(self)
+
+    def finish(self, reason: FinishReason, last: Output = ("", None)) -> None:
+        if self._owner is None:  # with no lock: its listeners may be cancelling the one who asks
+            return
+        with self._lock:
+            if self.complete or self.output.outcome is not None:
+                return
+            self.complete = reason != "cancelled"
+            reply = self._flush(last, cut=reason != "stop")
+            result = self._result(reason, reply)
+            constraint = self.settings.constraint
+            # pydantic runs the caller's own code, and jsonschema the caller's patterns.
+            slow = constraint and isinstance(constraint.value, type)
+            if self.complete and (slow or self.postconditions):
+                self._reporter.aside(lambda: self._end(self._checked(result)))
+            else:
+                self._end(self._checked(result) if self.complete else result)
+
+    def _checked(self, result: Result) -> Result | Error:
+        """The result with its value, if it fits what its grammar could not hold it to."""
+        constraint = self.settings.constraint if result.finish_reason == "stop" else None
+        texts: list[tuple[str | None, str]] = [(None, result.text)] if constraint else []
+        try:
+            for call in result.tool_calls:
+                if call.name in self.postconditions:
+                    texts.append((call.name, json.dumps(call.arguments)))
+            for tool, text in texts:
+                if self.validation and tool in self.postconditions:
+                    self.validation.validate(self.postconditions[tool], text)
+            return replace(result, parsed=constraint.parse(result.text)) if constraint else result
+        except Error as error:
+            return error
+
+    def cancel(self) -> None:
+        self.output.cancelled = True
+        if not self.output.signal.inherited:  # or the lock may be held for ever
+            self.finish("cancelled")
+            self.output.signal.notify()
+
+    def fail(self, error: Error) -> None:
+        with self._lock:
+            if self.output.outcome is None:
+                try:
+                    self._flush(("", None), cut=True)
+                finally:
+                    self._end(error)
+
+    def _add_piece(self, text: str, events: Sequence[Event] | None) -> None:
+        """A call that has yet to be validated holds back the events from there on."""
+        calls = (event for event in events or () if isinstance(event, ToolCall))
+        if self.output.held is None and any(call.name in self.postconditions for call in calls):
+            self.output.held = len(self.output.pieces)
+        self.output.add_piece(text, events)
+
+    def _flush(self, last: Output, cut: bool) -> Reply | None:
+        """Hand over the text that was held for a boundary or a stop string."""
+        reply, self._reply = self._reply, None
+        if reply is not None:
+            rest = reply.flush(cut)
+            plain = last[1] is None and rest[1] is None
+            events = None if plain else [*_events(last), *_events(rest)]
+            self._add_piece(last[0] + rest[0], events)
+        return reply
+
+    def _result(self, reason: FinishReason, reply: Reply | None) -> Result:
+        whole = self.output.chunk("".join(self.output.pieces))
+        stop_string, reasoning, calls, message = (
+            (reply.stop_string, reply.reasoning, reply.tool_calls, reply.message(whole.text))
+            if reply
+            else (None, None, [], {"role": "assistant", "content": ""})
+        )
+        if reason == "cancelled" and self.output.held is not None:  # they were never validated
+            calls, message = [], {k: v for k, v in message.items() if k != "tool_calls"}
+        if stop_string and reason == "length":
+            reason = "stop"
+        started, first_token = self._started, self._first_token
+        finished = time.perf_counter() - self._created
+        if started is None and self.complete:  # a grammar has forced all of it
+            started = first_token = finished
+        return Result(
+            whole.text,
+            whole.token_ids,
+            whole.logprobs,
+            "tool_calls" if calls and reason == "stop" else reason,
+            stop_string,
+            Usage(
+                self.prompt_tokens,
+                len(whole.token_ids),
+                self.cached_tokens,
+                self.drafts_accepted,
+                self.drafts_rejected,
+            ),
+            Timings(started, first_token, finished),
+            top_logprobs=whole.top_logprobs,
+            reasoning=reasoning,
+            tool_calls=list(calls),
+            message=message,
+            dropped_messages=self.dropped_messages,
+            dropped_tokens=self.dropped_tokens,
+        )
+
+    def _end(self, outcome: Result | Error) -> None:
+        with self._lock:
+            owner, self._owner = self._owner, None
+            if owner is None:
+                return
+            if isinstance(outcome, Error):
+                self.output.withdraw_calls()
+            # Give up the place in the queue first: a reader may send its next request at once.
+            if self._started is None:
+                owner.dequeued(self)
+            try:
+                self._reporter.report(self, outcome)
+            finally:
+                self.output.outcome = outcome
+                owner.ended(self)
+                self.output.signal.notify()
+
+
+def _events(output: Output) -> Sequence[Event]:
+    text, events = output
+    return [TextDelta(text)] * bool(text) if events is None else events

@@ -1,0 +1,92 @@
+"""A request's options after checking, with the model's defaults filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ct2stream.config import ModelConfig
+from ct2stream.decoding.constraints import Constraint, check_constraint
+from ct2stream.options import Sampling, check_options
+from ct2stream.text.boundaries import Boundary
+from ct2stream.text.tools import Toolset
+
+DEFAULT_MAX_TOKENS = 512
+# The engine multiplies by 1 / temperature, which overflows half precision long before zero.
+_COLDEST = 1e-3
+_GPU_TOP_P_CLASSES = 8192  # the most tokens that top-p can weigh there
+_ON_LOGITS = ("logit_bias", "frequency_penalty", "presence_penalty", "min_p", "top_logprobs")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    seed: int | None = None
+    logprobs: bool = False
+    boundary: Boundary = "word"
+    skip_special_tokens: bool = True
+    priority: int = 0
+    prediction: str | None = None
+    target_prefix: str | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
+    constraint: Constraint | None = None
+    toolset: Toolset | None = None
+    logit_bias: Mapping[int, float] | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    min_p: float = 0
+    top_logprobs: int | None = None
+    ignore_eos: bool = False
+    cache_salt: str | None = None
+    request_id: str | None = None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.constraint is not None or bool(self.toolset and self.toolset.enforced)
+
+    @property
+    def needs_rules(self) -> bool:
+        return self.needs_grammar or any(getattr(self, name) for name in _ON_LOGITS)
+
+
+def resolve(
+    options: Mapping[str, Any],
+    config: ModelConfig,
+    toolset: Toolset | None = None,
+    on_cpu: bool = True,
+) -> Settings:
+    """Raises TypeError or ValueError."""
+    values = {**config.sampling, **check_options(options, len(config.tokens))}
+    values["constraint"] = check_constraint(
+        *(values.pop(name, None) for name in ("json_schema", "regex", "choices", "grammar")),
+        stop=values.get("stop", ()),
+        target_prefix=values.get("target_prefix"),
+    )
+    if values.get("top_logprobs") is not None:
+        if values["top_logprobs"] and not values.get("logprobs", True):
+            raise ValueError("top_logprobs needs logprobs: leave logprobs out, or make it True")
+        values.setdefault("logprobs", True)
+
+    # All ways to say "greedy" become one, so that they share calls.
+    if values["temperature"] < _COLDEST or values["top_k"] == 1:
+        values.update(temperature=1.0, top_p=1.0, top_k=1, seed=None, min_p=0)
+    elif values["top_k"] >= len(config.tokens):
+        values["top_k"] = 0
+    weighed = values["top_k"] or len(config.tokens)
+    if not on_cpu and values["top_p"] < 1 and weighed > _GPU_TOP_P_CLASSES:
+        values["top_k"] = _GPU_TOP_P_CLASSES
+    sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
+    values.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, values.get("min_tokens", 0)))
+    settings = Settings(Sampling(**sampling), toolset=toolset, **values)
+    if settings.min_tokens > settings.max_tokens:
+        raise ValueError(
+            f"min_tokens ({settings.min_tokens}) must not exceed max_tokens ({settings.max_tokens})"
+        )
+    if settings.target_prefix and settings.needs_rules:
+        name = next((name for name in _ON_LOGITS if getattr(settings, name)), "tool_choice")
+        raise ValueError(f"target_prefix cannot be used with {name}: leave one of them out")
+    return settings

@@ -1,0 +1,195 @@
+"""The engine side of an encoder: a queue of jobs, and a thread for each call that may run.
+
+Calls are short and cannot be stopped, so everything is decided between two of them.
+"""
+
+import threading
+import time
+from collections import deque
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from ct2stream.core.bounds import Bounds
+from ct2stream.core.cores import shared_cores
+from ct2stream.core.executor import Executor
+from ct2stream.core.lifetime import Lifetime, overloaded
+from ct2stream.core.runner import failure
+from ct2stream.core.totals import Totals
+from ct2stream.embedding.backend import EncoderBackend
+from ct2stream.embedding.inputs import EncoderInputs, Row, Texts
+from ct2stream.errors import ClosedError, Error
+from ct2stream.head import Array, Head
+from ct2stream.results import Stats
+from ct2stream.waiting import Outcome
+
+_BULK_DELAY = 1.0  # seconds for which others go ahead of a bulk job's next call
+_LONG_DELAY = 0.1  # and for which short jobs go ahead of all the longer ones
+_SHORT = 1024  # characters, which are about one call's
+_LOW_ROWS = 64  # a job with fewer that are ready has its next window tokenized
+_PADDING = 16  # tokens that a call's rows may differ by, or a quarter of the first if that is more
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    texts: Texts
+    result: Array
+    bulk: bool
+    long: bool  # it takes several calls
+    unpooled: int
+    due: float = 0  # the job for which this is earliest leads the next call
+    rows: deque[Row] = field(default_factory=deque)  # ready, and by length within each window
+    tokenized: int = 0
+    tokenizing: bool = False
+    finished: int = 0
+    tokens: int = 0
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+class EncoderEngine(Lifetime):
+    def __init__(
+        self, backend: EncoderBackend, inputs: EncoderInputs, head: Head, bounds: Bounds
+    ) -> None:
+        self.inputs, self.head, self._backend, self._bounds = inputs, head, backend, bounds
+        self._jobs: dict[Job, None] = {}
+        self._waiting: set[Job] = set()  # those of which no row has been in a call
+        self._long_due = 0.0
+        self._totals, self._stopping = Totals(), False
+        self._changed = threading.Condition()
+        self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
+        self._workers = [
+            threading.Thread(target=self._work, args=(i,), name="ct2stream-encoder", daemon=True)
+            for i in range(backend.workers)
+        ]
+        for worker in self._workers:
+            worker.start()
+        super().__init__()
+
+    def submit(self, texts: Texts, dimensions: int) -> Job:
+        self.check_open()  # first with no lock, which a forked child may never get
+        result = np.empty((len(texts.items), dimensions), np.float32)
+        bulk = len(result) > 4 * self._bounds.max_batch_size
+        sizes = (len(item) + len(texts.query or "") for item in texts.items)
+        long = bulk or (len(result) > 1 and sum(sizes) > _SHORT)
+        job = Job(texts, result, bulk, long, self.inputs.unpooled(texts.prompt), time.monotonic())
+        if not texts.items:
+            job.outcome.set(result)
+            return job
+        with self._lock, self._changed:
+            self.check_open()
+            if len(self._waiting) >= self._bounds.max_queue:
+                raise overloaded(self._bounds.max_queue)
+            self._jobs[job] = None
+            self._waiting.add(job)
+            self._refill(job)
+        return job
+
+    def end(self, job: Job, outcome: Array | Error | None = None) -> None:
+        """With no outcome, the job is cancelled. Its rows that are in calls still run."""
+        if not job.outcome.done and not self._inherited:
+            with self._changed:
+                self._jobs.pop(job, None)
+                self._waiting.discard(job)
+            job.outcome.set(outcome)
+
+    def stats(self) -> Stats:
+        totals, waiting = self._totals.counts, len(self._waiting)
+        running = max(0, len(self._jobs) - waiting)
+        return Stats(
+            waiting, running, totals["prompt_tokens"], 0, totals["engine_calls"], 0, 0, 0, 0
+        )
+
+    def _refill(self, job: Job) -> None:
+        items = job.texts.items
+        if not job.tokenizing and job.tokenized < len(items) and len(job.rows) < _LOW_ROWS:
+            job.tokenizing = True
+            (self._slow if job.long else self._quick).post(partial(self._tokenize, job))
+
+    def _tokenize(self, job: Job) -> None:
+        if job.outcome.done:
+            return
+        try:
+            rows = self.inputs.window(job.texts, job.tokenized)
+        except BaseException as error:  # a panic of the tokenizer is no Exception
+            return self.end(job, failure(error))
+        with self._changed:
+            job.rows += sorted(rows, key=lambda row: -len(row.ids))
+            job.tokens += sum(len(row.ids) for row in rows)
+            job.tokenized, job.tokenizing = job.tokenized + len(rows), False
+            self._refill(job)
+            self._changed.notify_all()
+
+    def _work(self, worker: int) -> None:
+        while self._call(worker):
+            pass
+
+    def _call(self, worker: int) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopping or any(job.rows for job in self._jobs))
+            if self._stopping:
+                return False
+            ready = sorted((job for job in self._jobs if job.rows), key=lambda job: job.due)
+            if time.monotonic() < self._long_due:  # however many long jobs there are
+                ready.sort(key=lambda job: job.long)
+            batch = self._take(ready)
+            if ready[0].long:
+                self._long_due = time.monotonic() + _LONG_DELAY
+        try:
+            with shared_cores().turn(1) if self._backend.on_cpu else nullcontext():
+                self._run(batch, worker)
+        except Exception as error:
+            for job, _ in batch:
+                self.end(job, failure(error))
+        return True
+
+    def _take(self, ready: list[Job]) -> list[tuple[Job, Row]]:
+        """The first job's next row, and as many of about its length as fit in a call."""
+        batch: list[tuple[Job, Row]] = []
+        length, room = len(ready[0].rows[0].ids), self._backend.call_tokens
+        for job in ready:
+            before = len(batch)
+            # A bulk job's rows would only make a query's call longer.
+            while (
+                job.rows and job.bulk <= ready[0].bulk and len(batch) < self._bounds.max_batch_size
+            ):
+                size = len(job.rows[0].ids)
+                if batch and (size > room or abs(size - length) > max(_PADDING, length // 4)):
+                    break
+                batch.append((job, job.rows.popleft()))
+                room -= size
+            if len(batch) > before:
+                job.due = time.monotonic() + _BULK_DELAY * job.bulk
+                self._waiting.discard(job)
+                self._refill(job)
+        return batch
+
+    def _run(self, batch: list[tuple[Job, Row]], worker: int) -> None:
+        ids = [row.ids for _, row in batch]
+        types = [row.types for _, row in batch if row.types]
+        states = self._backend.forward(ids, types or None, worker)
+        self._totals.add(prompt_tokens=sum(map(len, ids)), engine_calls=1)
+        for (job, row), own in zip(batch, states, strict=True):
+            vector = self.head.apply(own[: len(row.ids)], job.unpooled, job.result.shape[1])
+            job.result[row.place] = vector
+        with self._changed:
+            for job, _ in batch:
+                job.finished += 1
+                if job.finished == len(job.result):
+                    self.end(job, job.result)
+
+    def _is_busy(self) -> bool:
+        return bool(self._jobs)
+
+    def _stop(self, error: ClosedError) -> None:
+        with self._changed:
+            self._stopping = True
+            for job in list(self._jobs):
+                self.end(job, error)
+            self._changed.notify_all()
+        self._quick.stop()
+        self._slow.stop()
+        for worker in self._workers:
+            worker.join()
+        self._backend.close()

@@ -1,1 +1,0 @@
-"""What earlier requests have computed, and later ones can start from. Pure."""

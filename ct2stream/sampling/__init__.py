@@ -1,0 +1,1 @@
+"""Choosing a token from logits: penalties, masks and the seeded draw. Pure."""

@@ -1,0 +1,169 @@
+"""One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ct2stream.decoding.grammars import Matcher
+from ct2stream.errors import GenerationError
+from ct2stream.options import Sampling
+from ct2stream.sampling.distribution import Scores, couple, distribution
+
+_BAN = -100  # the lowest logit_bias
+# Below any real logit and above a grammar's mask, so that a grammar outranks every ban.
+_BANNED = -1e30
+
+
+class Choice(NamedTuple):
+    """Log-probs are as CTranslate2 reports them: before any mask, bias or temperature."""
+
+    token: int
+    logprob: float | None = None
+    top: dict[int, float] | None = None
+    last: bool = False  # the grammar allows nothing after it
+
+
+class LogitsProcessor:
+    """Each token of the reply passes through one of `draw`, `correct` and `accept`.
+
+    The continuous runner has it draw. In the batched runner CTranslate2 draws, with `sampling` and
+    without the `suppressed` tokens, and if that `needs_logits` to check, it corrects.
+    """
+
+    def __init__(
+        self,
+        *,
+        sampling: Sampling,
+        matcher: Matcher | None = None,
+        seed: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        frequency_penalty: float = 0,
+        presence_penalty: float = 0,
+        min_p: float = 0,
+        logprobs: bool = False,
+        top_logprobs: int | None = 0,
+    ) -> None:
+        self._asked, self._matcher = sampling, matcher
+        self._frequency, self._presence = frequency_penalty, presence_penalty
+        self._min_p = 0 if sampling.greedy else min_p
+        self._top = top_logprobs or 0
+        self._logprobs = logprobs or self._top > 0
+        bias = {token: amount for token, amount in (logit_bias or {}).items() if amount}
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array([b if b > _BAN else _BANNED for b in bias.values()], np.float32)
+        self.constrained = matcher is not None
+
+        # CTranslate2 can ban a token at no cost, but that would change the others' log-probs.
+        self.suppressed = tuple(sorted(i for i in bias if bias[i] <= _BAN and not self._logprobs))
+        self._adjusts = bool(
+            len(bias) > len(self.suppressed) or frequency_penalty or presence_penalty
+        )
+        corrects = self.constrained or self._adjusts or bool(self._min_p)
+        self.needs_logits = corrects or self._top > 0
+        self.sampling = sampling
+        if corrects:
+            self.take_over_penalties()
+
+        self._random = np.random.default_rng(0 if sampling.greedy else seed)
+        self._tokens: list[int] = []
+        self._counts: Counter[int] = Counter()
+        self._ngrams: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # by their starts
+
+    def take_over_penalties(self) -> None:
+        """For a reply that restarts, as CTranslate2 would forget its tokens."""
+        self.sampling = replace(self._asked, repetition_penalty=1.0, no_repeat_ngram_size=0)
+
+    @property
+    def count(self) -> int:
+        """The tokens of the reply so far."""
+        return len(self._tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self._matcher is not None and self._matcher.finished
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, whatever the model thinks of them."""
+        return self._matcher.forced() if self._matcher else []
+
+    def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
+        """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
+        if not math.isfinite(logits.max()):
+            raise GenerationError("The model's logits are not finite. Check its weights.")
+        if banned:
+            logits[list(banned)] = _BANNED
+        scores = self._penalize_repeats(logits) if self._asked.penalized else logits
+        allowed = self._adjust(scores)
+        if self._asked.greedy:
+            token = int(allowed.argmax())
+        else:
+            token = distribution(allowed, self._asked, self._min_p).draw(self._random)
+        return self.accept(token, scores if scored or self._logprobs else None)
+
+    def correct(self, token: int, logits: Scores) -> Choice:
+        """The right token, which is CTranslate2's whenever it can be: any other costs a restart.
+
+        `logits` are those that it drew `token` from, after its own penalties and bans.
+        """
+        sampling, matcher = self.sampling, self._matcher
+        scores = logits if sampling == self._asked else self._penalize_repeats(logits)
+        only_masked = scores is logits and not self._adjusts and not self._min_p
+        # A mask only makes the tokens that it allows likelier, unless it moves top_p's cut.
+        if not only_masked or (matcher and (sampling.top_p < 1 or not matcher.allows(token))):
+            allowed = self._adjust(scores)
+            if sampling.greedy:
+                best = int(allowed.argmax())
+                token = token if allowed[token] == allowed[best] else best
+            else:
+                wanted = distribution(allowed, sampling, self._min_p).probabilities(len(logits))
+                drawn_from = distribution(logits, sampling).probabilities(len(logits))
+                token = couple(token, drawn_from, wanted, self._random)
+        return self.accept(token, scores if self._logprobs else None)
+
+    def accept(self, token: int, scores: Scores | None = None) -> Choice:
+        """Take this as the reply's next token. With `scores`, it gets its log-prob."""
+        if self._asked.no_repeat_ngram_size:
+            self._ngrams[self._ngram_start()].add(token)
+        self._tokens.append(token)
+        self._counts[token] += 1
+        if self._matcher:
+            self._matcher.commit(token)
+        if scores is None:
+            return Choice(token, last=self.finished)
+        shifted = np.maximum(scores, _BANNED) - scores.max()
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+        top = None
+        if count := min(self._top, len(scores)):
+            ids = np.argpartition(logprobs, -count)[-count:]
+            top = {int(i): float(logprobs[i]) for i in ids[np.argsort(-logprobs[ids])]}
+        return Choice(token, float(logprobs[token]), top, self.finished)
+
+    def _adjust(self, scores: Scores) -> Scores:
+        """After the biases, the frequency and presence penalties, and the grammar."""
+        if not (self._adjusts or self.suppressed or self._matcher):
+            return scores
+        scores = np.maximum(scores, _BANNED)
+        scores[self._biased] += self._bias
+        if self._frequency or self._presence:
+            counts = np.array(list(self._counts.values()), np.float32)
+            scores[list(self._counts)] -= self._frequency * counts + self._presence
+        if self._matcher:
+            np.putmask(scores, ~self._matcher.mask(), -np.inf)
+        return scores
+
+    def _penalize_repeats(self, logits: Scores) -> Scores:
+        """As CTranslate2 does it: over the reply's tokens, and not the prompt's."""
+        scores, penalty = np.maximum(logits, _BANNED), self._asked.repetition_penalty
+        seen = list(self._counts)
+        scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        scores[list(self._ngrams.get(self._ngram_start(), ()))] = _BANNED
+        return scores
+
+    def _ngram_start(self) -> tuple[int, ...]:
+        """The tokens that the next would complete an n-gram with."""
+        start = len(self._tokens) + 1 - self._asked.no_repeat_ngram_size
+        return tuple(self._tokens[max(0, start) :])

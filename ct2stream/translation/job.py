@@ -1,0 +1,162 @@
+"""A document's translation: its sentences go in as requests, and come out in order."""
+
+from collections import deque
+from dataclasses import replace
+from itertools import islice
+from typing import Literal
+
+from ct2stream.core.engine import Engine
+from ct2stream.core.request import Request
+from ct2stream.core.settings import Settings
+from ct2stream.errors import Error, GenerationError
+from ct2stream.results import Flaw, FlawReason, Result, TranslationResult, Usage
+from ct2stream.text.decoder import TextDecoder
+from ct2stream.translation.document import Document, Sentence
+from ct2stream.translation.passage import Passage
+from ct2stream.waiting import Signal
+
+_WINDOW = 8  # batches' worth of sentences that may be under way, so that rows find their like
+_GROWTH, _SLACK = 3, 32  # a translation with more tokens than this allows is going round in circles
+
+
+class Job:
+    """Only the engine's thread for batches moves it on. Any thread may end it.
+
+    `pieces` only grows, and then `outcome` is set, so a reader needs no lock. If it is `sized`, a
+    sentence's `max_tokens` follows from its length.
+    """
+
+    def __init__(
+        self, engine: Engine, document: Document, prefix: str, settings: Settings, sized: bool
+    ) -> None:
+        self.signal = Signal()
+        self.pieces: list[tuple[str, int]] = []  # each with the place in the source that it reaches
+        self.outcome: TranslationResult | Error | None = None
+        self.cancelled = False
+        self.size = len(document.text)
+        self._engine, self._document, self._sentences = engine, document, document.sentences()
+        self._batch_size = engine.runner.bounds.max_batch_size
+        self._prefix, self._settings, self._sized = prefix, settings, sized
+        self._under_way: deque[Sentence] = deque()
+        self._running: dict[Request, tuple[Sentence, Passage]] = {}
+        self._unsent: list[tuple[Request, str]] = []
+        self._ended: deque[Request] = deque()
+        self._flaws: list[Flaw] = []
+        self._sent = self._prompt_tokens = self._completion_tokens = 0
+        self._is_posted = self._has_begun = False
+
+    def wake(self) -> None:
+        if not self._is_posted:
+            self._is_posted = True
+            self._engine.in_bulk(self._advance)
+
+    def dequeued(self, request: Request) -> None:
+        self._engine.dequeued(self)
+
+    def produced(self, request: Request) -> None:
+        """A sentence is checked before any of it is shown."""
+
+    def ended(self, request: Request) -> None:
+        self._ended.append(request)
+        self.wake()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._end(self.outcome or self._result("cancelled"))
+
+    def fail(self, error: Error) -> None:
+        self._end(error)
+
+    def _end(self, outcome: TranslationResult | Error) -> None:
+        self._engine.dequeued(self)
+        self.outcome = self.outcome or outcome
+        if not self.signal.inherited:
+            for request in self._running.copy():
+                request.cancel()
+            self._engine.ended(self)
+            self.signal.notify()
+
+    def _result(self, reason: Literal["stop", "cancelled"]) -> TranslationResult:
+        usage = Usage(self._prompt_tokens, self._completion_tokens, 0, 0, 0)
+        text = "".join(text for text, _ in self.pieces.copy())
+        return TranslationResult(text, reason, self._flaws.copy(), usage)
+
+    def _advance(self) -> None:
+        self._is_posted = False
+        try:
+            while self._ended and self.outcome is None:
+                self._take(self._ended.popleft())
+            self._deliver()
+            if self.outcome is None:
+                self._read_on()
+            self._send()
+        except Error as error:
+            self._end(error)
+        except Exception as error:
+            failure = GenerationError(f"The document could not be translated: {error!r}")
+            failure.__cause__ = error
+            self._end(failure)
+
+    def _take(self, request: Request) -> None:
+        (sentence, passage), result = self._running.pop(request), request.output.outcome
+        if not isinstance(result, Result):
+            raise result or GenerationError("A sentence ended with no result.")
+        self._prompt_tokens += result.usage.prompt_tokens
+        self._completion_tokens += result.usage.completion_tokens
+        text, vocabulary = result.text, self._engine.inputs.vocabulary
+        reasons: list[FlawReason] = ["length"] if result.finish_reason == "length" else []
+        if vocabulary.unknown_id in result.token_ids:
+            hidden = vocabulary.special - {vocabulary.unknown_id}
+            decoder = TextDecoder(vocabulary, boundary="token", skip_special_tokens=False)
+            text = "".join(decoder.push(i) for i in result.token_ids if i not in hidden)
+            text += decoder.flush()
+            reasons.append("unknown")
+        self._document.take(sentence, passage, text, reasons)
+        sentence.awaited -= 1
+        self._ask(sentence, passage.parts)
+
+    def _ask(self, sentence: Sentence, parts: list[str | Passage]) -> None:
+        for passage in (part for part in parts if isinstance(part, Passage)):
+            source, settings = passage.source, self._settings
+            if self._sized:
+                most = _GROWTH * len(self._engine.inputs.prompts.encoder.encode(source)) + _SLACK
+                settings = replace(settings, max_tokens=max(most, settings.min_tokens))
+            request = Request(settings, self._engine, self)
+            self._running[request] = sentence, passage
+            self._unsent.append((request, self._prefix + source))
+            sentence.awaited += 1
+
+    def _deliver(self) -> None:
+        count = len(self.pieces)
+        while self._under_way and not self._under_way[0].awaited and self.outcome is None:
+            sentence = self._under_way.popleft()
+            text, flaws = self._document.finish(sentence)
+            self._flaws += flaws
+            self._has_begun |= self._sent > 0
+            if text:
+                self.pieces.append((text, sentence.end))
+        if len(self.pieces) > count:
+            self.signal.notify()
+
+    def _read_on(self) -> None:
+        """The first sentence has the cores to itself. The rest go in a batch or more at a time."""
+        batch = self._batch_size
+        room = _WINDOW * batch - len(self._under_way) if self._has_begun else 1
+        if self._under_way and room < max(batch, 2):
+            return
+        for sentence in islice(self._sentences, room):
+            self._under_way.append(sentence)
+            self._ask(sentence, sentence.parts)
+        if not self._under_way:
+            self._end(self._result("stop"))
+        elif not self._under_way[0].awaited:
+            self.wake()
+
+    def _send(self) -> None:
+        """As with a batch, a long document gives way to other requests."""
+        requests, self._unsent = self._unsent, []
+        self._sent += len(requests)
+        if self.outcome is not None:  # it may have ended too early to cancel these
+            self._end(self.outcome)
+        elif requests:
+            self._engine.enqueue(requests, self, self._sent > 4 * self._batch_size)
