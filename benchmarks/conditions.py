@@ -39,7 +39,10 @@ def run(model: contenders.Ours, jobs: list[w.Job]) -> list[w.Job]:
 def long_rows(model: contenders.Ours, prompts: w.Prompts) -> Figures:
     shared = prompts.take(1000)
     turns = [run(model, [w.Job(shared + prompts.take(30), 24)])[0] for _ in range(4)]
-    return {"a step after 1,000 tokens, ms": w.median_gap_ms(turns[2:])}
+    return {
+        "first token on a cached 1,000, s": w.median_first_token(turns[2:]),
+        "a step there, ms": w.median_gap_ms(turns[2:]),
+    }
 
 
 def long_prompt(model: contenders.Ours, prompts: w.Prompts) -> Figures:
@@ -134,7 +137,10 @@ TRIALS: dict[str, tuple[Callable[..., Figures], dict[str, dict]]] = {
         starts,
         on_and_off("host.Neighbours.free_cores", lambda _: 999, busy="program"),
     ),
-    "dividing cores": (flood, on_and_off("core.cores.Cores.share", lambda _, most: most, **PLAIN)),
+    "dividing cores": (
+        flood,
+        on_and_off("core.cores.Cores.begin_step", lambda _, most: most, **PLAIN),
+    ),
     "gathering": (flood, on_and_off("batched.runner._LONGEST_GATHER", 0, **PLAIN)),
     "keeping buffers": (
         long_rows,

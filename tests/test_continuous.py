@@ -102,6 +102,39 @@ def test_the_prompts_of_a_batch_have_one_turn_between_them(stepped, steps):
     assert 30 in sizes(steps)[1]
 
 
+def test_two_requests_with_many_choices_come_to_share_the_places_equally(load, steps):
+    model = load(context_length=30_000, max_batch_size=8)
+    first = model.generate_batch([ids(900)] * 16, **ENDLESS)
+    wait_for(lambda: model.stats().running == 8)
+    second = model.generate_batch([ids(9)] * 16, **ENDLESS)
+    wait_for(lambda: sum(span.start < 900 for span in steps[-1]) == 4)
+    assert model.stats().preemptions == 4 and first and second
+
+
+def test_nothing_is_preempted_for_a_request_that_would_not_fit_even_so(load):
+    model = load(context_length=30_000, batch_memory_mb=room_for(20_000))
+    batch = model.generate_batch([ids(300, i) for i in range(4)], max_tokens=600)
+    wait_for(lambda: model.stats().running == 4)
+    with model.generate(ids(19_900)):
+        assert batch.results() and not model.stats().preemptions
+
+
+def test_tokens_that_grammars_force_keep_to_the_budget(load, steps):
+    regex = "[ab] and then a long text that leaves the model no choice at all, until here: [ab]"
+    assert load().generate_batch([ids(2)] * 30, regex=regex).results()
+    assert max(map(sum, sizes(steps))) <= 256
+
+
+def test_a_bulk_batch_evicts_no_conversation_and_keeps_what_it_shares(load):
+    model = load(prefix_cache_mb=room_for(640), max_batch_size=2)
+    assert model.prefill(ids(200))
+    results = model.generate_batch(
+        [ids(128) + ids(9, i) for i in range(60)], max_tokens=2
+    ).results()
+    assert sum(result.usage.cached_tokens == 128 for result in results) == 59
+    assert cached(model, ids(200) + ids(5)) == 200
+
+
 def test_choices_read_their_prompt_once_and_share_its_pages(load, steps):
     model = load()
     results = model.generate_batch([ids(200)] * 8, max_tokens=5, temperature=1).results()
@@ -171,7 +204,8 @@ def test_replies_that_outgrow_the_memory_take_turns_and_change_nothing(load, alo
     model = load(batch_memory_mb=room_for(1000), prefix_cache_mb=0)
     results = model.generate_batch([ids(9, i) for i in range(6)], max_tokens=400).results()
     assert [result.token_ids for result in results] == [alone(ids(9, i), 400) for i in range(6)]
-    assert model.stats().preemptions and model.stats().recomputed_tokens
+    computed = sum(map(sum, sizes(steps)))
+    assert model.stats().recomputed_tokens == computed - 6 * (9 + 399) > 0
     assert max(sum(len(span.pages) for span in spans) for spans in steps) * 64 <= 1000 + SHORT
 
 

@@ -80,7 +80,7 @@ def test_cores_that_other_programs_use_are_left_to_them(monkeypatch, taken, runn
     monkeypatch.setattr(Neighbours, "_count", 8, raising=False)
     cores = Cores()
     clock[0] = 1
-    assert cores.share(8) == width
+    assert cores.begin_step(8) == width
 
 
 SHOW_ALLOCATOR = """

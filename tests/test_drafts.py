@@ -171,6 +171,12 @@ def test_a_prediction_in_text_changes_nothing(load, smol):
     assert drafted.token_ids == plain.token_ids
 
 
+def test_ids_that_the_model_lacks_are_not_drafted(drafting, alone):
+    corpus, expected = NgramCorpus(), alone(PROMPT, 30)
+    corpus.add("another model's", [[*expected[:9], *[2**31 - 1] * 9]])
+    assert drafting(speculate=corpus).generate(PROMPT, max_tokens=30).result().token_ids == expected
+
+
 def test_a_salted_reply_is_not_learned(drafting):
     corpus = NgramCorpus(learn_tokens=1000)
     model = drafting(speculate=corpus)

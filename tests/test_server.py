@@ -458,7 +458,7 @@ def test_the_log_has_a_line_a_request_and_no_text(http, log, caplog):
 
 
 def test_each_api_key_and_each_salt_has_a_cache_of_its_own(held):
-    http, *_ = held({"api_key": ["one", "two"]})
+    http, *_ = held({"api_key": ["one", "two"]}, prefix_cache_mb=10**4)
     talk = [{"role": "user", "content": "The PIN is 1234. " * 20}]
 
     def cached(key, **salt):
@@ -490,7 +490,7 @@ def test_many_seeded_choices_hold_up_no_other_client(runner, load):
     with (
         serving(create_app(model)) as url,
         httpx.Client(base_url=url, timeout=PATIENCE) as http,
-        send_raw(http, {"prompt": "a", "n": 16, **endless}),
+        send_raw(http, {"prompt": "a", "n": 16, "request_id": "", **endless}),
     ):
         wait_for(lambda: model.stats().generated_tokens > 9)
         assert http.post(CHAT, json={"messages": HI, "max_tokens": 5}).status_code == 200

@@ -41,9 +41,9 @@ def test_turns_are_in_order_of_arrival_and_narrow_ones_overlap():
 def test_long_calls_and_steps_divide_the_cores_and_keep_to_their_own_threads():
     shared = cores.Cores()
     with shared.long_call():
-        assert (shared.share(8), shared.share(2)) == (8, 2)
+        assert (shared.begin_step(8), shared.begin_step(2)) == (8, 2)
         with shared.turn(8):
-            assert (shared.share(8), shared.share(2)) == (4, 2)
+            assert (shared.begin_step(8), shared.begin_step(2)) == (4, 2)
 
 
 @needs_accelerator

@@ -42,6 +42,11 @@ class Call:
         self._logits: Any = None
         self._place = 0  # among those, of the next callback's
 
+    @property
+    def bytes(self) -> int:
+        """What it has reserved. The logits of a row that has left are kept until the call ends."""
+        return sum(row.bytes for row in (self.rows if self._arguments.logits else self.live))
+
     def run(self) -> None:
         try:
             self._backend.generate(self._arguments, self._on_step, self._is_unwanted)
@@ -107,7 +112,10 @@ class Call:
             self._storage = step.logits
             self._logits = self._backend.array(self._storage)
         engines = self._backend.engines
-        if engines.openmp and (threads := shared_cores().share(engines.cores)) != self._threads:
+        if (
+            engines.openmp
+            and (threads := shared_cores().begin_step(engines.cores)) != self._threads
+        ):
             engines.openmp.set_threads(threads)
             self._threads = threads
 

@@ -13,7 +13,7 @@ from ct2stream.batched.call import Call
 from ct2stream.batched.grouping import Row, group, make_row
 from ct2stream.batched.prefixes import StaticPrompts
 from ct2stream.config import ModelConfig
-from ct2stream.core.bounds import SHORT, Bounds
+from ct2stream.core.bounds import SHORT, Bounds, always_runs
 from ct2stream.core.cores import shared_cores
 from ct2stream.core.executor import Executor
 from ct2stream.core.runner import Runner, failure
@@ -32,8 +32,9 @@ class BatchedRunner(Runner):
         self.memory = 0.0
         self._idle = [Executor("ct2stream-call") for _ in range(self._backend.workers)]
         self._threads = list(self._idle)
-        # The calls of one owner can fill the cores, and leave the other workers for newcomers.
-        self._calls_each = max(1, min(self._backend.cores, self._backend.workers - 1))
+        # One owner leaves some workers for newcomers. Bulk work only fills the cores.
+        self._calls_each = max(1, self._backend.workers - 2)
+        self._bulk_calls_each = max(1, min(self._backend.cores, self._backend.workers - 1))
         self._rows: dict[Sequence, Row] = {}  # of those that wait
         self._gather_until = self._gather_limit = 0.0
 
@@ -55,6 +56,7 @@ class BatchedRunner(Runner):
         for sequence in filter(self._uses_cache, sequences):
             self.prefixes.observe(sequence)
         for sequence in sequences:
+            sequence.drafter = None  # a call cannot check a draft
             if sequence.prefill and not self.prefixes.match(sequence):
                 sequence.request.cancel()
         super()._add(sequences)
@@ -85,7 +87,7 @@ class BatchedRunner(Runner):
             for row in call.live:
                 self.waiting.send_back(row.sequence, now)
         while window := self._window():
-            free = self.memory - sum(row.bytes for call in self.calls for row in call.live)
+            free = self.memory - sum(call.bytes for call in self.calls)
             if not self._idle or not (first := self._first_to_fit(window, free)):
                 self._preempt_for(window[0].sequence)
                 break
@@ -95,15 +97,23 @@ class BatchedRunner(Runner):
     def _window(self) -> list[Row]:
         owners = ({row.sequence.owner for row in call.live} for call in self.calls)
         calls = Counter(owner for each in owners for owner in each)
-        free = (s for s in self.waiting if calls[s.owner] < self._calls_each)
+        free = (
+            s
+            for s in self.waiting
+            if calls[s.owner] < (self._bulk_calls_each if s.bulk else self._calls_each)
+        )
         return [self._rows[s] for s in islice(free, _WINDOW * self.bounds.max_batch_size)]
 
     def _first_to_fit(self, window: list[Row], free: float) -> Row | None:
-        """One short row and one long one may run whatever they need. Only a short one overtakes."""
-        short = [row.length <= SHORT for call in self.calls for row in call.live]
-        if window[0].bytes <= free or short in ([], [True] * (window[0].length > SHORT)):
+        """Only a short row overtakes one that waits for memory."""
+        running = [row.length for call in self.calls for row in call.live]
+        if window[0].bytes <= free or always_runs(window[0].length, running):
             return window[0]
-        return None if any(short) else next((row for row in window if row.length <= SHORT), None)
+        return (
+            next((row for row in window if row.length <= SHORT), None)
+            if always_runs(SHORT, running)
+            else None
+        )
 
     def _preempt_for(self, newcomer: Sequence) -> None:
         def yields(call: Call) -> bool:
@@ -133,7 +143,7 @@ class BatchedRunner(Runner):
         for row in rows:
             del self._rows[row.sequence]
             self.waiting.take(row.sequence, now)
-            self._begin(row.sequence, cached)
+            self._begin(row.sequence, cached, row.length)
         self.totals.add(engine_calls=1)
         self.calls[call] = self._idle.pop()
         self.calls[call].post(partial(self._run, call))

@@ -23,6 +23,7 @@ class Page:
         self.memory = np.zeros(size, np.uint8)
         self.address: int = self.memory.ctypes.data
         self.holders = 0
+        self.reused = False  # by a sequence other than the one that wrote it
         self.filled = 0  # how many of its positions are computed
         self.keys: dict[bytes, bytes] = {}  # that lead to it, each with the digest it starts with
 
@@ -38,6 +39,11 @@ class PageTable:
     def addresses(self, end: int) -> list[int]:
         numbers = range(pages_for(end))
         return [pages[n].address if n in pages else 0 for pages in self.groups for n in numbers]
+
+    def unshared_bytes(self) -> int:
+        return sum(
+            page.size for pages in self.groups for page in pages.values() if page.holders == 1
+        )
 
 
 class PagePool:
@@ -117,11 +123,17 @@ class PagePool:
                 index[key], pages[number].keys[key] = pages[number], table.keys.before(number)
                 self._digests[table.keys.before(number)] += 1
 
-    def release(self, table: PageTable) -> None:
-        """Its last pages are the first to be evicted, as they are of no use without the others."""
+    def release(self, table: PageTable, expendable: bool = False) -> None:
+        """Its last pages are evicted before its first, as they are of no use without those.
+
+        If it is `expendable`, those that nobody has reused are evicted before any others.
+        """
         held = [item for pages in table.groups for item in pages.items()]
         for _, page in sorted(held, key=lambda item: -item[0]):
             self._let_go(page)
+        for _, page in held:
+            if expendable and page in self.idle and not page.reused:
+                self.idle.move_to_end(page, last=False)
         table.groups, table.length = [{} for _ in self._windows], 0
         self._evict()
 
@@ -157,6 +169,7 @@ class PagePool:
 
     def _share(self, page: Page, count: int) -> Page:
         """For a sequence that has its first `count` positions, and will write those that follow."""
+        page.reused = True
         if count == PAGE or (count == page.filled and not page.holders):
             return self._hold(page)
         copy = Page(page.group, page.size)

@@ -52,8 +52,8 @@ class ContinuousRunner(Runner):
         self._remove_ended()
         if not (segments := self.scheduler.schedule(time.monotonic())):
             return math.inf
-        for sequence, *_ in segments:
-            self._begin(sequence, self.scheduler.running[sequence].length)
+        for sequence, end, *_ in segments:
+            self._begin(sequence, self.scheduler.running[sequence].length, end)
         self._run(segments)
         return 0
 
@@ -71,7 +71,7 @@ class ContinuousRunner(Runner):
             ]
             step.turn.enter_context(self._cores.turn(self.engines.cores))
             self.totals.add(engine_calls=1)
-            threads = self._cores.share(self.engines.cores)
+            threads = self._cores.begin_step(self.engines.cores)
             self._stepper.run(spans, threads, step.scored, step.choose, step.on_step)
         except Exception as error:
             step.turn.close()

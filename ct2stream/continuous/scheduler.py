@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ct2stream.config import PAGE
 from ct2stream.continuous.pages import PagePool, PageTable
-from ct2stream.core.bounds import SHORT
+from ct2stream.core.bounds import SHORT, always_runs
 from ct2stream.core.line import Line
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.totals import Totals
@@ -18,6 +18,7 @@ from ct2stream.core.totals import Totals
 # The tokens of a step. While a prompt is read, that is the gap between a reply's tokens.
 BUDGET = 128
 _BUDGET_WITH_NO_REPLIES = 256
+_LONGEST_REPLY = 8  # tokens in a step; more, which a grammar has forced, are read like a prompt
 _TURN = PAGE  # tokens; and the least that prompts get of any step
 
 
@@ -37,7 +38,7 @@ class Scheduler:
         self._reading = Line()  # those of the running whose prompts are not yet read
 
     def schedule(self, now: float) -> list[Segment]:
-        while self._lacks_memory() and (victims := self._sharing_memory()):
+        while self._excess() > 0 and (victims := _not_alone_of_their_kind(list(self.running))):
             self._preempt(max(victims, key=_expendability), now, resumes=True)
         self._admit(now)
         replies = [sequence for sequence in self.running if sequence not in self._reading]
@@ -56,8 +57,8 @@ class Scheduler:
         """A step has computed it up to `end`."""
         self._pool.advance(self.running[sequence], end)
         sequence.reached = max(sequence.reached, end)
-        if len(sequence.tokens) - end > _TURN and sequence not in self._reading:
-            self._reading.add(sequence, now)  # a grammar has forced a long text
+        if len(sequence.tokens) - end > _LONGEST_REPLY and sequence not in self._reading:
+            self._reading.add(sequence, now)
 
     def remove(self, sequence: Sequence) -> None:
         table = self.running.pop(sequence)
@@ -66,10 +67,11 @@ class Scheduler:
         # Where a prompt was cut off is no end that its sender chose.
         if table.length > sequence.request.prompt_tokens:
             self._pool.publish(table, table.length)
-        self._pool.release(table)
+        self._pool.release(table, expendable=sequence.bulk and sequence.done)
 
     def _admit(self, now: float) -> None:
-        for served in self.running:
+        places = Counter(sequence.owner for sequence in self.running)
+        for served in sorted(self.running, key=lambda sequence: places[sequence.owner]):
             self._waiting.send_back(served, now)
         while (sequence := self._waiting.first()) and self._start(sequence, now):
             pass
@@ -80,47 +82,39 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, now: float) -> bool:
         """Let it run if there is room, or if others must yield theirs to it."""
-        if len(self.running) >= self._max_running and not self._yielding_to(sequence):
+        others = list(self.running)
+        if len(others) >= self._max_running and not _yielding_to(sequence, others):
             return False
         table = self.running[sequence] = self._pool.new_table(sequence.keys)
         self._pool.reuse(table, len(sequence.tokens))
-        while len(self.running) > self._max_running or self._is_crowded_by(sequence):
-            if not (victims := self._yielding_to(sequence)):
-                self._pool.release(self.running.pop(sequence))
-                return False
-            victim = max(victims, key=_expendability)
+        if (victims := self._victims_for(sequence, others)) is None:
+            self._pool.release(self.running.pop(sequence))
+            return False
+        for victim in victims:
             victim.preemptions += 1
             self._preempt(victim, now, resumes=False)
         self._waiting.take(sequence, now)
         self._reading.add(sequence, now)
         return True
 
-    def _is_crowded_by(self, newcomer: Sequence) -> bool:
-        sharing = self._sharing_memory() if self._lacks_memory() else []
-        return newcomer in sharing if _is_short(newcomer) else bool(sharing)
+    def _victims_for(self, newcomer: Sequence, others: list[Sequence]) -> list[Sequence] | None:
+        """Those that must make room for it; or None, if all that would yield are not enough."""
+        victims, staying, excess = [], list(others), self._excess()
+        while len(staying) >= self._max_running or (
+            excess > 0 and not always_runs(len(newcomer.tokens), [len(s.tokens) for s in staying])
+        ):
+            if not (yielding := _yielding_to(newcomer, staying)):
+                return None
+            victims.append(victim := max(yielding, key=_expendability))
+            staying.remove(victim)
+            table = self.running[victim]
+            excess -= table.unshared_bytes() + self._pool.lacking(table, len(victim.tokens))
+        return victims
 
-    def _yielding_to(self, newcomer: Sequence) -> list[Sequence]:
-        """Those that are less urgent, or whose owner has more than its share of the places."""
-        others = [sequence for sequence in self.running if sequence is not newcomer]
-        places = Counter(sequence.owner for sequence in others)
-        return [
-            other
-            for other in others
-            if other.yields_to(newcomer)
-            or (
-                other.priority >= newcomer.priority
-                and places[other.owner] > places[newcomer.owner] + 1
-            )
-        ]
-
-    def _lacks_memory(self) -> bool:
+    def _excess(self) -> float:
+        """The bytes that the running sequences would take over the limit, once they are read."""
         lacking = (self._pool.lacking(table, len(s.tokens)) for s, table in self.running.items())
-        return self._pool.held_bytes + sum(lacking) > self.memory
-
-    def _sharing_memory(self) -> list[Sequence]:
-        """All but a lone short sequence and a lone long one, which run whatever they need."""
-        kinds = Counter(map(_is_short, self.running))
-        return [sequence for sequence in self.running if kinds[_is_short(sequence)] > 1]
+        return self._pool.held_bytes + sum(lacking) - self.memory
 
     def _preempt(self, sequence: Sequence, now: float, resumes: bool) -> None:
         self.remove(sequence)
@@ -153,6 +147,24 @@ class Scheduler:
         for sequence in reversed(followers):
             self._reading.add(sequence, now, resumes=True)
         return ends
+
+
+def _yielding_to(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
+    """Those that are less urgent, or whose owner has more than its share of the places."""
+    places = Counter(sequence.owner for sequence in running)
+    share = places[newcomer.owner] + 1
+    return [
+        other
+        for other in running
+        if other.yields_to(newcomer)
+        or (other.priority >= newcomer.priority and places[other.owner] > share)
+    ]
+
+
+def _not_alone_of_their_kind(running: list[Sequence]) -> list[Sequence]:
+    """A lone short sequence and a lone long one keep running, whatever they need."""
+    kinds = Counter(map(_is_short, running))
+    return [sequence for sequence in running if kinds[_is_short(sequence)] > 1]
 
 
 def _expendability(sequence: Sequence) -> tuple[float, int]:

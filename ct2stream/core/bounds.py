@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from ct2stream.options import check_integer, check_number
 
 MB = 2**20
-SHORT = 256  # tokens; one request of up to this many may always run, and so may one longer
+SHORT = 256  # tokens
 _GPU_BATCH_MB = 4096  # CTranslate2 cannot say what is free
 LEAST_CACHE_MB, _MOST_CACHE_MB = 1024, 4096
+
+
+def always_runs(length: int, running: list[int]) -> bool:
+    """One short request and one long one may run, whatever memory they need."""
+    if length <= SHORT:
+        return all(other > SHORT for other in running)
+    return len(running) <= 1 and all(other <= SHORT for other in running)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,9 @@
 """The process's cores, as its models share them."""
 
+import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ class Cores:
         self._line: deque[object] = deque()
         self._changed = threading.Condition()
         self._neighbours = Neighbours()
+        self.last_step = -math.inf  # when any model last began to make a token
 
     @contextmanager
     def turn(self, threads: int) -> Iterator[None]:
@@ -50,11 +53,12 @@ class Cores:
             with self._changed:
                 self._long_calls -= 1
 
-    def share(self, most: int) -> int:
-        """The threads that a step or a long call should have now.
+    def begin_step(self, most: int) -> int:
+        """Returns the threads that it should have, whether or not it is part of a long call.
 
         Other programs keep their cores, since a call's threads all wait for the slowest.
         """
+        self.last_step = time.monotonic()
         ours = min(max(most, self._count), self._neighbours.free_cores() + _TOLERATED)
         return max(1, min(most, int(ours) // max(1, self._long_calls + (self._taken > 0))))
 

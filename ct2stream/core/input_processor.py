@@ -169,7 +169,8 @@ class InputProcessor:
         prediction = self.prompts.fragment(text) if text else []
         if not prediction and self.corpus is None:
             return None
-        return Drafter([prediction] if self.corpus is None else [prediction, ids], self.corpus)
+        texts = [prediction] if self.corpus is None else [prediction, ids]
+        return Drafter(texts, self.corpus, len(self._config.tokens))
 
 
 class SourceProcessor(InputProcessor):

@@ -106,10 +106,10 @@ class Runner:
             self.waiting.remove(sequence)
             self._forget(sequence)
 
-    def _begin(self, sequence: Sequence, cached: int) -> None:
-        """It is about to be computed, all but the first `cached` tokens."""
+    def _begin(self, sequence: Sequence, cached: int, end: int) -> None:
+        """It is about to be computed up to `end`, all but the first `cached` tokens."""
         request, reached = sequence.request, sequence.reached
-        self.totals.add(recomputed_tokens=max(0, reached - cached))
+        self.totals.add(recomputed_tokens=max(0, min(end, reached) - cached))
         if sequence.prefill:
             return
         if request not in self.started:

@@ -1,5 +1,7 @@
 """One request's drafts."""
 
+from itertools import takewhile
+
 from ct2stream.draft.corpus import Matcher, NgramCorpus
 
 MIN_MATCH = 4  # tokens that a reply must have followed a source before it yields a draft
@@ -15,7 +17,10 @@ def _matcher(ids: list[int]) -> Matcher:
 class Drafter:
     """It follows the reply through some texts, and a corpus if there is one."""
 
-    def __init__(self, texts: list[list[int]], corpus: NgramCorpus | None) -> None:
+    def __init__(
+        self, texts: list[list[int]], corpus: NgramCorpus | None, vocabulary_size: int
+    ) -> None:
+        self._vocabulary_size = vocabulary_size
         self._sources = [_matcher(text) for text in texts if text]
         if corpus is not None:
             self._sources.append(corpus.matcher())
@@ -29,4 +34,6 @@ class Drafter:
         source = max(self._sources, key=lambda source: source.length)
         if source.length < MIN_MATCH:
             return []
-        return source.propose(min(most, source.length // 2, _LONGEST))
+        proposed = source.propose(min(most, source.length // 2, _LONGEST))
+        # A corpus that was given as ids may be another tokenizer's.
+        return list(takewhile(lambda token: token < self._vocabulary_size, proposed))

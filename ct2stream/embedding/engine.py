@@ -55,7 +55,7 @@ class EncoderEngine(Lifetime):
         self.inputs, self.head, self._backend, self._bounds = inputs, head, backend, bounds
         self._jobs: dict[Job, None] = {}
         self._waiting: set[Job] = set()  # those of which no row has been in a call
-        self._long_due = 0.0
+        self._long_due = self._rest_until = 0.0
         self._totals, self._stopping = Totals(), False
         self._changed = threading.Condition()
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
@@ -127,10 +127,14 @@ class EncoderEngine(Lifetime):
 
     def _call(self, worker: int) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._stopping or any(job.rows for job in self._jobs))
-            if self._stopping:
+            while not self._stopping:
+                rest = self._rest_until - time.monotonic()
+                if ready := [job for job in self._jobs if job.rows and (rest <= 0 or not job.long)]:
+                    break
+                self._changed.wait(rest if rest > 0 else None)
+            else:
                 return False
-            ready = sorted((job for job in self._jobs if job.rows), key=lambda job: job.due)
+            ready.sort(key=lambda job: job.due)
             if time.monotonic() < self._long_due:  # however many long jobs there are
                 ready.sort(key=lambda job: job.long)
             batch = self._take(ready)
@@ -138,7 +142,11 @@ class EncoderEngine(Lifetime):
                 self._long_due = time.monotonic() + _LONG_DELAY
         try:
             with shared_cores().turn(1) if self._backend.on_cpu else nullcontext():
+                began = time.monotonic()
                 self._run(batch, worker)
+            # A step may be far shorter than a call, so long jobs leave replies as long again.
+            if self._backend.on_cpu and shared_cores().last_step > began - _LONG_DELAY:
+                self._rest_until = 2 * time.monotonic() - began
         except Exception as error:
             for job, _ in batch:
                 self.end(job, failure(error))

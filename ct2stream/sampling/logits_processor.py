@@ -92,15 +92,14 @@ class LogitsProcessor:
 
     def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
         """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
-        if not math.isfinite(logits.max()):
-            raise GenerationError("The model's logits are not finite. Check its weights.")
         if banned:
             logits[list(banned)] = _BANNED
         scores = self._penalize_repeats(logits) if self._asked.penalized else logits
         allowed = self._adjust(scores)
-        if self._asked.greedy:
-            token = int(allowed.argmax())
-        else:
+        token = int(allowed.argmax())
+        if not math.isfinite(allowed[token]):
+            raise GenerationError("The model's logits are not finite. Check its weights.")
+        if not self._asked.greedy:
             token = distribution(allowed, self._asked, self._min_p).draw(self._random)
         return self.accept(token, scores if scored or self._logprobs else None)
 

@@ -35,7 +35,7 @@ class Exchange(StreamsResponse, Generic[B]):
         self.site, self.asked = site, body
         self.options = site.with_defaults(body.options())
         if n * len(prompts) > 1:  # so that they take their turns as one
-            self.options.setdefault("request_id", secrets.token_hex(12))
+            self.options["request_id"] = self.options.get("request_id") or secrets.token_hex(12)
         seed = self.options.get("seed")
         each = [{**self.options, "seed": None if seed is None else seed + i} for i in range(n)]
         with blaming(body):
