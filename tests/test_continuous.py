@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 import threading
 
@@ -123,6 +124,55 @@ def test_tokens_that_grammars_force_keep_to_the_budget(load, steps):
     regex = "[ab] and then a long text that leaves the model no choice at all, until here: [ab]"
     assert load().generate_batch([ids(2)] * 30, regex=regex).results()
     assert max(map(sum, sizes(steps))) <= 256
+
+
+def test_a_reply_with_forced_tokens_is_in_every_step_while_prompts_are_read(stepped, steps):
+    model, spy = stepped()
+    regex = "[ab] and then a long text that leaves the model no choice at all, until here: [ab]"
+    reply = hold(model, spy, ids(2), regex=regex, priority=1)
+    batch = model.generate_batch([ids(900, i) for i in range(4)], max_tokens=1)
+    wait_for(lambda: handed_over(model) == 5)
+    spy.allow()
+    assert re.fullmatch(regex, reply.result().text) and batch.results()
+    assert [step[0] for step in sizes(steps)[1:3]] == [8, 8]
+
+
+@pytest.mark.parametrize("waiter", ["prefill", "priority", "bulk"])
+def test_less_urgent_work_that_has_waited_blocks_no_newcomer(load, monkeypatch, waiter):
+    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 1e-6)
+    model = load(context_length=30_000, max_batch_size=4)
+    batch = model.generate_batch([ids(9, i) for i in range(4)], **ENDLESS)
+    wait_for(lambda: model.stats().running == 4)
+    if waiter == "prefill":
+        assert model.prefill(ids(100))
+    else:
+        rows, priority = (17, 0) if waiter == "bulk" else (1, 1)
+        later = model.generate_batch([ids(5)] * rows, max_tokens=2, priority=priority)
+        assert next(later[0].steps())
+    assert model.generate(ids(7), max_tokens=5).result().finish_reason == "length"
+    batch.cancel()
+    assert {result.finish_reason for result in batch.results()} == {"cancelled"}
+
+
+def test_short_prompts_overtake_a_long_one_only_one_at_a_time(load):
+    model = load(context_length=30_000, batch_memory_mb=room_for(25_000))
+    first = model.generate(ids(300), **ENDLESS)
+    wait_for(lambda: model.stats().running == 1)
+    long = model.generate(ids(24_900))
+    wait_for(lambda: handed_over(model) == 2)
+    chats = [model.generate(ids(200, i), **ENDLESS) for i in range(2)]
+    wait_for(lambda: handed_over(model) == 4)
+    grown = model.stats().generated_tokens + 2 * SHORT
+    wait_for(lambda: model.stats().generated_tokens > grown)
+    assert model.stats().running == 2 and first and long and chats
+
+
+def test_what_a_bulk_batch_s_windows_leave_behind_evicts_no_conversation(load, tmp_path):
+    source = write_tiny(tmp_path, **VARIANTS["window"])
+    model = load(source, quantization="float32", prefix_cache_mb=room_for(1280), max_batch_size=2)
+    assert model.prefill(ids(200))
+    assert model.generate_batch([ids(300, i + 1) for i in range(20)], max_tokens=2).results()
+    assert cached(model, ids(200) + ids(5)) == 200
 
 
 def test_a_bulk_batch_evicts_no_conversation_and_keeps_what_it_shares(load):

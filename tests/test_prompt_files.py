@@ -185,6 +185,12 @@ def test_extra_keys_come_through(answer):
     assert found["usage"]["completion_tokens"] == 2
 
 
+@pytest.mark.parametrize("key", ["request_id", "requestId", "request"])
+def test_a_request_id_is_the_user_s_data(answer, key):
+    (record,) = answer([{"prompt": "a", "max_tokens": 1, key: 17}])
+    assert record[key] == 17 and record["finish_reason"] == "length"
+
+
 def test_system_reaches_every_line_that_has_none(answer, load):
     ours, own = ({"role": "system", "content": text} for text in ["Be brief.", "Be very long."])
     lines = ["Hi", {"messages": HI}, {"messages": [own, *HI]}]

@@ -10,6 +10,7 @@ from ct2stream.cli.arguments import REQUEST_OPTIONS, SAMPLING, conversation
 from ct2stream.cli.template import Template
 
 _OPTIONS = {*REQUEST_OPTIONS, "system", "max_completion_tokens", "response_format", "n"}
+_OPTIONS -= {"request_id"}  # in a file, it is the user's own key for the result
 _KEYS = {*_OPTIONS, "prompt", "messages", "id", "custom_id", "method", "url", "body"}
 # Other libraries' options. To take one for the user's data would be to ignore it in silence.
 _FOREIGN = {

@@ -100,7 +100,7 @@ class PagePool:
                 if number not in pages:
                     pages[number] = self._hold(Page(group, self._sizes[group]))
 
-    def advance(self, table: PageTable, end: int) -> None:
+    def advance(self, table: PageTable, end: int, expendable: bool) -> None:
         """It is computed up to `end`. Others may now use that, and a window leaves pages behind."""
         start, table.length = table.length, end
         for pages in table.groups:
@@ -110,7 +110,7 @@ class PagePool:
             self.publish(table, prefix)
         for group, pages in enumerate(table.groups):
             for number in range(self._first(group, start), self._first(group, end)):
-                self._let_go(pages.pop(number))
+                self._let_go(pages.pop(number), expendable)
         self._evict()
 
     def publish(self, table: PageTable, end: int) -> None:
@@ -124,16 +124,10 @@ class PagePool:
                 self._digests[table.keys.before(number)] += 1
 
     def release(self, table: PageTable, expendable: bool = False) -> None:
-        """Its last pages are evicted before its first, as they are of no use without those.
-
-        If it is `expendable`, those that nobody has reused are evicted before any others.
-        """
+        """Its last pages are evicted before its first, as they are of no use without those."""
         held = [item for pages in table.groups for item in pages.items()]
         for _, page in sorted(held, key=lambda item: -item[0]):
-            self._let_go(page)
-        for _, page in held:
-            if expendable and page in self.idle and not page.reused:
-                self.idle.move_to_end(page, last=False)
+            self._let_go(page, expendable)
         table.groups, table.length = [{} for _ in self._windows], 0
         self._evict()
 
@@ -184,12 +178,14 @@ class PagePool:
         page.holders += 1
         return page
 
-    def _let_go(self, page: Page) -> None:
+    def _let_go(self, page: Page, expendable: bool) -> None:
+        """If it is `expendable`, and nobody has reused it, it is evicted before any other."""
         page.holders -= 1
         self.held_bytes -= 0 if page.holders else page.size
         if page.keys and not page.holders:
             self.idle[page] = None
             self.idle_bytes += page.size
+            self.idle.move_to_end(page, last=page.reused or not expendable)
 
     def _leave_idle(self, page: Page) -> None:
         if page in self.idle:

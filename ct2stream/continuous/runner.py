@@ -101,7 +101,7 @@ class ContinuousRunner(Runner):
                 sequence.force()
             except Exception as error:
                 request.fail(failure(error))
-        self.scheduler.advance(sequence, end, time.monotonic())
+        self.scheduler.advance(sequence, end)
         request.announce()
 
 

@@ -18,7 +18,7 @@ from ct2stream.core.totals import Totals
 # The tokens of a step. While a prompt is read, that is the gap between a reply's tokens.
 BUDGET = 128
 _BUDGET_WITH_NO_REPLIES = 256
-_LONGEST_REPLY = 8  # tokens in a step; more, which a grammar has forced, are read like a prompt
+_FORCED = 8  # of the tokens that a grammar has forced on a reply, how many it may put in any step
 _TURN = PAGE  # tokens; and the least that prompts get of any step
 
 
@@ -36,34 +36,35 @@ class Scheduler:
         self._waiting, self._pool, self._max_running = waiting, pool, max_running
         self._totals = totals
         self._reading = Line()  # those of the running whose prompts are not yet read
+        self._overtaker: Sequence | None = None  # the one that runs ahead of its turn
 
     def schedule(self, now: float) -> list[Segment]:
         while self._excess() > 0 and (victims := _not_alone_of_their_kind(list(self.running))):
             self._preempt(max(victims, key=_expendability), now, resumes=True)
         self._admit(now)
-        replies = [sequence for sequence in self.running if sequence not in self._reading]
+        replies = {s: table.length for s, table in self.running.items() if s not in self._reading}
         left = BUDGET if replies else _BUDGET_WITH_NO_REPLIES
-        left -= sum(len(sequence.tokens) - self.running[sequence].length for sequence in replies)
+        left -= sum(min(len(s.tokens) - start, _FORCED) for s, start in replies.items())
         ends = self._read_prompts(max(left, _TURN), now)
-        # Drafts get only what nobody else wants.
+        # Drafts, and any more forced tokens, get only what nobody else wants.
         spare = 0 if ends else max(0, left) // max(1, len(replies))
-        segments = [_reply_segment(sequence, spare) for sequence in replies]
+        segments = [_reply_segment(sequence, start, spare) for sequence, start in replies.items()]
         for sequence, end in ends.items():
             chooses = end == len(sequence.tokens) and not sequence.prefill
             segments.append(Segment(sequence, end, int(chooses), []))
         return segments
 
-    def advance(self, sequence: Sequence, end: int, now: float) -> None:
+    def advance(self, sequence: Sequence, end: int) -> None:
         """A step has computed it up to `end`."""
-        self._pool.advance(self.running[sequence], end)
+        self._pool.advance(self.running[sequence], end, expendable=sequence.bulk)
         sequence.reached = max(sequence.reached, end)
-        if len(sequence.tokens) - end > _LONGEST_REPLY and sequence not in self._reading:
-            self._reading.add(sequence, now)
 
     def remove(self, sequence: Sequence) -> None:
         table = self.running.pop(sequence)
         if sequence in self._reading:
             self._reading.remove(sequence)
+        if sequence is self._overtaker:
+            self._overtaker = None
         # Where a prompt was cut off is no end that its sender chose.
         if table.length > sequence.request.prompt_tokens:
             self._pool.publish(table, table.length)
@@ -75,14 +76,14 @@ class Scheduler:
             self._waiting.send_back(served, now)
         while (sequence := self._waiting.first()) and self._start(sequence, now):
             pass
-        # A short one need not wait behind one that waits for memory.
-        short = filter(_is_short, islice(self._waiting, self._max_running))
-        if not any(map(_is_short, self.running)) and (sequence := next(short, None)):
-            self._start(sequence, now)
+        # A short one need not wait behind one that waits for memory. More would starve that one.
+        short = next(filter(_is_short, islice(self._waiting, self._max_running)), None)
+        if short and not self._overtaker and self._start(short, now):
+            self._overtaker = short
 
     def _start(self, sequence: Sequence, now: float) -> bool:
         """Let it run if there is room, or if others must yield theirs to it."""
-        others = list(self.running)
+        others, sequence.rank = list(self.running), self._waiting.rank(sequence, now)
         if len(others) >= self._max_running and not _yielding_to(sequence, others):
             return False
         table = self.running[sequence] = self._pool.new_table(sequence.keys)
@@ -157,7 +158,7 @@ def _yielding_to(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
         other
         for other in running
         if other.yields_to(newcomer)
-        or (other.priority >= newcomer.priority and places[other.owner] > share)
+        or (other.priority >= newcomer.rank and places[other.owner] > share)
     ]
 
 
@@ -176,7 +177,9 @@ def _is_short(sequence: Sequence) -> bool:
     return len(sequence.tokens) <= SHORT
 
 
-def _reply_segment(sequence: Sequence, spare: int) -> Segment:
+def _reply_segment(sequence: Sequence, start: int, spare: int) -> Segment:
+    if (end := start + _FORCED + spare) < len(sequence.tokens):
+        return Segment(sequence, end, 0, [])
     most = min(spare, sequence.request.remaining - 1)
     draft = sequence.drafter.draft(most) if sequence.drafter and most > 0 else []
     return Segment(sequence, len(sequence.tokens), 1 + len(draft), draft)

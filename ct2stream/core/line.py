@@ -56,10 +56,14 @@ class Line:
         if not level:
             del self._levels[sequence.priority]
 
-    def take(self, sequence: Sequence, now: float) -> None:
-        """It starts, and keeps as its rank what it has earned by waiting."""
+    def rank(self, sequence: Sequence, now: float) -> float:
+        """Its priority, less what it has earned by waiting."""
         waited = now - self._levels[sequence.priority][sequence.owner].since
-        sequence.rank = sequence.priority - waited / SECONDS_PER_PRIORITY
+        return sequence.priority - waited / SECONDS_PER_PRIORITY
+
+    def take(self, sequence: Sequence, now: float) -> None:
+        """It starts, and keeps its rank."""
+        sequence.rank = self.rank(sequence, now)
         self.remove(sequence)
         self.send_back(sequence, now)
 
