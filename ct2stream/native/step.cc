@@ -12,7 +12,9 @@
 
 namespace ct2stream {
 
-// step.py writes these three.
+// step.py writes these three structures.
+namespace {
+
 struct Span {
   long start, count;   // the positions to compute
   long outputs;        // how many of the last of them need logits
@@ -26,6 +28,8 @@ struct Layer {
   long group;      // whose pages it uses
   long offset;     // in values, from the start of a page
 };
+
+}  // namespace
 
 struct Step {
   const Layer* layers;
