@@ -21,7 +21,8 @@ def test_help(command, capsys):
 def test_every_option_has_a_flag():
     flags = vars(build_parser().parse_args(["generate", "M"])).keys()
     options = arguments.REQUEST_OPTIONS | ct2stream.LoadOptions.__annotations__.keys()
-    assert options - flags == {"priority", "skip_special_tokens", "progress"}
+    among_users = {"priority", "cache_salt", "request_id"}  # and the command has one user
+    assert options - flags == {*among_users, "skip_special_tokens", "progress"}
     own = "model prompts run chat system json input format template output resume"
     assert flags - options == set(own.split())
 
