@@ -149,8 +149,8 @@ def http() -> None:
     batch, clients = (
         len(queries) / statistics.median(seconds) for seconds in zip(*times, strict=True)
     )
-    header = ["one batch over HTTP, queries/s", f"{CLIENTS} clients, a query at a time", "ratio"]
-    print_table(header, [[batch, clients, clients / batch]])
+    header = ["One batch over HTTP, queries/s", f"{CLIENTS} clients, a query at a time", "Ratio"]
+    print_table(header, [[batch, clients, clients / batch]], "embeddings over HTTP")
 
 
 def _waits() -> list[list[object]]:
@@ -180,7 +180,8 @@ def _waits() -> list[list[object]]:
 
 
 def chat() -> None:
-    print_table(["median, ms", "idle", "during a job of 10,000 passages", "ratio"], apart(_waits))
+    header = ["Time, ms", "Idle", "During a job of 10,000 passages", "Ratio"]
+    print_table(header, apart(_waits), "embeddings beside a chat")
 
 
 def _growth(count: int) -> list[object]:
@@ -196,8 +197,8 @@ def _growth(count: int) -> list[object]:
 
 
 def scaling() -> None:
-    header = ["texts of 3 to 12 words", "seconds", "growth in memory, MB", "the result, MB"]
-    print_table(header, [apart(_growth, count) for count in (1_000, 10_000)])
+    header = ["Texts of 3 to 12 words", "Seconds", "Growth in memory, MB", "The result, MB"]
+    print_table(header, [apart(_growth, count) for count in (1_000, 10_000)], "many embeddings")
 
 
 def _scores(name: str, quantization: str, queries: list[str], texts: list[str]) -> list[Any]:

@@ -93,8 +93,8 @@ def main() -> None:
         finally:
             serve.shutdown()
             ray.shutdown()
-    header = ["routing", "cached, later turns", "tokens fed a turn", "first token, s", "CPU, s"]
-    print_table(header, rows)
+    header = ["Routing", "Later turns: cached", "Tokens read a turn", "First token, s", "CPU, s"]
+    print_table(header, rows, "replicas")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from unittest import mock
 
 import httpx
 import jsonschema
-import numpy as np
 import psutil
 import tokenizers
 from safetensors.numpy import load_file, save_file
@@ -151,14 +150,12 @@ def wide_model(folder: Path) -> Path:
 
     It only ever chooses ASCII, so a grammar for any text never restarts a row: the worst case.
     """
-    size = 49152
-    write_tiny(folder, vocab_size=size)
+    write_tiny(folder, vocab_size=49152)
     weights = load_file(folder / "model.safetensors")
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     head = weights["lm_head.weight"]
-    head[[not tokenizer.decode([i]).isascii() for i in range(len(head))]] = 0
-    for name in ("lm_head.weight", "model.embed_tokens.weight"):
-        weights[name] = np.pad(weights[name], [(0, size - len(head)), (0, 0)])
+    texts = [tokenizer.decode([i]) for i in range(len(head))]  # empty, past the tokenizer's end
+    head[[not (text and text.isascii()) for text in texts]] = 0
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return ct2stream.convert_model(folder, folder / "converted", quantization="float32")
 

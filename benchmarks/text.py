@@ -62,13 +62,13 @@ def main() -> None:
     texts = {
         "English": backend.encode(english).ids,
         "Chinese": backend.encode("今天天气很好，我们去公园散步吧。\n").ids,
-        "invalid bytes": [backend.token_to_id("\u00a1")],  # the lone byte 0xA1
+        "Invalid bytes": [backend.token_to_id("\u00a1")],  # the lone byte 0xA1
     }
     rows = []
     for (name, ids), count in itertools.product(texts.items(), (1000, 100_000)):
         ids = list(itertools.islice(itertools.cycle(ids), count))
         rows.append([name, f"{count:,}", *(per_token(make, ids) for make in contenders.values())])
-    print_table(["text", "tokens", *contenders], rows)
+    print_table(["Text", "Tokens", *contenders], rows, "text")
 
 
 if __name__ == "__main__":
