@@ -16,8 +16,9 @@ namespace ct2stream::KERNELS {
 #define HAS_AMX 1
 #endif
 
-// The rows of a group, whose sums fill the registers.
-template <class T> constexpr int kGroup = kLanes == 16 ? 12 : 6;
+// The rows of a group, whose sums for so many vectors of outputs fill the registers.
+constexpr int kGroupVectors = kLanes == 16 ? 4 : 2;
+template <class T> constexpr int kGroup = 6;
 #ifdef HAS_AMX
 template <> inline constexpr int kGroup<int8_t> = 16;
 #endif

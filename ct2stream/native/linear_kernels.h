@@ -310,7 +310,7 @@ template <class T> void multiply_panel(const Linear& layer, long panel) {
     _tile_release();
   } else
 #endif
-    multiply_by<T, 2 * kLanes>(layer, panel, sum_rows<kGroup<T>, 2, T>);
+    multiply_by<T, kGroupVectors * kLanes>(layer, panel, sum_rows<kGroup<T>, kGroupVectors, T>);
 }
 
 }  // namespace ct2stream::KERNELS
