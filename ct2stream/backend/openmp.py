@@ -19,9 +19,9 @@ class OpenMP:
         for runtime in self._runtimes:
             runtime.set_num_threads(count)
             # libgomp stops spinning at barriers once it has more threads than cores, idle ones too.
-            # With a count over one, the next step ends the helpers that it does not need.
+            # So a running call keeps its helpers, and another's prefill does not spin beside it.
             pauses = runtime.prefix == "libgomp" and hasattr(
                 runtime.dynlib, "omp_pause_resource_all"
             )
-            if pauses and (idle or count == 1):
+            if pauses and idle:
                 runtime.dynlib.omp_pause_resource_all(1)
