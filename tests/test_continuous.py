@@ -15,6 +15,7 @@ from ct2stream.backend.stepper import Stepper
 from ct2stream.continuous import pages, runner
 from ct2stream.continuous.scheduler import BUDGET
 from ct2stream.core.bounds import SHORT
+from ct2stream.native import step
 from tests.helpers import handed_over, ids, room_for, run, runner_of, wait_for
 from tests.native import VARIANTS, needs_accelerator
 from tests.tiny import write_tiny
@@ -289,6 +290,13 @@ def test_an_exception_in_the_accelerator_s_callback_is_not_lost(load, alone, mon
         with pytest.raises(ct2stream.GenerationError, match="division by zero"):
             model.generate(ids(9)).result()
     assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
+
+
+def test_a_callback_that_could_not_be_entered_fails_its_step(load, monkeypatch):
+    model, real = load(), step._Choose
+    monkeypatch.setattr(step, "_Choose", lambda _: real(lambda *_: None))
+    with pytest.raises(ct2stream.GenerationError, match="no memory was left"):
+        model.generate(ids(9)).result()
 
 
 def test_models_take_turns_by_the_step(load):

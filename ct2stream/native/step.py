@@ -53,15 +53,17 @@ class Step(Structure):
         """
         rows = max(1, sum(span.outputs for span in spans))
         tokens, logprobs = np.zeros(rows, np.int32), np.zeros(rows, np.float32)
-        failures: list[BaseException] = []
+        # ctypes only prints a failure to enter the callback, so this stands until it has run.
+        failures: list[BaseException] = [MemoryError("no memory was left to choose the tokens")]
 
         def on_logits(logits: "ctypes._Pointer[c_float]", count: int, columns: int) -> None:
             try:
                 choices = choose(np.ctypeslib.as_array(logits, (count, columns)))
                 for row, (token, logprob) in enumerate(choices):
                     tokens[row], logprobs[row] = token, logprob
+                failures.clear()
             except BaseException as error:
-                failures.append(error)
+                failures[0] = error
 
         ids = np.array([token for span in spans for token in span.ids], np.int32)
         pages = np.array([page for span in spans for page in span.pages], np.int64)
