@@ -159,13 +159,23 @@ def test_short_prompts_overtake_a_long_one_only_one_at_a_time(load):
     model = load(context_length=30_000, batch_memory_mb=room_for(25_000))
     first = model.generate(ids(300), **ENDLESS)
     wait_for(lambda: model.stats().running == 1)
-    long = model.generate(ids(24_900))
+    long = model.generate(ids(24_900), max_tokens=1)
     wait_for(lambda: handed_over(model) == 2)
     chats = [model.generate(ids(200, i), **ENDLESS) for i in range(2)]
     wait_for(lambda: handed_over(model) == 4)
     grown = model.stats().generated_tokens + 2 * SHORT
     wait_for(lambda: model.stats().generated_tokens > grown)
-    assert model.stats().running == 2 and first and long and chats
+    assert model.stats().running == 2
+    first.cancel()
+    chats[0].cancel()
+    assert long.result().finish_reason == "length"
+
+
+def test_bulk_rows_that_run_one_by_one_share_a_prefix_in_a_full_cache(load):
+    model = load(prefix_cache_mb=room_for(128), max_batch_size=1)
+    prompts = [ids(128) + ids(70, i + 1) for i in range(6)]
+    results = model.generate_batch(prompts, max_tokens=2).results()
+    assert [result.usage.cached_tokens for result in results] == [0, *[128] * 5]
 
 
 def test_what_a_bulk_batch_s_windows_leave_behind_evicts_no_conversation(load, tmp_path):

@@ -19,7 +19,7 @@ class OpenMP:
         for runtime in self._runtimes:
             runtime.set_num_threads(count)
             # libgomp stops spinning at barriers once it has more threads than cores, idle ones too.
-            # So a running call keeps its helpers, and another's prefill does not spin beside it.
+            # That is wanted while this call runs beside another's prefill, and not once it ends.
             pauses = runtime.prefix == "libgomp" and hasattr(
                 runtime.dynlib, "omp_pause_resource_all"
             )

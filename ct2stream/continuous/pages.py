@@ -109,8 +109,8 @@ class PagePool:
         for prefix in table.keys.ends(start, end):
             self.publish(table, prefix)
         for group, pages in enumerate(table.groups):
-            for number in range(self._first(group, start), self._first(group, end)):
-                self._let_go(pages.pop(number), expendable)
+            behind = range(self._first(group, start), self._first(group, end))
+            self._let_go([pages.pop(number) for number in behind], expendable)
         self._evict()
 
     def publish(self, table: PageTable, end: int) -> None:
@@ -124,10 +124,8 @@ class PagePool:
                 self._digests[table.keys.before(number)] += 1
 
     def release(self, table: PageTable, expendable: bool = False) -> None:
-        """Its last pages are evicted before its first, as they are of no use without those."""
         held = [item for pages in table.groups for item in pages.items()]
-        for _, page in sorted(held, key=lambda item: -item[0]):
-            self._let_go(page, expendable)
+        self._let_go([page for _, page in sorted(held, key=lambda item: item[0])], expendable)
         table.groups, table.length = [{} for _ in self._windows], 0
         self._evict()
 
@@ -178,14 +176,20 @@ class PagePool:
         page.holders += 1
         return page
 
-    def _let_go(self, page: Page, expendable: bool) -> None:
-        """If it is `expendable`, and nobody has reused it, it is evicted before any other."""
-        page.holders -= 1
-        self.held_bytes -= 0 if page.holders else page.size
-        if page.keys and not page.holders:
-            self.idle[page] = None
-            self.idle_bytes += page.size
-            self.idle.move_to_end(page, last=page.reused or not expendable)
+    def _let_go(self, pages: list[Page], expendable: bool) -> None:
+        """The last are evicted before the first, as they are of no use without those.
+
+        If they are `expendable`, those that nobody has reused are evicted before any others.
+        """
+        for page in reversed(pages):
+            page.holders -= 1
+            self.held_bytes -= 0 if page.holders else page.size
+            if page.keys and not page.holders:
+                self.idle[page] = None
+                self.idle_bytes += page.size
+        for page in pages:
+            if expendable and page in self.idle and not page.reused:
+                self.idle.move_to_end(page, last=False)
 
     def _leave_idle(self, page: Page) -> None:
         if page in self.idle:

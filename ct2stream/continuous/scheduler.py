@@ -36,7 +36,7 @@ class Scheduler:
         self._waiting, self._pool, self._max_running = waiting, pool, max_running
         self._totals = totals
         self._reading = Line()  # those of the running whose prompts are not yet read
-        self._overtaker: Sequence | None = None  # the one that runs ahead of its turn
+        self._overtaker: Sequence | None = None  # it started ahead of the first in the line
 
     def schedule(self, now: float) -> list[Segment]:
         while self._excess() > 0 and (victims := _not_alone_of_their_kind(list(self.running))):
@@ -75,7 +75,7 @@ class Scheduler:
         for served in sorted(self.running, key=lambda sequence: places[sequence.owner]):
             self._waiting.send_back(served, now)
         while (sequence := self._waiting.first()) and self._start(sequence, now):
-            pass
+            self._overtaker = None
         # A short one need not wait behind one that waits for memory. More would starve that one.
         short = next(filter(_is_short, islice(self._waiting, self._max_running)), None)
         if short and not self._overtaker and self._start(short, now):
