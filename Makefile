@@ -41,7 +41,7 @@ test-plain: .venv/dev
 test-sanitized: .venv/dev .venv/sanitized.so
 	. $(BIN)/activate && SANITIZED_ACCELERATOR=$(CURDIR)/.venv/sanitized.so \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
 		$(PYTEST) --capture=sys tests/test_native.py tests/test_native_attention.py \
 		tests/test_native_linear.py tests/test_continuous.py -k "not native_memory" $(ARGS)
 

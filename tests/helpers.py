@@ -118,7 +118,7 @@ class Spy:
     def __init__(self, engine):
         self.engine = engine
         self.calls = []  # the rows and the options of each
-        self.steps = 0
+        self.steps = self._held = 0
         self.before_call = self.before_step = lambda _: None
         self._allowed = float("inf")
         self._changed = threading.Condition()
@@ -139,10 +139,17 @@ class Spy:
             self._allowed = total
             self._changed.notify_all()
 
+    def holds(self):
+        """Whether the allowed steps are over, and the engine has come to the next."""
+        with self._changed:
+            return self._held and self.steps >= self._allowed
+
     def generate_batch(self, rows, callback, **options):
         def on_step(step):
             with self._changed:
+                self._held += 1
                 self._changed.wait_for(lambda: self.steps < self._allowed, PATIENCE)
+                self._held -= 1
                 self.steps += 1
             self.before_step(step)
             return callback(step)

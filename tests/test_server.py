@@ -401,7 +401,7 @@ def test_a_disconnect_frees_running_and_queued_rows(held, log, path, stream):
     http, model, spy = held()
     spy.allow(2)
     with send_raw(http, {**ASKS[path], "stream": stream}, path):
-        wait_for(lambda: spy.steps == 2)
+        wait_for(spy.holds)
         with send_raw(http, {"prompt": "c d", "stream": stream, "n": 2}):
             wait_for(lambda: model.stats().waiting == 2)
         wait_for(lambda: model.stats().waiting == 0)

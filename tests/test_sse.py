@@ -72,7 +72,7 @@ def test_a_client_that_leaves_cancels(client_of, spied, afterwards):
     model, spy = spied()
     spy.allow(2)
     with send_raw(client_of(model), {"messages": "Hi"}, "/"):
-        wait_for(lambda: spy.steps == 2)
+        wait_for(spy.holds)
     assert afterwards.wait(PATIENCE)
     spy.allow()
     wait_for(spy.idle)

@@ -102,7 +102,7 @@ async def test_a_row_ends_at_its_next_token(spied, how):
     ended = []
     model.on_result(ended.append)
     stream = model.generate_batch([ids(9)]) if how == "drop the batch" else model.generate(ids(9))
-    await until(lambda: spy.steps == 3)
+    await until(spy.holds)
     if how == "cancel":
         stream.cancel()
         stream.cancel()

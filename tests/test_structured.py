@@ -160,7 +160,7 @@ def test_a_cancelled_reply_takes_no_more_legs(spied):
     model = ct2stream.SyncModel(model._handle)
     spy.allow(5)
     stream = model.generate(ids(5), json_schema={"type": "string", "pattern": "^[0-9]{400}$"})
-    wait_for(lambda: spy.steps == 5)
+    wait_for(spy.holds)
     stream.cancel()
     spy.allow()
     assert (stream.result().finish_reason, stream.result().parsed) == ("cancelled", None)

@@ -19,7 +19,7 @@ def test_the_stop_button(browser, spied, monkeypatch):
         page.wait_for_function("socket.readyState === WebSocket.OPEN")
         page.fill("#box", "Hi")
         page.press("#box", "Enter")
-        wait_for(lambda: spy.steps == 30)
+        wait_for(spy.holds)
         page.click("#halt")
         expect(page.locator("#log")).to_contain_text("[cancelled]", timeout=PATIENCE * 1000)
         spy.allow()
