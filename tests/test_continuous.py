@@ -171,6 +171,19 @@ def test_short_prompts_overtake_a_long_one_only_one_at_a_time(load):
     assert long.result().finish_reason == "length"
 
 
+def test_short_prompts_that_outgrow_the_memory_do_not_starve_a_long_one(stepped):
+    (model, spy), heard = stepped(batch_memory_mb=room_for(1024)), []
+    model.on_result(lambda result: heard.append(result.usage.prompt_tokens))
+    first = hold(model, spy, ids(300), max_tokens=600, ignore_eos=True)
+    long = model.generate(ids(900), max_tokens=1)
+    wait_for(lambda: handed_over(model) == 2)
+    chats = [model.generate(ids(100, i), max_tokens=600, ignore_eos=True) for i in range(5)]
+    wait_for(lambda: handed_over(model) == 7)
+    spy.allow()
+    assert all(stream.result().finish_reason == "length" for stream in (first, long, *chats))
+    assert model.stats().preemptions and heard.index(900) <= 2
+
+
 def test_bulk_rows_that_run_one_by_one_share_a_prefix_in_a_full_cache(load):
     model = load(prefix_cache_mb=room_for(128), max_batch_size=1)
     prompts = [ids(128) + ids(70, i + 1) for i in range(6)]

@@ -68,6 +68,20 @@ def test_urgent_work_takes_the_place_of_other_work_and_changes_nothing(watched, 
     assert (model.stats().prompt_tokens, model.stats().preemptions) == (16, 1)
 
 
+def test_less_urgent_work_at_the_front_does_not_stop_a_preemption(watched, monkeypatch):
+    (model, spy), heard = watched(context_length=30_000, max_batch_size=1), []
+    model.on_result(heard.append)
+    spy.before_step = lambda _: model.stats().preemptions or time.sleep(0.005)
+    with model.generate(ids(9), priority=5, **ENDLESS) as running:
+        next(running)
+        monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 1e-9)
+        waiter = model.generate(ids(5), max_tokens=2, priority=5)
+        wait_for(lambda: handed_over(model) == 2)
+        urgent = model.generate(ids(7), max_tokens=2)
+        wait_for(lambda: len(heard) >= 2)
+        assert urgent.result() in heard[:2] and waiter.result() in heard[:2]
+
+
 def test_a_short_request_starts_while_long_ones_want_all_the_memory(load, alone):
     model = load(context_length=30_000, batch_memory_mb=0.01)
     long = [model.generate(ids(900, i), **ENDLESS) for i in range(2)]

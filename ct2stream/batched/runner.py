@@ -89,7 +89,7 @@ class BatchedRunner(Runner):
         while window := self._window():
             free = self.memory - sum(call.bytes for call in self.calls)
             if not self._idle or not (first := self._first_to_fit(window, free)):
-                self._preempt_for(window[0].sequence)
+                self._preempt_for(min(window, key=lambda row: row.sequence.priority).sequence)
                 break
             self._start(group(first, window, self.bounds.max_batch_size, free), now)
         return math.inf

@@ -40,7 +40,8 @@ class Scheduler:
 
     def schedule(self, now: float) -> list[Segment]:
         while self._excess() > 0 and (victims := _not_alone_of_their_kind(list(self.running))):
-            self._preempt(max(victims, key=_expendability), now, resumes=True)
+            victim = max(victims, key=_expendability)
+            self._preempt(victim, now, resumes=victim is not self._overtaker)
         self._admit(now)
         replies = {s: table.length for s, table in self.running.items() if s not in self._reading}
         left = BUDGET if replies else _BUDGET_WITH_NO_REPLIES
@@ -75,7 +76,12 @@ class Scheduler:
         for served in sorted(self.running, key=lambda sequence: places[sequence.owner]):
             self._waiting.send_back(served, now)
         while (sequence := self._waiting.first()) and self._start(sequence, now):
-            self._overtaker = None
+            if not sequence.reached:  # one that resumes has left the same one waiting
+                self._overtaker = None
+        # To take another's place costs the first in the line nothing.
+        for front in self._waiting.fronts()[1:]:
+            if len(self.running) >= self._max_running:
+                self._start(front, now)
         # A short one need not wait behind one that waits for memory. More would starve that one.
         short = next(filter(_is_short, islice(self._waiting, self._max_running)), None)
         if short and not self._overtaker and self._start(short, now):

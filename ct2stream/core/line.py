@@ -76,6 +76,11 @@ class Line:
     def first(self) -> Sequence | None:
         return next(iter(self), None)
 
+    def fronts(self) -> list[Sequence]:
+        """The first of each priority, in the line's order."""
+        levels = sorted(self._levels.items(), key=self._urgency)
+        return [next(iter(next(iter(level.values())).sequences)) for _, level in levels]
+
     def _place(self, sequence: Sequence) -> _Place | None:
         level = self._levels.get(sequence.priority)
         return level.get(sequence.owner) if level else None
