@@ -75,11 +75,10 @@ def test_less_urgent_work_at_the_front_does_not_stop_a_preemption(watched, monke
     with model.generate(ids(9), priority=5, **ENDLESS) as running:
         next(running)
         monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 1e-9)
-        waiter = model.generate(ids(5), max_tokens=2, priority=5)
-        wait_for(lambda: handed_over(model) == 2)
-        urgent = model.generate(ids(7), max_tokens=2)
-        wait_for(lambda: len(heard) >= 2)
-        assert urgent.result() in heard[:2] and waiter.result() in heard[:2]
+        with model.generate(ids(5), priority=5, **ENDLESS):
+            wait_for(lambda: handed_over(model) == 2)
+            assert [model.generate(ids(7), max_tokens=2).result()] == heard
+            assert model.stats().preemptions == 1
 
 
 def test_a_short_request_starts_while_long_ones_want_all_the_memory(load, alone):

@@ -27,6 +27,7 @@ class Row:
     steps: int  # the most that it may take
     bytes: int
     resumable: bool  # whether it can restart at any token without changing its reply
+    has_preempted: bool = False  # a call has stopped to make room for it
 
 
 def make_row(

@@ -89,7 +89,7 @@ class BatchedRunner(Runner):
         while window := self._window():
             free = self.memory - sum(call.bytes for call in self.calls)
             if not self._idle or not (first := self._first_to_fit(window, free)):
-                self._preempt_for(min(window, key=lambda row: row.sequence.priority).sequence)
+                self._preempt_for(min(window, key=lambda row: row.sequence.priority))
                 break
             self._start(group(first, window, self.bounds.max_batch_size, free), now)
         return math.inf
@@ -102,7 +102,8 @@ class BatchedRunner(Runner):
             for s in self.waiting
             if calls[s.owner] < (self._bulk_calls_each if s.bulk else self._calls_each)
         )
-        return [self._rows[s] for s in islice(free, _WINDOW * self.bounds.max_batch_size)]
+        rows = [self._rows[s] for s in islice(free, _WINDOW * self.bounds.max_batch_size)]
+        return sorted(rows, key=lambda row: not row.has_preempted)
 
     def _first_to_fit(self, window: list[Row], free: float) -> Row | None:
         """Only a short row overtakes one that waits for memory."""
@@ -115,14 +116,15 @@ class BatchedRunner(Runner):
             else None
         )
 
-    def _preempt_for(self, newcomer: Sequence) -> None:
+    def _preempt_for(self, newcomer: Row) -> None:
         def yields(call: Call) -> bool:
-            return all(row.resumable and row.sequence.yields_to(newcomer) for row in call.live)
+            urgent = newcomer.sequence
+            return all(row.resumable and row.sequence.yields_to(urgent) for row in call.live)
 
         if all(call.live and not call.preempted for call in self.calls) and (
             victim := min(filter(yields, self.calls), key=lambda call: len(call.live), default=None)
         ):
-            victim.preempted = True
+            victim.preempted = newcomer.has_preempted = True
             self.totals.add(preemptions=len(victim.live))
             for row in victim.live:
                 row.sequence.preemptions += 1

@@ -78,7 +78,7 @@ class Scheduler:
         while (sequence := self._waiting.first()) and self._start(sequence, now):
             if not sequence.reached:  # one that resumes has left the same one waiting
                 self._overtaker = None
-        # To take another's place costs the first in the line nothing.
+        # The first of each priority may take another's place, wherever it stands in the line.
         for front in self._waiting.fronts()[1:]:
             if len(self.running) >= self._max_running:
                 self._start(front, now)
