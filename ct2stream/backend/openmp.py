@@ -20,8 +20,9 @@ class OpenMP:
             runtime.set_num_threads(count)
             # libgomp stops spinning at barriers once it has more threads than cores, idle ones too.
             # That is wanted while this call runs beside another's prefill, and not once it ends.
-            pauses = runtime.prefix == "libgomp" and hasattr(
-                runtime.dynlib, "omp_pause_resource_all"
-            )
-            if pauses and idle:
+            if (
+                idle
+                and runtime.prefix == "libgomp"
+                and hasattr(runtime.dynlib, "omp_pause_resource_all")
+            ):
                 runtime.dynlib.omp_pause_resource_all(1)

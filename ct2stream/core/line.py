@@ -7,6 +7,7 @@ back each time that one is served. So however many they are, they delay the othe
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ct2stream.core.sequence import SECONDS_PER_PRIORITY, Sequence
 
@@ -32,9 +33,7 @@ class Line:
         return place is not None and sequence in place.sequences
 
     def __iter__(self) -> Iterator[Sequence]:
-        for _, level in sorted(self._levels.items(), key=self._urgency):
-            for place in level.values():
-                yield from place.sequences
+        return chain.from_iterable(self._by_priority())
 
     def add(self, sequence: Sequence, now: float, resumes: bool = False) -> None:
         """One that `resumes` goes to the front."""
@@ -78,8 +77,12 @@ class Line:
 
     def fronts(self) -> list[Sequence]:
         """The first of each priority, in the line's order."""
-        levels = sorted(self._levels.items(), key=self._urgency)
-        return [next(iter(next(iter(level.values())).sequences)) for _, level in levels]
+        return [next(sequences) for sequences in self._by_priority()]
+
+    def _by_priority(self) -> Iterator[Iterator[Sequence]]:
+        """The sequences of each priority, in the line's order."""
+        for _, level in sorted(self._levels.items(), key=self._urgency):
+            yield (sequence for place in level.values() for sequence in place.sequences)
 
     def _place(self, sequence: Sequence) -> _Place | None:
         level = self._levels.get(sequence.priority)

@@ -54,16 +54,17 @@ class Step(Structure):
         rows = max(1, sum(span.outputs for span in spans))
         tokens, logprobs = np.zeros(rows, np.int32), np.zeros(rows, np.float32)
         # ctypes only prints a failure to enter the callback, so this stands until it has run.
-        failures: list[BaseException] = [MemoryError("no memory was left to choose the tokens")]
+        failure: BaseException | None = MemoryError("no memory was left to choose the tokens")
 
         def on_logits(logits: "ctypes._Pointer[c_float]", count: int, columns: int) -> None:
+            nonlocal failure
             try:
                 choices = choose(np.ctypeslib.as_array(logits, (count, columns)))
                 for row, (token, logprob) in enumerate(choices):
                     tokens[row], logprobs[row] = token, logprob
-                failures.clear()
+                failure = None
             except BaseException as error:
-                failures[0] = error
+                failure = error
 
         ids = np.array([token for span in spans for token in span.ids], np.int32)
         pages = np.array([page for span in spans for page in span.pages], np.int64)
@@ -79,5 +80,5 @@ class Step(Structure):
             yield rows
         finally:
             self.choose = _Choose(lambda *_: None)  # or it would keep the requests alive
-        if failures:
-            raise failures[0]
+        if failure is not None:
+            raise failure
