@@ -202,6 +202,13 @@ def test_save_replaces_only_its_own_conversation(chat, tmp_path):
         loaded.save(tmp_path / "a", force=False)
 
 
+def test_a_saved_chat_is_private_whatever_it_replaces(chat, tmp_path):
+    (tmp_path / "old").write_text("[]")
+    (tmp_path / "old").chmod(0o644)
+    assert chat("/load old", "Hi", "/save", "/save new")[0] == 0
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("old", "new")] == [0o600] * 2
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -77,13 +76,15 @@ def _check_message(message: Any, name: str) -> None:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """A full disk or Ctrl-C leaves the old file as it was."""
+    """A full disk or Ctrl-C leaves the old file as it was.
+
+    The new one is private even if the old one was not, as that mode may have been only a default.
+    """
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ct2stream-") as folder:
             new = Path(folder, path.name)
             new.write_bytes(data)
-            if path.exists():
-                shutil.copymode(path, new)
+            new.chmod(0o600)
             os.replace(new, path)
     except OSError as error:
         raise ValueError(f"Cannot save to {path}: {error.strerror}. Name another file.") from error
