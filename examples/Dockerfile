@@ -19,4 +19,6 @@ USER nobody
 RUN python -c "import ct2stream, sys; sys.exit(not ct2stream.load_sync('/model').accelerated)"
 
 EXPOSE 8000
-CMD ["ct2stream", "serve", "/model", "--name", "chat", "--host", "0.0.0.0"]
+# It listens on every interface, so it does not start without a key.
+CMD : "${CT2STREAM_API_KEY:?give the container a key, with docker run -e CT2STREAM_API_KEY}" && \
+    exec ct2stream serve /model --name chat --host 0.0.0.0

@@ -135,3 +135,17 @@ def test_documented_snippets(code, source, shared_model, capsys):
     if (waiting := eval(program, {"ct2stream": ct2stream, "model": shared_model})) is not None:
         asyncio.run(waiting)
     assert bool(capsys.readouterr().out) == ("print(" in code)
+
+
+def test_the_docker_image_serves_only_with_a_key(tiny, monkeypatch):
+    """Docker hands a command in this form to sh."""
+    command = (ROOT / "examples/Dockerfile").read_text().partition("\nCMD ")[2]
+    command = command.replace("/model", str(tiny)).replace("0.0.0.0", "127.0.0.1 --port 0")
+    monkeypatch.delenv("CT2STREAM_API_KEY", raising=False)
+    for keyless in ({}, {"CT2STREAM_API_KEY": ""}):
+        done = run("sh", "-c", command, env=keyless)
+        assert done.returncode and "-e CT2STREAM_API_KEY" in done.stderr
+    with started("sh", "-c", command, env={"CT2STREAM_API_KEY": "secret"}) as process:
+        url = f"{address(process.stderr)}/v1/models"
+        assert httpx.get(url).status_code == 401
+        assert httpx.get(url, headers={"Authorization": "Bearer secret"}).status_code == 200

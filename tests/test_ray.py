@@ -42,6 +42,16 @@ def test_arguments():
         assert build_app({"model": "m", **args})._bound_deployment.name == "ct2stream"
 
 
+def test_replicas_are_added_for_whole_batches_and_finish_their_replies_before_they_go():
+    config = built(replicas="auto")[0]._deployment_config
+    scaling = config.autoscaling_config
+    assert (scaling.max_replicas, scaling.get_target_ongoing_requests()) == (100, 16)
+    assert config.graceful_shutdown_timeout_s == 3600
+    for replicas in (1, 2):  # the second is behind the router
+        ingress = build_app({"model": "m", "replicas": replicas})._bound_deployment
+        assert ingress._deployment_config.graceful_shutdown_timeout_s == 3600
+
+
 def test_text_from_the_command_line_is_read_as_its_type():
     texts = {"trust_remote_code": "false", "speculate": "True", "threads": "3", "revision": "123"}
     deployment, options = built(**texts, replicas="2", defaults="{max_tokens: 9}", api_key="007")

@@ -41,6 +41,8 @@ _RAY_ARGS = {
 # Ray's default of 5 would starve the batches. Past this, the model's own queue refuses.
 _MAX_ONGOING_REQUESTS = 2048
 _TARGET_ONGOING_REQUESTS = 16  # Ray's default of 2 would add a replica before any batch formed
+# A replica that is no longer wanted leaves once it is idle. Ray would cut its replies after 20 s.
+_DRAINING = {"graceful_shutdown_timeout_s": 3600}
 _BY_SESSION = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
@@ -133,11 +135,12 @@ def build_app(args: Mapping[str, Any]) -> Any:
     if "replicas" in args and "autoscaling" in args:
         raise ValueError("Give replicas or autoscaling, not both.")
     settings: dict[str, Any] = {"name": "ct2stream", "max_ongoing_requests": _MAX_ONGOING_REQUESTS}
-    if "autoscaling" in args:
-        usual = {"target_ongoing_requests": _TARGET_ONGOING_REQUESTS}
-        settings["autoscaling_config"] = {**usual, **args["autoscaling"]}
-    else:
+    settings |= _DRAINING
+    if "autoscaling" not in args:
         settings["num_replicas"] = args.get("replicas", 1)
+    if "autoscaling" in args or args.get("replicas") == "auto":
+        usual = {"target_ongoing_requests": _TARGET_ONGOING_REQUESTS}
+        settings["autoscaling_config"] = usual | args.get("autoscaling", {})
     # Ray sets OMP_NUM_THREADS to num_cpus, and the model uses that many cores.
     settings["ray_actor_options"] = {
         "num_cpus": args.get("num_cpus", args.get("threads") or 2),
@@ -160,5 +163,6 @@ def build_app(args: Mapping[str, Any]) -> Any:
         name="ct2stream-router",
         max_ongoing_requests=2**20,  # it only passes them on
         ray_actor_options={"num_cpus": 0},
+        **_DRAINING,
     )
     return router.bind(replicas.bind(*arguments))
