@@ -53,11 +53,13 @@ class Head:
     width: int  # of the states
     poolings: Sequence[str]
     steps: Sequence[Step]
+    truncate_dim: int | None = None  # as in sentence-transformers, nothing is normalized after it
 
     @property
     def dimensions(self) -> int:
         sizes = (len(step.weight) for step in reversed(self.steps) if step.weight is not None)
-        return next(sizes, self.width * len(self.poolings))
+        whole = next(sizes, self.width * len(self.poolings))
+        return min(whole, self.truncate_dim or whole)
 
     def apply(self, states: Array, skipped: int, dimensions: int) -> Array:
         """One text's vector. A unit vector that is cut short is made a unit vector again."""
@@ -67,6 +69,6 @@ class Head:
             if step.weight is not None:  # not `@`, which would wake the threads of NumPy's BLAS
                 vector = np.einsum("oi,i->o", step.weight, vector)
             vector = FUNCTIONS[step.function](vector if step.bias is None else vector + step.bias)
-        if dimensions < len(vector) and self.steps and self.steps[-1].function == "Normalize":
+        if dimensions < self.dimensions and self.steps and self.steps[-1].function == "Normalize":
             return normalize(vector[:dimensions])
         return vector[:dimensions]

@@ -105,6 +105,31 @@ def test_the_sentence_transformers_files_are_followed(tmp_path, converted):
         np.testing.assert_allclose(encoder.embed(TEXTS, truncate="end"), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("truncate_dim", [8, 2 * WIDTH])
+def test_a_matryoshka_model_with_empty_settings(tmp_path, converted, truncate_dim):
+    """sentence-transformers cuts a vector after its modules, and does not normalize it again."""
+    modules = [POOLING, ("Normalize", None)]
+    source = write_tiny_encoder(tmp_path / "source", modules=modules, matryoshka_dimensions=[4])
+    write_json(source / "sentence_bert_config.json", {"model_args": {}, "tokenizer_args": {}})
+    prompts = {
+        "prompts": {"query": "a ", "document": "", "x": None},
+        "default_prompt_name": "query",
+    }
+    settings = {**prompts, "truncate_dim": truncate_dim}
+    write_json(source / "config_sentence_transformers.json", settings)
+    whole = forward(source, "AutoModel", 64, [text(3)])[0].mean(0)
+    with converted(source) as encoder:
+        assert encoder.dimensions == min(truncate_dim, WIDTH)
+        for name in ("document", "x"):
+            vector = encoder.embed(text(3), prompt_name=name)
+            assert vector == pytest.approx(whole[:truncate_dim] / np.linalg.norm(whole), abs=1e-4)
+        shorter = encoder.embed(text(3), prompt_name="document", dimensions=4)
+        assert shorter == pytest.approx(whole[:4] / np.linalg.norm(whole[:4]), abs=1e-4)
+    write_json(source / "sentence_bert_config.json", {"model_args": {"is_decoder": True}})
+    with pytest.raises(ct2stream.ModelLoadError, match="sets model_args"):
+        converted(source, "int8")
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -40,7 +40,7 @@ class EncoderSettings:
 def write_head(output: Path, settings: EncoderSettings, head: Head) -> None:
     functions = [step.function for step in head.steps]
     described = {"settings": asdict(settings), "poolings": head.poolings, "functions": functions}
-    write_json(output / ENCODER, described)
+    write_json(output / ENCODER, {**described, "truncate_dim": head.truncate_dim})
     tensors = {
         f"{index}.{name}": tensor
         for index, step in enumerate(head.steps)
@@ -83,7 +83,7 @@ class EncoderFolder:
             Step(function, tensors.get(f"{i}.weight"), tensors.get(f"{i}.bias"))
             for i, function in enumerate(functions)
         ]
-        self.head = Head(width, poolings, steps)
+        self.head = Head(width, poolings, steps, described.get("truncate_dim"))
 
     def context_length(self, wanted: int | None) -> int:
         least = self.tokenizer.num_special_tokens_to_add(self.settings.task == "rerank") + 2

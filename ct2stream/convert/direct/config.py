@@ -16,7 +16,8 @@ _IRRELEVANT = re.compile(
         output_(past|attentions|hidden_states|scores) return_dict.* torchscript use_bfloat16
         tf_legacy_loss chunk_size_feed_forward (max|min)_length do_sample temperature top_[kp]
         typical_p num_(beams|beam_groups|return_sequences) early_stopping .*_penalty bad_words_ids
-        .*no_repeat_ngram_size .*suppress_tokens remove_invalid_values
+        .*no_repeat_ngram_size .*suppress_tokens remove_invalid_values matryoshka_dimensions
+        is_matryoshka
         """.split()
     )
 )

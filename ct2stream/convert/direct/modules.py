@@ -19,6 +19,11 @@ from ct2stream.head import FUNCTIONS, POOLINGS, Array, Head, Step
 _FLAGS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _POOLING_FLAGS = dict(zip(_FLAGS.split(), POOLINGS, strict=True))  # as older files have them
 _VECTOR = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+# What sentence-transformers passes on to transformers, by its former names and its present ones.
+_ARGUMENTS = (
+    "model_args tokenizer_args config_args model_kwargs processor_kwargs config_kwargs "
+    "processing_kwargs"
+).split()
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
@@ -62,6 +67,7 @@ class Modules:
     width: int
     settings: EncoderSettings = field(default_factory=EncoderSettings)
     max_length: int | None = None
+    _truncate_dim: int | None = None
     _poolings: list[str] = field(default_factory=lambda: ["mean"])
     _steps: list[_Declared] = field(default_factory=list)
 
@@ -86,6 +92,8 @@ class Modules:
         modules._read_transformer()
         with _reading(folder, "config_sentence_transformers.json") as options:
             modules._read_prompts(options)
+            if options.get("truncate_dim") is not None:
+                modules._truncate_dim = options.size("truncate_dim")
             if modules.settings.task == "rerank":
                 modules._add_classifier(config, options.get("activation_fn"))
         return modules
@@ -104,7 +112,7 @@ class Modules:
                 bias = _tensor(source, f"{step.tensor}.bias", step.outputs) if step.bias else None
                 inputs = step.outputs
             steps.append(Step(step.function, weight, bias))
-        return Head(self.width, self._poolings, steps)
+        return Head(self.width, self._poolings, steps, self._truncate_dim)
 
     def _add(self, kind: str, path: str, options: Config) -> None:
         if kind == "Pooling":
@@ -131,7 +139,8 @@ class Modules:
         if self.settings.task == "rerank":
             task, output, name = "sequence-classification", "logits", "scores"
         with _reading(self.folder, [*names, "sentence_bert_config.json"][0]) as options:
-            options.require(transformer_task=task, module_output_name=name, processing_kwargs={})
+            options.require(transformer_task=task, module_output_name=name)
+            options.require(**{arguments: {} for arguments in _ARGUMENTS})
             text = {"method": "forward", "method_output_name": output}
             options.require(modality_config={"text": text})
             options.ignore("unpad_inputs")
@@ -148,8 +157,7 @@ class Modules:
             isinstance(text, str | None) for text in prompts.values()
         ):
             raise NotUnderstood("its configuration has prompts that are not texts by name")
-        # A prompt that is empty is left out, so that to ask for it is an error and not a no-op.
-        self.settings.prompts = {name: text for name, text in prompts.items() if text}
+        self.settings.prompts = {name: text or "" for name, text in prompts.items()}
         if default is not None and default not in [*prompts, "query", "document"]:
             raise NotUnderstood(f"its configuration has no prompt named {default!r}")
         self.settings.default_prompt = prompts.get(default) or ""
