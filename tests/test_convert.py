@@ -167,6 +167,7 @@ def write_rich(folder):
         "model.safetensors.index.json": json.dumps({"weight_map": shards}),
         "chat_template.jinja": TEMPLATE,
         "additional_chat_templates/tool_use.jinja": "Tools: " + TEMPLATE,
+        "generation_config.json": '{"do_sample": true}',
         "eval_results.json": "[1]",
         "onnx/export.json": "[2]",
     }
@@ -183,10 +184,16 @@ DENSE_MODULES = [
 ]
 
 
+class Fetched(list):
+    """The names of the files that were served. Those in `failing` get a 503."""
+
+    failing = ()
+
+
 @pytest.fixture
 def hub(source, official, tmp_path, own_cache, monkeypatch):
-    """A stand-in for the Hub on the loopback interface. It lists the files that were fetched."""
-    fetched, commit = [], "a" * 40
+    """A stand-in for the Hub on the loopback interface."""
+    fetched, commit = Fetched(), "a" * 40
     repos = {
         "plain": source,
         "ct2": official,
@@ -212,9 +219,16 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
                 headers = {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"}
             elif rest.startswith("resolve/"):
                 file = repos[name] / unquote(rest.split("/", 2)[2])
-                fetched.append(file.name)
-                body = file.read_bytes()
-                headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+                if file.relative_to(repos[name]).as_posix() in fetched.failing:
+                    status = 503
+                elif file.is_file():
+                    fetched.append(file.name)
+                    body = file.read_bytes()
+                    headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+                else:
+                    status, headers["X-Error-Code"] = 404, "EntryNotFound"
+            elif rest.startswith("tree/") and rest.count("/") > 1:
+                status, headers["X-Error-Code"] = 404, "EntryNotFound"
             else:
                 paths = (p for p in repos[name].rglob("*") if p.is_file())
                 sizes = {p.relative_to(repos[name]).as_posix(): p.stat().st_size for p in paths}
@@ -238,6 +252,11 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
         monkeypatch.delenv("HF_TOKEN", raising=False)
+        (tmp_path / "site").mkdir()  # the Hub's client waits 23 seconds over its retries
+        (tmp_path / "site/sitecustomize.py").write_text(
+            "import time; sleep = time.sleep; time.sleep = lambda s: sleep(min(s, 0.02))"
+        )
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
         yield fetched
         server.shutdown()
 
@@ -288,6 +307,69 @@ def test_offline(hub, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with pytest.raises(ModelLoadError, match="not cached, and the Hub cannot be reached"):
         ct2stream.load_sync("test/plain")
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("dense", "modules.json"),
+        ("dense", "1_Pooling/config.json"),
+        ("rich", "generation_config.json"),
+        ("rich", "additional_chat_templates/tool_use.jinja"),
+        ("rich", "model.safetensors.index.json"),
+    ],
+)
+def test_a_file_that_fails_to_come_is_not_taken_for_absent(hub, name, file):
+    hub.failing = [file]
+    with pytest.raises(ModelLoadError, match="status 503"):
+        convert_model(f"test/{name}")
+    assert ct2stream.cached_models() == []
+
+
+def test_nor_is_a_file_of_a_tokenizer_that_is_named(hub, official):
+    hub.failing = ["chat_template.jinja"]
+    done = run(*COMMAND, "generate", official, "--tokenizer", "test/rich", "Hi")
+    assert done.returncode == 1 and "The chat_template.jinja of test/rich" in done.stderr
+
+
+def test_offline_with_only_what_transformers_has_fetched(hub, tmp_path, monkeypatch):
+    program = """if True:
+        from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+        for kind, name in [(AutoModel, "test/dense"), (AutoModelForCausalLM, "test/plain")]:
+            kind.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    """
+    run(sys.executable, "-c", program, check=True)
+    for listings in tmp_path.glob("hf/hub/*/trees"):  # not every version keeps them
+        shutil.rmtree(listings)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(ModelLoadError, match=r"The modules\.json of test/dense is not cached"):
+        convert_model("test/dense")
+    assert (convert_model("test/plain") / "tokenizer.json").is_file()
+
+
+def test_an_entry_that_may_lack_a_file_is_made_again(hub, tmp_path, monkeypatch, caplog):
+    def dimensions():
+        with ct2stream.load_encoder_sync("test/dense") as encoder:
+            return len(encoder.embed("some words"))
+
+    # As an earlier release made it, when modules.json had not come.
+    entry = convert_model("test/dense")
+    manifest = json.loads((entry / "ct2stream.json").read_text())
+    convert_model(write_tiny_encoder(tmp_path / "bare"), entry, force=True)
+    bare = json.loads((entry / "ct2stream.json").read_text())
+    del manifest["complete"]
+    manifest |= {name: bare[name] for name in ("files", "sha256")}
+    (entry / "ct2stream.json").write_text(json.dumps(manifest))
+    shutil.rmtree(tmp_path / "hf")
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert dimensions() == WIDTH and "failed to download" in caplog.text
+    assert ct2stream.verify_model(entry)
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    caplog.clear()
+    assert dimensions() == 5
+    monkeypatch.setattr(cache_module, "run_job", None)
+    assert dimensions() == 5 and not caplog.text
 
 
 def test_shards_and_templates_are_fetched_and_then_serve_offline(hub, tiny, tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from ct2stream.convert.weights import read_contents
 from tests.helpers import COMMAND, SMOL, ids, run
 from tests.native import needs_accelerator
 from tests.tiny import write_tiny, write_tiny_t5
-from tests.tiny_encoders import write_tiny_encoder
+from tests.tiny_encoders import write_json, write_tiny_encoder
 
 PROSE = pydoc_data.topics.topics["objects"]
 HUB_ID = "example/tiny"
@@ -71,6 +71,13 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
     return repository / "snapshots" / ("a" * 40)
+
+
+def list_files(snapshot):
+    """As a download records what the Hub has at that commit."""
+    files = {path.name: {"size": 1, "blob_id": "b"} for path in snapshot.iterdir()}
+    listing = {"format_version": 1, "files": files}
+    write_json(snapshot.parent.with_name("trees") / f"{snapshot.name}.json", listing)
 
 
 def test_the_loss_is_the_divergence_however_the_vocabulary_is_cut():
@@ -188,6 +195,7 @@ def test_a_folder_that_is_too_lossy_in_int8_is_written_in_float32(tmp_path, load
 
 def test_a_lossy_conversion_from_the_hub_is_opened_with_a_warning(hub, tmp_path, caplog):
     convert(change_weights(write_tiny(tmp_path / "in"), make_fragile), hub, quantization="int8")
+    list_files(hub)
     caplog.clear()
     assert manifest(convert(HUB_ID))["quantization"] == "int8"
     (warning,) = warnings(caplog)
@@ -209,6 +217,8 @@ def outdated(request, source, hub, tmp_path):
     """A source's name, its files, and its entry as it was written before losses were measured."""
     name, original = (HUB_ID, hub) if request.param == "hub" else [tmp_path / "tiny"] * 2
     shutil.copytree(source, original)
+    if request.param == "hub":
+        list_files(hub)
     entry = convert(name)
     change_json(entry / "ct2stream.json", lambda recorded: recorded.pop("int8_loss"))
     return name, original, entry
@@ -222,6 +232,15 @@ def test_an_outdated_entry_is_made_again_once(outdated, load, caplog, monkeypatc
     assert after.pop("int8_loss") > 0 and after == before
     monkeypatch.setattr(cache_module, "run_job", None)
     assert convert(name) == entry and not warnings(caplog)
+
+
+def test_a_hub_entry_that_may_lack_a_file_is_made_again_offline(source, hub):
+    list_files(shutil.copytree(source, hub))
+    entry = convert(HUB_ID)
+    change_json(entry / "ct2stream.json", lambda recorded: recorded.pop("complete"))
+    write_json(hub / "generation_config.json", {"top_k": 7})
+    assert manifest(convert(HUB_ID))["complete"]
+    assert json.loads((entry / "generation_config.json").read_text()) == {"top_k": 7}
 
 
 def test_an_outdated_entry_stays_if_it_cannot_be_made_again(outdated, load, caplog):

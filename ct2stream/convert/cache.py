@@ -26,10 +26,10 @@ from ct2stream.convert.files import (
     write_json,
 )
 from ct2stream.convert.folder import ModelFolder
-from ct2stream.convert.hub import has_checkpoint
+from ct2stream.convert.hub import has_weights
 from ct2stream.convert.job import Source, check_flag, run_job
 from ct2stream.convert.loss import LOSS, WIDER, is_too_lossy, warn_of_loss
-from ct2stream.convert.manifest import write_manifest
+from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.original import home_of
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.convert.weights import copy_with
@@ -112,36 +112,42 @@ def _entry(origin: str, kind: str, revision: str | None) -> Path:
     return cache_root() / "models" / f"{label}-{kind}-{_digest([origin, revision])}"
 
 
-def _is_outdated(manifest: dict[str, Any]) -> bool:
-    """Whether it is a generating model in int8, from before the loss was kept low and measured."""
-    ours = manifest.get("format") == FORMAT and manifest.get("converter") in ("direct", "official")
+def _shortcoming(manifest: dict[str, Any]) -> str | None:
+    """Why an entry that an earlier release made is to be made again."""
+    if manifest.get("format") != FORMAT:
+        return None
+    encoder = ENCODER in manifest["files"]
+    if COMPLETE not in manifest and manifest.get("revision"):
+        return "it may lack settings, such as pooling or sampling, that had failed to download"
+    if COMPLETE not in manifest and encoder:
+        return "it lacks any prompts that are empty"
+    ours = manifest.get("converter") in ("direct", "official")
     int8 = str(manifest.get("quantization")).startswith("int8")
-    return ours and int8 and LOSS not in manifest and ENCODER not in manifest["files"]
-
-
-def _original(source: Source, local: Path | None, entry: Path) -> Path | None:
-    """The very files that an entry was made from, if they are still on this machine."""
-    folder = local or home_of(source.name, read_manifest(entry).get("revision"))
-    return folder if folder and has_checkpoint(folder) else None
+    if ours and int8 and LOSS not in manifest and not encoder:
+        return "int8 has since become more accurate"
+    return None
 
 
 def _renew(source: Source, local: Path | None, entry: Path, abandoned: threading.Event) -> None:
-    """Convert an outdated entry again, from the same files and with no network, if that can be."""
+    """Convert an entry again from the same folder or commit, or else warn of its shortcoming."""
     manifest = read_manifest(entry)
+    same = replace(source, revision=manifest.get("revision"), kind=None)
     try:
-        if not (original := _original(source, local, entry)):
+        original = local or home_of(same.name, same.revision)
+        # An encoder is small, and its vectors may be wrong, so that is worth a download.
+        if ENCODER not in manifest["files"] and not (original and has_weights(original)):
             raise ModelLoadError("Its original weights are not on this machine.")
         with holding(entry, abandoned):
-            if _is_outdated(read_manifest(entry)):  # another process may have done it
+            if _shortcoming(read_manifest(entry)):  # another process may have done it
                 with staged(entry) as staging:
-                    run_job(source, original, manifest["fingerprint"], staging, abandoned)
+                    run_job(same, local, manifest["fingerprint"], staging, abandoned)
     except ModelLoadError as error:
         if abandoned.is_set():
             raise
         logger.warning(
-            "%s is used as an earlier ct2stream converted it, though int8 has since become more "
-            "accurate. %s To convert it again, run `ct2stream convert` on it with --force.",
-            *(source.name, error),
+            "%s is used as an earlier ct2stream converted it, though %s. %s To convert it again, "
+            "run `ct2stream convert` on it with --force.",
+            *(source.name, _shortcoming(manifest), error),
         )
 
 
@@ -150,17 +156,18 @@ def _cached(
     local: Path | None,
     abandoned: threading.Event,
     force: bool,
-    files: Path | None = None,
+    commit: str | None = None,
 ) -> Path:
-    """`files` spares a Hub model its download."""
+    """`commit` keeps a Hub model to one that has been downloaded."""
     entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
     fingerprint = _fingerprint(local)
     if force or not _is_current(entry, fingerprint):
         with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
                 with staged(entry) as staging:
-                    run_job(source, files or local, fingerprint, staging, abandoned)
-    elif _is_outdated(read_manifest(entry)):
+                    job = replace(source, revision=commit or source.revision)
+                    run_job(job, local, fingerprint, staging, abandoned)
+    elif _shortcoming(read_manifest(entry)):
         _renew(source, local, entry, abandoned)
     return entry
 
@@ -185,7 +192,7 @@ def locate(source: Source, abandoned: threading.Event, force: bool = False) -> P
     if not (wider := _wider(source, entry)):
         return entry
     try:
-        return _cached(wider, local, abandoned, force, _original(source, local, entry))
+        return _cached(wider, local, abandoned, force, read_manifest(entry).get("revision"))
     except ModelLoadError as error:
         raise ModelLoadError(
             f"{error} Or give quantization='int8', which is converted already but less accurate."

@@ -1,24 +1,27 @@
-"""Downloading from the Hugging Face Hub: the small files first, and only the weights needed."""
+"""Downloading from the Hugging Face Hub: the small files first, and only the weights needed.
+
+Many of a model's files are optional, so one that failed to come would change the model in silence.
+A file therefore counts as absent only if the Hub has said so, now or to an earlier download.
+"""
 
 import glob
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
-from ct2stream.convert.files import SMALL_FILES, TEMPLATES, read_json
+from ct2stream.convert.files import SMALL_FILES, TEMPLATES, WEIGHTS, read_json
 from ct2stream.convert.job import Source
+from ct2stream.convert.original import home_of
 from ct2stream.errors import ModelLoadError
 
 CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
-# transformers fetches each of these that a repository has, and passes over most other files.
-_ESSENTIAL = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    f"{TEMPLATES}/*.jinja",
+_TOKENIZER = (
+    "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json".split()
 )
+_VOCABULARIES = "vocab.* merges.* tekken.* *.model *.spm *.tiktoken".split()
 
 
 class _Unreachable(ModelLoadError):
@@ -26,32 +29,89 @@ class _Unreachable(ModelLoadError):
 
 
 def fetch_small_files(source: Source) -> Path:
+    """The snapshot's folder. It may lack files, so call `require` for those that are to be read."""
     wanted = [*SMALL_FILES, *(["*.py"] if source.trust_remote_code else [])]
     # A star matches slashes too. Of the files in subfolders, only chat templates are wanted.
     nested = [f"*/{pattern}" for pattern in wanted if pattern != "*.jinja"]
     try:
         return _download(source, source.revision, wanted, nested)
     except _Unreachable:
-        with suppress(_Unreachable):
-            return _download(source, source.revision, _ESSENTIAL)
+        if folder := home_of(source.name, source.revision):
+            return folder
         raise
 
 
-def has_checkpoint(folder: Path) -> bool:
+def require(source: Source, folder: Path, *patterns: str) -> None:
+    """Make sure that the snapshot has each of these files that its commit has.
+
+    With no list of the commit's files, only whole names can be asked about. Patterns beside them
+    are for files that transformers would have fetched along with them.
+    """
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    commit, instead = folder.name, f"the folder {folder} if that holds the whole model"
+    if listed := _listing(source.name, source.revision, commit):
+        names = [name for name in listed if any(_matches(name, pattern) for pattern in patterns)]
+    elif names := [name for name in patterns if "*" not in name]:
+        # The Hub's cache also remembers a file that the Hub said it does not have.
+        names = [n for n in names if not try_to_load_from_cache(source.name, n, revision=commit)]
+    else:
+        raise _Unreachable(
+            f"{source.name} may be only partly cached, and the Hub has not listed its files. Check "
+            f"the connection and that HF_HUB_OFFLINE is unset, or give {instead}."
+        )
+    for name in (name for name in names if not (folder / name).is_file()):
+        with _asking(source.name, commit, f"The {name} of {source.name}", instead):
+            try:
+                hf_hub_download(source.name, name, revision=commit)
+            except errors.EntryNotFoundError as error:
+                if listed or isinstance(error, errors.LocalEntryNotFoundError):
+                    raise
+
+
+def require_tokenizer(source: Source, folder: Path, chats: bool) -> None:
+    templates = ["chat_template.jinja", f"{TEMPLATES}/*.jinja"] if chats else []
+    require(source, folder, *_TOKENIZER, *templates)
+    if not (folder / "tokenizer.json").is_file():
+        require(source, folder, *_VOCABULARIES)
+
+
+def require_named_tokenizer(source: Source, name: object) -> None:
+    """transformers takes a file that fails to come for one that a Hub tokenizer does not have."""
+    if isinstance(name, str):
+        homes = (home_of(name, fetch=True, file=file) for file in ("config.json", "tokenizer.json"))
+        if (home := next(filter(None, homes), None)) and home != Path(name):
+            require_tokenizer(replace(source, name=name, revision=None), home, chats=True)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+
+
+@cache
+def _listing(name: str, revision: str | None, commit: str) -> list[str]:
+    """A commit's files, or none if they are not known."""
+    import huggingface_hub
+
+    with suppress(Exception):  # only its later versions keep such lists
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
+    with suppress(Exception):  # asking for a file will say what is wrong
+        model = huggingface_hub.model_info(name, revision=revision, timeout=10)
+        if model.sha == commit:
+            return [file.rfilename for file in model.siblings or ()]
+    return []
+
+
+def has_weights(folder: Path) -> bool:
     """Whether one form of the weights is there, whole or in all its shards."""
-    choices = (names for form in CHECKPOINTS for names in _files_of(folder, form))
+    choices = (names for form in (*CHECKPOINTS, WEIGHTS) for names in _files_of(folder, form))
     return any(all((folder / name).is_file() for name in names) for names in choices)
 
 
-def _files_of(folder: Path, form: str) -> list[set[str]]:
-    shards = set(read_json(folder / f"{form}.index.json").get("weight_map", {}).values())
-    return [{form}, shards] if shards else [{form}]
-
-
-def fetch_file(source: Source, folder: Path, name: str) -> None:
-    """At the folder's commit. What a missing file means is left to whoever reads it."""
-    with suppress(_Unreachable):
-        _download(source, folder.name, [glob.escape(name)])
+def _files_of(folder: Path, form: str) -> Iterator[set[str]]:
+    yield {form}
+    if shards := set(read_json(folder / f"{form}.index.json").get("weight_map", {}).values()):
+        yield shards
 
 
 def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
@@ -59,8 +119,9 @@ def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
     failure = None
     for form in forms:
         for names in _files_of(folder, form):
+            wanted = [*map(glob.escape, names), f"{form}.index.json"]
             try:
-                _download(source, folder.name, [*map(glob.escape, names)], progress=source.progress)
+                _download(source, folder.name, wanted, progress=source.progress)
             except _Unreachable as error:
                 failure = error  # another form may be cached
             if all((folder / name).is_file() for name in names):
@@ -72,22 +133,29 @@ def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
 def _download(
     source: Source,
     revision: str | None,
-    patterns: Sequence[str],
+    patterns: list[str],
     ignored: list[str] | None = None,
     progress: bool = False,
 ) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     (enable_progress_bars if progress else disable_progress_bars)()
-    name = source.name
-    try:
+    with _asking(source.name, revision, source.name, "a local folder"):
         return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored
+            snapshot_download(
+                source.name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
+
+
+@contextmanager
+def _asking(name: str, revision: str | None, what: str, instead: str) -> Iterator[None]:
+    """Turn a failure to get `what` into advice."""
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise ModelLoadError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then log in with "
@@ -114,10 +182,10 @@ def _download(
             ) from error
         if status:
             raise _Unreachable(
-                f"{name} is not cached, and the Hub answered with status {status}. Try again "
-                "later, check any mirror that you use, or give a local folder."
+                f"{what} is not cached, and the Hub answered with status {status}. Try again "
+                f"later, check any mirror that you use, or give {instead}."
             ) from error
         raise _Unreachable(
-            f"{name} is not cached, and the Hub cannot be reached ({type(cause).__name__}). Check "
-            "the connection and that HF_HUB_OFFLINE is unset, or give a local folder."
+            f"{what} is not cached, and the Hub cannot be reached ({type(cause).__name__}). Check "
+            f"the connection and that HF_HUB_OFFLINE is unset, or give {instead}."
         ) from error

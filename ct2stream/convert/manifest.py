@@ -5,6 +5,7 @@ ct2stream.json holds:
     format            1. A later one is refused, with a request to upgrade.
     source, revision  The Hub id and its commit, or the folder and null.
     fingerprint       For a folder, a digest of its files' names, sizes and times.
+    complete          True: no file of the source was taken for absent unless it was known to be.
     family            The model_type.
     converter         "direct", "official", or "none" if ct2stream did not convert it.
     quantization, context_length  As converted.
@@ -15,8 +16,9 @@ ct2stream.json holds:
     versions          Of ct2stream, ctranslate2, transformers and tokenizers.
     files, sha256     The size and the checksum of each file.
 
-Earlier manifests lack `int8_loss`, and the earliest `context_limit` and `sha256` too. An encoder's
-has no `context_limit`; its pooling and prompts are in encoder.json and head.safetensors.
+Earlier manifests lack `complete`, then `int8_loss`, and the earliest `context_limit` and `sha256`.
+An encoder's has no `context_limit`; its pooling and prompts are in encoder.json and
+head.safetensors.
 """
 
 import hashlib
@@ -36,6 +38,8 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.weights import read_contents
 from ct2stream.errors import ModelLoadError
+
+COMPLETE = "complete"
 
 
 def _checksum(path: Path) -> str:

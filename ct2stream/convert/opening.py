@@ -6,6 +6,7 @@ from typing import Any
 
 from ct2stream.convert.cache import locate, mended_copy
 from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.hub import require_named_tokenizer
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError
 
@@ -16,6 +17,7 @@ def open_folder(
     source: Source, abandoned: threading.Event, tokenizer: Any, context_length: int | None
 ) -> ModelFolder:
     """A stored model is never changed. If its weights need mending, a copy of it is opened."""
+    require_named_tokenizer(source, tokenizer)
     folder = ModelFolder(locate(source, abandoned), source.name)
     review = folder.review
     review.consult_original(tokenizer, fetch=True)

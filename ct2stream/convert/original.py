@@ -17,8 +17,10 @@ def stated_context(config: Config) -> int | None:
     return next((n for n in lengths if isinstance(n, int) and n > 0), None)
 
 
-def home_of(model: Any, revision: str | None = None, fetch: bool = False) -> Path | None:
-    """The folder that holds the config.json of a path, a Hub id or a loaded tokenizer."""
+def home_of(
+    model: Any, revision: str | None = None, fetch: bool = False, file: str = "config.json"
+) -> Path | None:
+    """The folder that holds that file of a path, a Hub id or a loaded tokenizer."""
     name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", None)
     if not name:
         return None
@@ -28,9 +30,9 @@ def home_of(model: Any, revision: str | None = None, fetch: bool = False) -> Pat
 
     with suppress(Exception):  # whatever is wrong with the name, loading its tokenizer will say
         if fetch:
-            huggingface_hub.hf_hub_download(str(name), "config.json", revision=revision)
+            huggingface_hub.hf_hub_download(str(name), file, revision=revision)
     with suppress(OSError, ValueError):
-        found = huggingface_hub.try_to_load_from_cache(str(name), "config.json", revision=revision)
+        found = huggingface_hub.try_to_load_from_cache(str(name), file, revision=revision)
         return Path(found).parent if isinstance(found, str) else None
     return None
 

@@ -17,6 +17,7 @@ from ct2stream.convert import direct, families, hub
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
 from ct2stream.convert.faults import check_faults, likely_faults, unconvertible_rope
 from ct2stream.convert.files import (
+    HEAD,
     WEIGHTS,
     copy_small_files,
     read_json,
@@ -27,7 +28,7 @@ from ct2stream.convert.files import (
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import WRONG_KIND, Source
 from ct2stream.convert.loss import LOSS
-from ct2stream.convert.manifest import write_manifest
+from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelKindError, ModelLoadError
@@ -77,18 +78,24 @@ def _exit_with(parent: int) -> None:
 
 
 def convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
-    """`local` is a user's folder, or if it has no fingerprint, the Hub's model as downloaded."""
+    """`local` is the source's folder, or None for a Hub model."""
     folder = local or hub.fetch_small_files(source)
+    if not local:
+        hub.require(source, folder, "config.json", "*vocabulary.*")
     config = read_json(folder / "config.json")
     encoder = families.is_encoder(source, folder, config)
     details: dict[str, Any]
     if vocabulary_file(folder) and not local:  # the Hub has it converted already
+        hub.require(source, folder, "*.json", "*.txt", f"*{HEAD}")
+        hub.require_tokenizer(source, folder, chats=not encoder)
         hub.fetch_weights(source, folder, [WEIGHTS])
         # Each refuses one that is damaged, or from a later release.
         (EncoderFolder if encoder else ModelFolder)(folder, source.name)
         details = _copy(folder, output)
     else:
         family = families.check(source, folder, config, encoder)
+        if not local:
+            hub.require_tokenizer(source, folder, chats=not encoder)
         if not has_tokenizer(folder):
             raise ModelLoadError(
                 f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained."
@@ -99,9 +106,10 @@ def convert(source: Source, local: Path | None, fingerprint: str | None, output:
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
     manifest = {
-        "source": str(local) if fingerprint else source.name,
-        "revision": None if fingerprint else folder.name,
+        "source": str(local or source.name),
+        "revision": None if local else folder.name,
         "fingerprint": fingerprint,
+        COMPLETE: True,
         **details,
         "versions": versions,
     }
@@ -134,13 +142,13 @@ def _open_without_torch(source: Source, folder: Path) -> Any:
 def _from_encoder(
     source: Source, folder: Path, config: dict[str, Any], remote: bool, output: Path
 ) -> dict[str, Any]:
-    def fetch(name: str) -> None:
+    def require(*patterns: str) -> None:
         if remote:
-            hub.fetch_file(source, folder, name)
+            hub.require(source, folder, *patterns)
 
     try:
         plan = direct.plan(config, source.trust_remote_code)
-        modules = direct.Modules.read(folder, config, fetch)
+        modules = direct.Modules.read(folder, config, require)
         for part in ["", *(f"{name}/" for name in modules.weight_folders)] if remote else ():
             hub.fetch_weights(source, folder, [part + form for form in hub.CHECKPOINTS])
         plan.check(checkpoint := direct.Checkpoint(folder))
@@ -176,6 +184,7 @@ def _from_generator(
     except direct.NotUnderstood as reason:
         _require_official(source, config, reason)
     if remote:
+        hub.require(source, folder, "generation_config.json")
         hub.fetch_weights(source, folder, hub.CHECKPOINTS)
     try:
         checkpoint = direct.Checkpoint(folder)

@@ -24,6 +24,7 @@ _ARGUMENTS = (
     "model_args tokenizer_args config_args model_kwargs processor_kwargs config_kwargs "
     "processing_kwargs"
 ).split()
+_SETTINGS, _TRANSFORMER = "config_sentence_transformers.json", "sentence_*_config.json"
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
@@ -73,16 +74,17 @@ class Modules:
 
     @classmethod
     def read(
-        cls, folder: Path, config: Mapping[str, Any], fetch: Callable[[str], None]
+        cls, folder: Path, config: Mapping[str, Any], require: Callable[..., None]
     ) -> "Modules":
-        """All but the weights. `fetch` makes sure of a file in a module's folder."""
+        """All but the weights. `require` makes sure of files, by name or pattern."""
+        require(MODULES, _SETTINGS, "sentence_bert_config.json", _TRANSFORMER)
         modules, listed = cls(folder, config["hidden_size"]), list(_listed(folder))
         architecture = str([*(config.get("architectures") or ()), "Model"][0])
         if listed[1:]:
             for index, (kind, path) in enumerate(listed[1:]):
                 if kind not in (("Dense", "Normalize") if index else ("Pooling",)):
                     raise NotUnderstood(f"its {MODULES} has a {kind} module in place {index + 1}")
-                fetch(name := f"{path}/config.json")
+                require(name := f"{path}/config.json")
                 with _reading(folder, name) as options:
                     modules._add(kind, path, options)
         elif architecture.endswith("ForSequenceClassification"):
@@ -90,7 +92,7 @@ class Modules:
         elif listed or not architecture.endswith(_BARE):
             raise NotUnderstood(f"it is a {architecture} with no Pooling module")
         modules._read_transformer()
-        with _reading(folder, "config_sentence_transformers.json") as options:
+        with _reading(folder, _SETTINGS) as options:
             modules._read_prompts(options)
             if options.get("truncate_dim") is not None:
                 modules._truncate_dim = options.size("truncate_dim")
@@ -134,7 +136,7 @@ class Modules:
             self._steps.append(_Declared(function, "linear", outputs, bias, path))
 
     def _read_transformer(self) -> None:
-        names = sorted(path.name for path in self.folder.glob("sentence_*_config.json"))
+        names = sorted(path.name for path in self.folder.glob(_TRANSFORMER))
         task, output, name = "feature-extraction", "last_hidden_state", "token_embeddings"
         if self.settings.task == "rerank":
             task, output, name = "sequence-classification", "logits", "scores"
