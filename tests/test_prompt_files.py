@@ -13,7 +13,6 @@ from contextlib import closing
 
 import pytest
 
-from ct2stream.cli import prompt_file
 from ct2stream.cli.prompt_file import PromptFile
 from tests.commands import WEATHER, call, converted_puppet, on_terminal, records  # noqa: F401
 from tests.helpers import COMMAND, PATIENCE, run, started
@@ -92,8 +91,10 @@ def test_a_progress_bar_on_a_terminal(tiny, tmp_path):
     assert "3/3" in terminal.read() and terminal.wait() == 0
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("utf-8", ""), *((f"utf-{e}", "\ufeff") for e in "8 16-le 16-be 32-le 32-be".split())],
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(read, encoding, mark, newline):
     for form in ["%s", '{"prompt": "%s"}']:
@@ -103,24 +104,43 @@ def test_encodings_and_line_ends(read, encoding, mark, newline):
     assert prompts(read(text.encode(encoding))) == [(0, "café"), (1, "今天")]
 
 
-def test_a_line_that_cannot_be_read_spoils_only_itself(read, monkeypatch):
-    monkeypatch.setattr(prompt_file, "MAX_LINE", 10)
-    found = read(b"caf\xe9\n" + b"x" * 35 + b"\n\0\nten letter\n")
-    assert prompts(found) == [(1, None), (2, None), (3, None), (4, "ten letter")]
-    assert prompts(read("x" * 35 + "\nshort")) == [(1, None), (2, "short")]
-    assert prompts(read(["x" * 35, "short"])) == [(0, "x" * 35), (1, "short")]
+@pytest.mark.parametrize(
+    "text", ["é", "Taεṛabt", "Boʻyiga tekisla", "Insulas Åland ○…", "\x1b[1mé", "coding: cp1252 é"]
+)
+def test_utf_8_is_never_misread(read, capsys, text):
+    assert prompts(read(text)) == [(1, text)] and not capsys.readouterr().err
 
 
-def zipped(data):
+@pytest.mark.parametrize("text", ["é", "“5 €” – ½", "Lisäasetukset eivät pääty", "a " * 9999 + "ß"])
+def test_windows_1252_is_read_and_named(read, capsys, text):
+    assert prompts(read(text.encode("cp1252"))) == [(1, text)]
+    assert capsys.readouterr().err.count("is read as Windows-1252") == 1
+
+
+def zipped(*names):
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
-        file.writestr("prompts.txt", data)
+        for name in names:
+            file.writestr(name, "a")
     return archive.getvalue()
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zipped])
-def test_an_archive_is_refused_whole(read, pack):
-    with pytest.raises(ValueError, match="compressed"):
-        read(pack(b"a"))
+NOT_TEXT = {
+    "gz. Unpack it": gzip.compress(b"a"),
+    "bz2. Unpack it": bz2.compress(b"a"),
+    "xz. Unpack it": lzma.compress(b"a"),
+    "zip. Unpack it": zipped("prompts.txt"),
+    "xlsx. Save its sheet as CSV": zipped("[Content_Types].xml", "_rels/.rels", "xl/workbook.xml"),
+    "rtf. Save it as plain text": b"{\\rtf1\\ansi\nHello\\par\n}",
+    "pdf. Save it as plain text": b"%PDF-1.4\n1 0 obj\n",
+    "another encoding. Save it": "no mark".encode("utf-16-le"),
+    "another encoding. Save": "今日は、晴れ。".encode("shift-jis"),
+}
+
+
+@pytest.mark.parametrize("message", NOT_TEXT)
+def test_what_is_not_text_is_refused_by_name(read, message):
+    with pytest.raises(ValueError, match=message):
+        read(NOT_TEXT[message])
 
 
 @pytest.mark.parametrize("name", ["prompts", "prompts.JSON", "prompts.jsonl"])
@@ -149,8 +169,6 @@ def test_a_broken_array_is_never_taken_for_text(read):
     broken = '[\n "a"\n "b"\n]'
     with pytest.raises(ValueError, match=r"line 3, column 2.*--format text"):
         read(broken)
-    with pytest.raises(ValueError, match=r"Line 2 .* UTF-8"):
-        read(b'[\n"caf\xe9"]')
     assert len(read(broken, kind="text")) == 4
 
 

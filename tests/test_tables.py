@@ -10,7 +10,6 @@ from contextlib import closing
 
 import pytest
 
-from ct2stream.cli import files
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.template import Template
@@ -72,8 +71,8 @@ def pipe(monkeypatch):
     """Puts a text on standard input."""
     reading, writing = os.pipe()
 
-    def pipe(text):
-        os.write(writing, text.encode())
+    def pipe(text, encoding="utf-8"):
+        os.write(writing, text.encode(encoding))
         os.close(writing)
 
     with open(reading) as stdin:
@@ -89,13 +88,14 @@ def test_a_table_as_spreadsheets_save_it(read, delimiter):
         clean.replace("\r\n", "\r").rstrip(),
         clean.encode("utf-8-sig"),
         clean.encode("utf-16"),
+        clean.encode("cp1252"),
         f"sep={delimiter}\r\n{clean}",
         f"```csv\n{clean}```\n",
         f'Report, "May; 2026\n\n{blank}{clean}{blank}\n',
         sheet([["Prompt", "", ""], [], NAMES, *ROWS], delimiter),
         sheet([NAMES, *ROWS], delimiter, quoting=csv.QUOTE_ALL),
         sheet([["", *row, "", ""] for row in [NAMES, *ROWS]], delimiter),
-        sheet([NAMES, ROWS[0], [], ROWS[1][:2], [*ROWS[2], ""]], delimiter),
+        sheet([NAMES, ROWS[0], [], ROWS[1], [*ROWS[2], ""]], delimiter),
         sheet([NAMES, ROWS[0]], delimiter) + "\ufeff" + sheet([NAMES, *ROWS[1:]], delimiter),
     ]
     for form in forms:
@@ -112,8 +112,86 @@ def test_a_table_under_any_name(read):
     assert prompts(read("Title\nprompt\na", name="rows.txt", kind="csv")) == ["a"]
     assert prompts(read("a,b\tc\n1,2\t3", "{a,b}", kind="tsv")) == ["1,2"]
     assert prompts(read("id,prompt\n1,a", kind="text")) == ["id,prompt", "1,a"]
-    for line in ("prompt", "Be brief, prompt, and kind"):
-        assert prompts(read(f"{line}\nmore", name="rows.txt")) == [line, "more"]
+    assert prompts(read("id, prompt\n1, a", name="rows.txt")) == ["a"]
+    for lines in (["Be brief, prompt, and kind", "more"], ['"Hi"', "a\tb", "---", "The prompt"]):
+        assert prompts(read("\n".join(lines), name="rows.txt")) == lines
+
+
+@pytest.mark.parametrize("title", [[], [["Report"], []]])
+@pytest.mark.parametrize("columns", [slice(1, 2), slice(3)])
+def test_excels_unicode_text(read, title, columns):
+    rows = [row[columns] for row in [NAMES, *ROWS, ["4", 'Say "hi"', "d"]]]
+    found = read(sheet(title + rows, "\t").encode("utf-16"), name="rows.txt")
+    assert prompts(found) == [*(row[1] for row in ROWS), 'Say "hi"']
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Report\n\nprompt\na", "header, 'prompt'.*--format csv.*--format text"),
+        ("Report\nid,prompt\n1,a", "header, 'id,prompt'"),
+        ("id\treview\n1\ta", "no column 'prompt'.*--format text"),
+        ('review\n"Say ""hi"""', "no column 'prompt'"),
+        ("<html>\n<td>a</td>", "HTML or XML"),
+    ],
+)
+def test_a_text_file_that_may_be_a_table(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, name="rows.txt")
+    assert prompts(read(text, name="rows.txt", kind="text")) == list(filter(None, text.split("\n")))
+
+
+@pytest.mark.parametrize("title", ["", "# Prompts\n\n"])
+@pytest.mark.parametrize("form", ["| {} | {} |", "{}|{}", " {:<3} | {:<20}"])
+@pytest.mark.parametrize("rule", ["---", ":-:"])
+def test_a_markdown_table(read, title, form, rule):
+    rows = [("id", "prompt"), (rule, rule), (1, '"Good film'), (2, r"a \| C:\b"), (3, '5"')]
+    found = read(title + "\n".join(form.format(*row) for row in rows), name="rows.md")
+    assert prompts(found) == ['"Good film', r"a | C:\b", '5"']
+    assert found[0].extra == {"id": "1", "prompt": '"Good film'}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'id\tprompt\na\t"Good film\nb\tok\nc\tA nail of 5"\nd\tlast',
+        'prompt\tid\n"Good film\ta\nok\n5"\tc\nlast\td',
+        'id,prompt\n1,"Good film\n2,ok\n3,A nail of 5"\n4,last',
+    ],
+)
+def test_stray_quotes_do_not_join_rows(read, rows):
+    joined, last = read(rows)
+    assert "takes in all up to line 4" in joined.problem and prompts([last]) == ["last"]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("cell", ["def f():\n\treturn 1", "Hello\nDear Bob, thanks", "a\n\n2\n"])
+def test_a_cell_of_several_lines_may_hold_delimiters(read, delimiter, cell):
+    assert prompts(read(sheet([["id", "prompt"], [1, cell]], delimiter))) == [cell]
+
+
+@pytest.mark.parametrize(
+    ("place", "row", "cause"),
+    [
+        (0, ",kg,EUR", "units"),
+        (0, "Unit,(kg),[EUR]", "units"),
+        (0, ",-,$", "units"),
+        (2, 'Total,5.5,"$1,215"', "totals"),
+        (1, "Subtotal:,2.5,", "totals"),
+        (1, "4,7", "fewer cells"),
+        (2, "Exported on Monday", "fewer cells"),
+        (0, "fig,n/a,n/a", None),
+        (0, ",4,n/a", None),
+        (2, "Total Recall,4,7", None),
+    ],
+)
+def test_a_row_that_is_not_data_is_no_prompt(read, place, row, cause):
+    rows = ["apple,2.5,1200", "pear,3,15"]
+    rows.insert(place, row)
+    found = read("\n".join(["name,weight,price", *rows]), "{name} weighs {weight}")
+    problem = found.pop(place).problem
+    assert cause in problem if cause else problem is None
+    assert prompts(found) == ["apple weighs 2.5", "pear weighs 3"]
 
 
 def test_tables_that_were_typed_or_not_quoted(read):
@@ -139,10 +217,7 @@ def test_columns_with_no_name_or_the_same(read):
     }
 
 
-def test_a_bad_row_spoils_only_itself(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE", 20)
-    long, short = read(f"prompt\n{'x' * 21}\na")
-    assert "over 20 characters" in long.problem and short.prompt == "a"
+def test_a_bad_row_spoils_only_itself(read):
     found = read('id,prompt\n1,a, b\n2,\n3,"c" d\n4,e\n5,"f\n6,g\n')
     assert prompts(found) == [None, None, None, "e", None]
     causes = ["cell 3, ' b'", "nothing under 'prompt'", "starts with a quote", "", "up to line 7"]
@@ -162,7 +237,6 @@ def test_a_bad_row_spoils_only_itself(read, monkeypatch):
         ("id,review\n1,a", "{id} }", "around no name"),
         ("id,review\n1,a", "{{id}}", "names no column"),
         ("prompt,Prompt\na,b", None, "any of 'prompt' and 'Prompt'"),
-        ("prompt\na\ncafé".encode("cp1252"), None, "Line 3 .* CSV UTF-8"),
     ],
 )
 def test_what_is_unclear_is_named(read, data, template, message):
@@ -198,6 +272,13 @@ def test_an_empty_input_says_so(generate, tmp_path, text):
     (tmp_path / "rows.csv").write_text(text)
     assert generate("--output", "out.csv") == (1, "", "ct2stream: rows.csv has no prompts in it.\n")
     assert not (tmp_path / "out.csv").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_table_from_a_pipe(generate, pipe, encoding):
+    pipe(sheet([["Report"], NAMES, *ROWS], "\t"), encoding)
+    status, out, _ = generate(name="-")
+    assert status == 0 and {r["prompt"] for r in records(out)} == {row[1] for row in ROWS}
 
 
 def test_an_empty_pipe_says_so(generate, pipe):
@@ -298,6 +379,25 @@ def test_an_output_that_is_not_this_runs_is_left_alone(generate, tmp_path, name)
     assert "more rows than the input" in refusal("--resume")
     rows.write_text(sheet([NAMES, *ROWS[:2], ["3", "Other", "c"]]), "utf-8")
     assert "row 3 does not answer line 6" in refusal("--resume")
+
+
+def test_the_first_releases_output_goes_on(tmp_path):
+    """These rows are as that release wrote them. Never update them to pass a test."""
+    rows = 'Title\r\n;id;prompt\r\n0;1;"Café\r\n""au lait"""\r\n1;2;b\r\n'
+    (tmp_path / "rows.csv").write_bytes(rows.encode("utf-16"))
+    stored = {
+        "out.csv": '\ufeff"line";"column_1";"id";"prompt";"text";"finish_reason";"error";'
+        '"prompt_tokens";"completion_tokens";"details";"fingerprint"\r\n'
+        '3;"0";"1";"Café\n""au lait""";"x";"";"";"";"";"";"f5aca828acff"\r\n',
+        "out.jsonl": '{"line": 3, "column_1": "0", "id": "1", "prompt": "Caf\\u00e9\\n'
+        '\\"au lait\\"", "text": "x", "fingerprint": "f5aca828acff"}\n',
+    }
+    for name, text in stored.items():
+        (tmp_path / name).write_bytes(text.encode())
+        with closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source:
+            assert source.count() == 2
+            with closing(Output(str(tmp_path / name), source, None, resume=True)) as file:
+                assert file.rows == 1
 
 
 def test_an_output_of_no_known_format(generate, tmp_path):

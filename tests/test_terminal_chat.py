@@ -229,7 +229,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         (b'[{"role": "assistant", "tool_calls": [1]}]', "tool_calls"),
         (b'[{"role": "user", "content": 1}]', "content"),
         (b'[{"role": "tool", "content": "Hi"}]', "no tools"),
-        (b'[{"role": "user", "content": "caf\xe9"}]', "UTF-8"),
+        (b'[{"role": "user", "content": "caf\0"}]', "UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(chat, tmp_path, content, cause):

@@ -1,49 +1,46 @@
 """The files that a user names, as text and as JSON."""
 
-import codecs
 import io
 import json
-import re
 import sys
-from typing import Any, TextIO
+from typing import Any
 
+import charset_normalizer
 import filetype
 
-MAX_LINE = 4 * 2**20  # characters
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+from ct2stream.cli.terminal import complain
 
-# Marks bytes that do not decode, in any encoding, so that only their own line is lost.
-codecs.register_error("ct2stream-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-
-
-def open_text(name: str) -> TextIO:
-    """Open a file, or standard input for "-". What is not text in it matches `NOT_TEXT`."""
-    # Not sys.stdin: a thread that waits on its buffer would abort the interpreter's exit.
-    raw = open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-")  # noqa: SIM115
-    start = raw.peek()
-    encoding = json.detect_encoding(start)
-    # Some signatures are plain letters, and a prompt may start with those.
-    if (kind := filetype.guess(start)) and NOT_TEXT.search(
-        start.decode(encoding, "ct2stream-mark")
-    ):
-        raw.close()
-        raise ValueError(
-            f"{name} is a {kind.extension} file, and not text. Unpack it if it is compressed, or "
-            "else save it as text."
-        )
-    return io.TextIOWrapper(raw, encoding, "ct2stream-mark")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_CURES = dict.fromkeys(["xlsx", "xls", "ods"], "Save its sheet as CSV UTF-8.")
+_CURES |= dict.fromkeys(["gz", "bz2", "xz", "zst", "zip", "7z", "tar"], "Unpack it.")
 
 
-def check_text(text: str, name: str) -> str:
-    if found := NOT_TEXT.search(text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise ValueError(f"Line {line} of {name} is not UTF-8 text. Save the file as UTF-8.")
-    return text.lstrip("\ufeff")
+def open_bytes(name: str) -> io.FileIO:
+    """Open a file, or standard input for "-"."""
+    # It has no buffer: a thread that waits on one would abort the interpreter's exit.
+    return io.FileIO(sys.stdin.fileno() if name == "-" else name, closefd=name != "-")
 
 
-def read_text(name: str) -> str:
-    with open_text(name) as file:
-        return check_text(file.read(), name)
+def read_text(name: str, keep_line_ends: bool = False) -> str:
+    with open_bytes(name) as file:
+        return decode(file.read(), name, keep_line_ends)
+
+
+def decode(data: bytes, name: str, keep_line_ends: bool = False) -> str:
+    # With no sample to judge the look of, it goes by the byte order mark, and then by whether the
+    # bytes are valid UTF-8. By their look, it takes some short UTF-8 texts for Windows-1252.
+    match = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    text = str(match)
+    if match is None or "\0" in text or text.startswith(("{\\rtf", "%PDF-")):
+        kind = filetype.guess_extension(data) or "binary data, or another encoding"
+        cure = _CURES.get(kind, "Save it as plain text in UTF-8.")
+        raise ValueError(f"{name} is not plain text: it looks like {kind}. {cure}")
+    if match.encoding == "cp1252":
+        complain(f"{name} is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
+    text = text.lstrip("\ufeff")
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, name: str) -> Any:

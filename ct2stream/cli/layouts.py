@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from ct2stream.cli import records
 from ct2stream.cli.entries import Entry
@@ -19,22 +19,9 @@ _DETAILS = (
 ).split()
 
 
-class Layout(Protocol):
-    header: bytes
-    quote: bytes | None  # between two of these, a line's end does not end the row
-
-    def opening(self, entry: Entry) -> bytes: ...
-
-    def middle(self, outcome: Record) -> bytes: ...
-
-    def ending(self, fingerprint: str) -> bytes: ...
-
-    def failed(self, row: bytes) -> bool: ...
-
-
 class JsonLines:
     header = b""
-    quote: bytes | None = None
+    quote = None
 
     def opening(self, entry: Entry) -> bytes:
         record = records.of_entry(entry, records.RESULT_KEYS | {"fingerprint"})
@@ -53,7 +40,7 @@ class JsonLines:
 class Sheet:
     """CSV or TSV. Its byte order mark makes Excel read it as UTF-8."""
 
-    quote: bytes | None = b'"'
+    quote = b'"'  # between two of these, a line's end does not end the row
 
     def __init__(self, entries: Iterable[Entry], delimiter: str, adds_prompt: bool) -> None:
         self._delimiter, self._adds_prompt = delimiter, adds_prompt

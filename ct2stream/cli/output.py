@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ct2stream.cli.entries import Entry
-from ct2stream.cli.layouts import JsonLines, Layout, Sheet
+from ct2stream.cli.layouts import JsonLines, Sheet
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.records import Record
 
 
-def _layout(name: str, source: PromptFile) -> Layout:
+def _layout(name: str, source: PromptFile) -> JsonLines | Sheet:
     suffix = Path(name).suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         return JsonLines()

@@ -1,25 +1,22 @@
-"""A file of prompts: text, JSON Lines or a table, read a line at a time, or one JSON array."""
+"""A file of prompts: text, JSON Lines, a JSON array or a table."""
 
 import asyncio
-import io
 import itertools
 import json
 import re
-import shutil
-import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 from ct2stream.cli import files
 from ct2stream.cli.entries import Entry
-from ct2stream.cli.files import MAX_LINE
-from ct2stream.cli.table import Table, starts_a_table
+from ct2stream.cli.table import TEXT_HINT, Table, looks_like_table
 from ct2stream.cli.template import Template
 
 _LIKE_JSON_LINES = re.compile(r'\s*\{\s*"')
 _LIKE_JSON = re.compile(r'\s*(\[\s*(["\]]|\[*\{\s*("|$)|$)|\{\s*$)')  # but not "[INST]"
+_LIKE_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
 
 
 class PromptFile:
@@ -28,26 +25,24 @@ class PromptFile:
     def __init__(self, name: str, kind: str | None, template: Template | None = None) -> None:
         self._name, self._kind, self.template = name, kind, template
         self.table: Table | None = None  # known once an entry has been read
-        self._file = files.open_text(name)
-        self._start = self._file.tell() if self._file.seekable() else None
+        self._file = files.open_bytes(name)
+        self._text: str | None = None
         self._entries = self.entries()
-        self._reading = threading.Lock()
+        if self._file.seekable():
+            self.spool()
 
     def close(self) -> None:
-        if not self._reading.locked():  # to close under a read would wait for it
-            self._file.close()
+        self._file.close()
 
     def spool(self) -> None:
-        """Read a pipe to its end, so that its entries can be read again."""
-        if self._start is None:
-            with self._file as pipe:
-                self._file = tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogatepass")  # noqa: SIM115
-                shutil.copyfileobj(pipe, self._file)
-            self._start = 0
+        """Read to the end, so that the entries can be read again."""
+        if self._text is None:
+            with self._file:
+                self._text = files.decode(self._file.read(), self._name)
 
     def count(self) -> int | None:
-        """How many entries there are, if the file can be read twice."""
-        return None if self._start is None else sum(1 for _ in self._pieces())
+        """How many entries there are, unless a pipe has yet to tell."""
+        return None if self._text is None else sum(1 for _ in self._items())
 
     def skip(self, count: int) -> None:
         self._entries = itertools.islice(self._entries, count, None)
@@ -62,9 +57,7 @@ class PromptFile:
 
         def read() -> None:
             try:
-                with self._reading:
-                    entry = next(self._entries, None)
-                future.set_result(entry)
+                future.set_result(next(self._entries, None))
             except Exception as error:
                 future.set_exception(error)
 
@@ -74,14 +67,13 @@ class PromptFile:
         return entry
 
     def entries(self) -> Iterator[Entry]:
-        """From the start. One reading ends any other."""
-        for kind, number, value in self._pieces():
+        for kind, number, value in self._items():
             if kind == "table":
                 yield value
                 continue
             entry = Entry({"index" if kind == "json" else "line": number})
             try:
-                value = value if kind == "json" else _parse_line(value, kind)
+                value = files.parse_json(value, "This line") if kind == "jsonl" else value
                 if self.template:
                     entry.fill_through(self.template, value)
                 else:
@@ -90,50 +82,70 @@ class PromptFile:
                 entry.problem = str(error)
             yield entry
 
-    def _pieces(self) -> Iterator[tuple[str, int, Any]]:
+    def _texts(self) -> Iterator[str]:
+        """A file's text, or a pipe's in parts of whole lines, each as soon as it has come."""
+        if self._text is not None:
+            yield self._text
+            return
+        part: list[bytes] = []
+        while data := self._file.read(2**16):
+            part.append(data)
+            if data.endswith(b"\n"):
+                yield files.decode(b"".join(part), self._name)
+                part.clear()
+        yield files.decode(b"".join(part), self._name)
+
+    def _items(self) -> Iterator[tuple[str, int, Any]]:
         """The format, and each line with its number, each item with its index, or each row."""
-        if self._start is not None:
-            self._file.seek(self._start)
-        file, head = self._file, ""
-        while not (first := file.readline(MAX_LINE + 1)).lstrip("\ufeff").strip() and first:
-            head += first
-        head += first
-        first = first.lstrip("\ufeff")
-        kind = self._kind or self._line_format(first)
-        if first and kind in ("csv", "tsv"):
-            head += "" if head.endswith("\n") else file.readline()
-            lines = itertools.chain(io.StringIO(head), iter(file.readline, ""))
-            self.table = Table(self._name, lines, self.template, tabs=self._kind == "tsv")
+        texts, start = self._texts(), ""
+        while not (head := list(itertools.islice(filter(str.strip, _lines([start])), 20))):
+            if (text := next(texts, None)) is None:
+                return
+            start += text
+        lines = _lines(itertools.chain([start], texts))
+        kind = self._kind or self._guess_format(head)
+        if kind in ("csv", "tsv"):
+            self.table = Table(self._name, lines, self.template, tabs=kind == "tsv")
             yield from (("table", 0, entry) for entry in self.table)
             return
-        if kind == "json" or (not self._kind and _LIKE_JSON.match(first)):
-            head += file.read()
-            if self._kind or not _is_one_line_of_several(first, head):
-                for index, item in enumerate(self._items(head)):
-                    yield "json", index, item
+        if kind == "json" or (not self._kind and _LIKE_JSON.match(head[0])):
+            whole = "".join(lines)
+            if self._kind or not _is_one_line_of_several(head[0], whole):
+                yield from (("json", *item) for item in enumerate(self._parse_array(whole)))
                 return
-            kind = "jsonl" if kind == "json" else kind
-        for number, line in _lines(head, file):
-            yield kind, number, line
+            kind, lines = "jsonl" if kind == "json" else kind, _lines([whole])
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield kind, number, line.removesuffix("\n")
 
-    def _line_format(self, first: str) -> str:
-        name = self._name.lower()
+    def _guess_format(self, head: list[str]) -> str:
+        """By the name, and by the first lines that are not blank."""
+        name, first = self._name.lower(), head[0]
         if name.endswith((".jsonl", ".ndjson")) or _LIKE_JSON_LINES.match(first):
             return "jsonl"
-        if name.endswith(".json") and first:
+        if name.endswith(".json"):
             return "json"
-        is_table = name.endswith((".csv", ".tsv")) or self.template or starts_a_table(first)
-        return "csv" if is_table and not _LIKE_JSON.match(first) else "text"
+        if _LIKE_MARKUP.match(first):
+            raise ValueError(f"{self._name} is HTML or XML. Save it as CSV UTF-8. {TEXT_HINT}")
+        if _LIKE_JSON.match(first):
+            return "text"  # unless it turns out to be one array
+        is_table = name.endswith((".csv", ".tsv")) or self.template
+        return "csv" if is_table or looks_like_table(head, self._name) else "text"
 
-    def _items(self, text: str) -> list[Any]:
-        text = files.check_text(text, self._name)
+    def _parse_array(self, text: str) -> list[Any]:
         try:
             value = files.parse_json(text, self._name)
         except ValueError as error:
             if self._kind or self._name.lower().endswith(".json"):
                 raise
-            raise ValueError(f"{error} If each line is a prompt, give --format text.") from error
+            raise ValueError(f"{error} {TEXT_HINT}") from error
         return value if isinstance(value, list) else [value]
+
+
+def _lines(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        for line in re.finditer(".*\n|.+", text):
+            yield line[0].lstrip("\ufeff")  # files that were joined have a mark in the middle too
 
 
 def _is_one_line_of_several(first: str, whole: str) -> bool:
@@ -142,32 +154,4 @@ def _is_one_line_of_several(first: str, whole: str) -> bool:
         end = json.JSONDecoder().raw_decode(first.lstrip())[1]
     except (ValueError, RecursionError):
         return False
-    return len(whole.lstrip("\ufeff").strip()) > end
-
-
-def _lines(head: str, file: TextIO) -> Iterator[tuple[int, str]]:
-    """The lines of `head`, which was read from `file`, and of the rest. Long ones are cut."""
-    start = io.StringIO(head)
-
-    def read() -> str:
-        return start.readline(MAX_LINE + 1) or file.readline(MAX_LINE + 1)
-
-    for number, line in enumerate(iter(read, ""), 1):
-        rest = line
-        while rest and not rest.endswith("\n"):
-            rest = read()
-        # Files that were joined have a byte order mark in the middle too.
-        text = line.removesuffix("\n")
-        if len(text) > MAX_LINE or (text := text.lstrip("\ufeff")).strip():
-            yield number, text
-
-
-def _parse_line(text: str, kind: str) -> Any:
-    if len(text) > MAX_LINE:
-        raise ValueError(f"It has over {MAX_LINE} characters. Shorten it.")
-    if files.NOT_TEXT.search(text):
-        raise ValueError("It holds bytes that are not UTF-8 text. Save the file as UTF-8.")
-    try:
-        return files.parse_json(text, "It") if kind == "jsonl" else text
-    except ValueError as error:
-        raise ValueError(f"{error} Put one whole value on each line.") from error
+    return len(whole.strip()) > end

@@ -6,11 +6,10 @@ import socket
 from argparse import Namespace
 from collections.abc import Mapping
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import ct2stream
-from ct2stream.cli import arguments
+from ct2stream.cli import arguments, files
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 # The options that make sense for every request of a server.
@@ -50,7 +49,7 @@ def run(args: Namespace) -> int:
 
     if not 0 <= args.drain < 10**6:
         raise ValueError(f"--drain must be a number of seconds, not {args.drain}.")
-    corpora = {name: _read_corpus(name) for name in args.corpus or ()}
+    corpora = {name: files.read_text(name) for name in args.corpus or ()}
     args.speculate |= bool(corpora)
     named = sources.named(args.models, vars(args))
     _start_logging(args.log_level)
@@ -83,16 +82,6 @@ def _start_logging(level: str) -> None:
         logger = logging.getLogger(name)
         logger.addHandler(handler)
         logger.setLevel(level.upper())
-
-
-def _read_corpus(name: str) -> str:
-    try:
-        text = Path(name).read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ValueError(f"The corpus {name} is not UTF-8 text. Save it as UTF-8.")
-    return text
 
 
 def _bind(host: str, port: int) -> socket.socket:

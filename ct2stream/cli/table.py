@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""CSV and TSV as spreadsheets save them, and Markdown's tables."""
 
 import csv
 import itertools
@@ -6,21 +6,46 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ct2stream.cli import files
 from ct2stream.cli.entries import Entry
 from ct2stream.cli.template import BRACE_HINT, Template, folded
 
+TEXT_HINT = "If each line is a prompt, give --format text."
 _PROMPT = Template("{prompt}")
 _TEMPLATE_HINT = 'Say which to use, as in --template "Classify: {NAME}".'
+_MISQUOTED = (
+    "A cell starts with a quote that seems to be part of its text, and takes in all up to line "
+    "{last}. Put quotes around the whole cell and double those within it, or use JSON Lines."
+)
 _HEAD = 100  # lines, among which the header must be
-_DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave commas or semicolons unquoted
 _DECLARED = re.compile(r'"?sep=([^"\n])"?\s*$', re.IGNORECASE)  # Excel's first line
-_PROMPT_AMONG_NAMES = re.compile(r'^"?prompt"?[,;\t]\S|\S[,;\t]"?prompt"?([,;\t]|$)', re.IGNORECASE)
+_UNDERLINE = re.compile(r"(?=.*(--|==|-:? *\|))[-=:+|,;\s]+")
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)+"\n?')
+_NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
+_ID = re.compile(r"\s*\d+\s*")
+_NO_VALUE = re.compile(r"(?i)\W*|[(\[].*[)\]]|units?:?|text")
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(total[es]?|totaal|sum(me)?|gesamt(ergebnis)?|average):?")
 
 
-def starts_a_table(line: str) -> bool:
-    return bool(_DECLARED.match(line) or _PROMPT_AMONG_NAMES.search(line))
+def looks_like_table(head: list[str], name: str) -> bool:
+    """For a file whose name does not say. `head` is its first lines that are not blank."""
+
+    def names_prompt(line: str) -> bool:
+        # Among phrases, a space after a comma is prose, as in "Be brief, prompt, and kind".
+        cells = re.split(r"[\t|]|[,;](?! )" if re.search(r"\w \w", line) else r"[\t|,;]", line)
+        return "prompt" in (cell.strip(' "\n').lower() for cell in cells)
+
+    tabbed = sum("\t" in line.strip() for line in head)
+    if _DECLARED.match(head[0]) or names_prompt(head[0]) or tabbed >= max(2, len(head) / 2):
+        return True
+    if any(_QUOTED_CELL.fullmatch(x) or ("|" in x and _UNDERLINE.fullmatch(x)) for x in head):
+        return True
+    if header := next(filter(names_prompt, head), None):
+        raise ValueError(
+            f"{name} has a line like a table's header, {header.strip()[:60]!r}. If the lines above "
+            f"it are a title, give --format csv. {TEXT_HINT}"
+        )
+    return False
 
 
 class _Header(NamedTuple):
@@ -29,108 +54,70 @@ class _Header(NamedTuple):
     start: int
     end: int
     delimiter: str
-    spaced: bool  # typed with a space after each delimiter
     cells: list[str]
-
-    @property
-    def names(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
+    names: list[str]  # the cells that are not empty
+    missing: list[str]  # of the columns that the prompt is made of
 
 
-def _checked(lines: Iterator[str], name: str) -> Iterator[str]:
-    """A spreadsheet saves the whole file in one encoding, so one bad line condemns it."""
-    for number, line in enumerate(lines, 1):
-        if files.NOT_TEXT.search(line):
-            raise ValueError(f"Line {number} of {name} is not UTF-8 text. Save it as CSV UTF-8.")
-        yield line.lstrip("\ufeff")  # files that were joined have a mark in the middle too
+def _find_header(name: str, head: list[str], delimiters: str, template: Template) -> _Header:
+    """The first line that has every column that the prompt is made of."""
 
+    def read(start: int, delimiter: str) -> _Header:
+        reader = csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(reader)]
+        names = list(filter(None, cells))
+        missing = [n for n in template.names if folded(n) not in map(folded, names)]
+        return _Header(start, start + reader.line_num, delimiter, cells, names, missing)
 
-def _readings(head: list[str], delimiters: str) -> Iterator[list[_Header]]:
-    """For each line that is not blank, its readings, with the most columns first."""
-    declared = _DECLARED.match(head[0])
+    declared, lines = _DECLARED.match(head[0]), []
     for start in range(bool(declared), len(head)):
-        found = []
-        for delimiter in declared[1] if declared else delimiters:
-            reader = csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True)
-            cells = [cell.strip() for cell in next(reader)]
-            spaced = f"{delimiter} " in head[start]
-            found.append(_Header(start, start + reader.line_num, delimiter, spaced, cells))
-        found.sort(key=lambda header: -len(header.cells))
-        if found[0].names:
-            yield found
+        ways = [read(start, delimiter) for delimiter in (declared[1] if declared else delimiters)]
+        if (best := min(ways, key=lambda way: (len(way.missing), -len(way.cells)))).names:
+            lines.append(best)
+    for header, below in itertools.zip_longest(lines, lines[1:]):
+        # A title may be that very word.
+        is_title = below and not below.missing and len(below.names) > len(header.names) == 1
+        if not header.missing and not is_title:
+            return header
+    if not lines:
+        raise ValueError(f"{name} has no prompts in it.")
+    # Rows of data are no wider than their header, and a title is narrower.
+    likely = min(lines[:10], key=lambda header: (len(header.missing), len(header.names) < 2))
+    cure = _TEMPLATE_HINT if template is _PROMPT else BRACE_HINT
+    raise ValueError(
+        f"{name} has no column {' or '.join(map(repr, likely.missing))}. Line {likely.start + 1} "
+        f"has {', '.join(map(repr, likely.names)):.300}. {cure} {TEXT_HINT}"
+    )
 
 
 class Table:
-    """The header is the first line that has every column that the prompt is made of."""
-
     def __init__(
         self, name: str, lines: Iterator[str], template: Template | None, tabs: bool
     ) -> None:
-        self._name, self._template = name, template or _PROMPT
-        lines = _checked(lines, name)
-        head = list(itertools.islice(lines, _HEAD))
-        csv.field_size_limit(sum(map(len, head)))  # only its own row is to fail for a long cell
-        self._header = header = self._find_header(head, "\t" if tabs else _DELIMITERS)
+        csv.field_size_limit(2**31 - 1)
+        head, self._template = list(itertools.islice(lines, _HEAD)), template or _PROMPT
+        self._header = header = _find_header(name, head, "\t" if tabs else ",;\t|", self._template)
         try:
-            self._template.find(header.names)
+            used = self._template.find(header.names).values()
         except ValueError as error:
             raise ValueError(f"Line {header.start + 1} of {name}: {error}") from error
-        self.delimiter = header.delimiter if len(header.cells) > 1 else None
-        self._lines = itertools.chain(head[header.end :], lines)
-        self._columns = self._name_columns(head[header.end :])
-
-    def _find_header(self, head: list[str], delimiters: str) -> _Header:
-        wanted = {folded(name) for name in self._template.names}
-
-        def lacks(header: _Header) -> int:
-            return len(wanted - set(map(folded, header.cells)))
-
-        lines = [min(readings, key=lacks) for readings in _readings(head, delimiters)]
-        for header, following in itertools.zip_longest(lines, lines[1:]):
-            # A title may be that very word.
-            title = following and not lacks(following) and len(following.names) > 1
-            if not lacks(header) and not (title and len(header.names) == 1):
-                return header
-        if not lines:
-            raise ValueError(f"{self._name} has no prompts in it.")
-        # Rows of data are no wider than their header, and a title is narrower.
-        likely = min(lines[:10], key=lambda header: (lacks(header), len(header.names) < 2))
-        found = set(map(folded, likely.cells))
-        missing = " or ".join(repr(n) for n in self._template.names if folded(n) not in found)
-        cure = _TEMPLATE_HINT if self._template is _PROMPT else BRACE_HINT
-        raise ValueError(
-            f"{self._name} has no column {missing}. Line {likely.start + 1} has "
-            f"{', '.join(map(repr, likely.names)):.300}. {cure} If it has no header, and each "
-            "line is a prompt, give --format text."
-        )
-
-    def _name_columns(self, sample: list[str]) -> dict[int, str]:
-        """A name of its own for each column, but for those that only pad the rows."""
-        cells, columns = self._header.cells, dict[int, str]()
-        rows = csv.reader(sample, delimiter=self.delimiter or _NO_DELIMITER)
-        filled = {place for row in rows for place, cell in enumerate(row) if cell.strip()}
-        for place, cell in enumerate(cells):
-            name = cell or f"column_{place + 1}"
-            while name in columns.values() or (name != cell and name in cells):
-                name += f"_{place + 1}"
-            if cell or place in filled:
-                columns[place] = name
-        return columns
-
-    @property
-    def unused_columns(self) -> list[str]:
-        used = self._template.find(self._header.names).values()
-        return [name for name in self._header.names if name not in used]
+        self.unused_columns = [name for name in header.names if name not in used]
+        self.delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+        self._spaced = f"{header.delimiter} " in head[header.start]  # typed by hand
+        body, self._markdown = head[header.end :], False
+        if body and _UNDERLINE.fullmatch(body[0]):
+            body[0], self._markdown = "\n", self.delimiter == "|"
+        self._lines = itertools.chain(body, lines)
+        sample = [cells for _, cells, _ in self._rows(iter(body))]
+        self._columns = _name_columns(header.cells, sample)
+        self._has_units = _starts_with_units(sample)
 
     def __iter__(self) -> Iterator[Entry]:
-        for number, cells, problem in self._rows():
-            stripped = [cell.strip() for cell in cells]
-            repeats_header = self.delimiter and stripped == self._header.cells
-            # The fence is left from a table that was copied out of Markdown.
-            if not problem and (repeats_header or not any(stripped) or stripped == ["```"]):
-                continue
+        for index, (number, cells, problem) in enumerate(self._rows(self._lines)):
             padded = dict(enumerate(cells))
             row = {name: padded.get(place, "") for place, name in self._columns.items()}
+            if index == 0 and self._has_units:
+                problem = "It looks like a row of units. Delete it, or if it is data, move it down."
             entry = Entry({"line": number}, extra=row, problem=problem or self._fault(cells))
             try:
                 entry.prompt = self._template.fill(row)
@@ -138,28 +125,38 @@ class Table:
                 entry.problem = entry.problem or str(error)
             yield entry
 
-    def _rows(self) -> Iterator[tuple[int, list[str], str | None]]:
-        """Each row's first line, and its cells or why they cannot be told."""
-        taken: list[str] = []
-
-        def lines() -> Iterator[str]:
-            for line in self._lines:
-                taken.append(line)
-                yield line
-
-        delimiter, number = self.delimiter or _NO_DELIMITER, self._header.end + 1
-        spaced = self._header.spaced
-        csv.field_size_limit(files.MAX_LINE)
-        reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        while True:
+    def _rows(self, source: Iterator[str]) -> Iterator[tuple[int, list[str], str | None]]:
+        """Each row's first line, its cells, and what is wrong with its quotes."""
+        source, copy = itertools.tee(map(_markdown_as_csv, source) if self._markdown else source)
+        delimiter, spaced = self.delimiter, self._spaced
+        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        for line in copy:
+            before = reader.line_num
             try:
-                yield number, next(reader), None
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield number, *_misquoted(taken, number, delimiter, error)
-            number += len(taken)
-            taken.clear()
+                cells, misquoted = next(reader), False
+            except csv.Error:
+                cells, misquoted = [], True
+            lines = [line, *itertools.islice(copy, reader.line_num - before - 1)]
+            number = self._header.end + before + 1
+            if misquoted and len(lines) == 1 and delimiter in ("\t", _NO_DELIMITER):
+                cells = line.removesuffix("\n").split(delimiter)  # many programs quote nothing
+            elif misquoted or (len(lines) > 1 and self._are_rows(lines)):
+                yield number, cells, _MISQUOTED.format(last=number + len(lines) - 1)
+                continue
+            stripped = [cell.strip() for cell in cells]
+            repeats_header = len(cells) > 1 and stripped == self._header.cells
+            # The fence is left from a table that was copied out of Markdown.
+            if any(stripped) and not repeats_header and stripped != ["```"]:
+                yield number, cells, None
+
+    def _are_rows(self, lines: list[str]) -> bool:
+        """Whether lines that a pair of quotes has joined start and end with a whole row."""
+        rows = [line.split(self.delimiter) for line in (lines[0], lines[-1])]
+        if not all(len(row) == len(self._header.cells) > 1 for row in rows):
+            return False
+        # Prose has commas, and code is indented with tabs, so the count alone is no evidence.
+        numbered = any(all(map(_ID.fullmatch, column)) for column in zip(*rows, strict=True))
+        return numbered or (self.delimiter == "\t" and all(row[0] for row in rows))
 
     def _fault(self, cells: list[str]) -> str | None:
         for place, cell in enumerate(cells):
@@ -168,19 +165,41 @@ class Table:
                     f"Its cell {place + 1}, {cell[:40]!r}, has no name in the header. Name that "
                     f"column, or put quotes around a cell that has a {self.delimiter!r} in it."
                 )
+        label, *others = filter(None, map(str.strip, cells))
+        if _TOTAL.fullmatch(label) and others and all(map(_NUMBER.fullmatch, others)):
+            return "It looks like a row of totals. Delete it, or if it is data, use JSON Lines."
+        if any(self._header.cells[len(cells) :]):
+            return "It has fewer cells than the header. Add an empty cell for each that it lacks."
         return None
 
 
-def _misquoted(
-    lines: list[str], first: int, delimiter: str, error: csv.Error
-) -> tuple[list[str], str | None]:
-    if "field limit" in str(error):
-        return [], f"A cell has over {files.MAX_LINE} characters. Shorten it."
-    if len(lines) == 1 and delimiter in ("\t", _NO_DELIMITER):  # many programs quote nothing there
-        return lines[0].removesuffix("\n").split(delimiter), None
-    last = first + len(lines) - 1
-    span = f", and takes in all up to line {last}" if last > first else ""
-    return [], (
-        f"A cell that starts with a quote does not end with one{span}. Put quotes around the "
-        "whole cell, and double those within it."
-    )
+def _markdown_as_csv(line: str) -> str:
+    cells = re.split(r"(?<!\\)\|", line.replace('"', '""'))
+    return "|".join(f'"{cell.strip()}"' for cell in cells).replace("\\|", "|")
+
+
+def _name_columns(names: list[str], rows: list[list[str]]) -> dict[int, str]:
+    """A name of its own for each column, but for those that only pad the rows."""
+    columns: dict[int, str] = {}
+    filled = {place for row in rows for place, cell in enumerate(row) if cell.strip()}
+    for place, given in enumerate(names):
+        name = given or f"column_{place + 1}"
+        while name in columns.values() or (name != given and name in names):
+            name += f"_{place + 1}"
+        if given or place in filled:
+            columns[place] = name
+    return columns
+
+
+def _starts_with_units(rows: list[list[str]]) -> bool:
+    """Whether the first row has something else over the numbers, and no value over the text."""
+    found = False
+    for first, *rest in itertools.zip_longest(*rows, fillvalue=""):
+        first, rest = first.strip(), list(filter(str.strip, rest))
+        if first and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in rest) > len(rest):
+            if _NUMBER.fullmatch(first):
+                return False
+            found = True
+        elif not _NO_VALUE.fullmatch(first):
+            return False
+    return found

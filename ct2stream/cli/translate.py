@@ -38,11 +38,9 @@ def add_commands(commands: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    with files.open_text(args.file) as file:
-        for stream in (file, sys.stdout):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(newline="")  # line endings stay as they are
-        text = files.check_text(file.read(), args.file)
+    text = files.read_text(args.file, keep_line_ends=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(newline="")  # line endings stay as they are
     if not text.strip():
         raise ValueError(f"{args.file} has no text to translate.")
     is_markdown = Path(args.file).suffix.lower() in (".md", ".markdown")
