@@ -253,6 +253,30 @@ def puppet(tmp_path_factory):
         yield model
 
 
+@pytest.mark.parametrize(
+    "sketch",
+    [{"city": "string"}, {"title": "string", "city": STRING}, {"city": "x", "schema": STRING}],
+)
+def test_a_sketch_with_no_keyword_is_refused(puppet, sketch):
+    with pytest.raises(ct2stream.ConstraintError, match=r"'city' is not a .* under \"properties"):
+        puppet.generate(ANSWERING, json_schema=sketch).result()
+    function = {"name": "get_weather", "parameters": sketch}
+    with pytest.raises(ct2stream.ConstraintError, match="tool 'get_weather': 'city' is not"):
+        puppet.chat("Hi", tools=[{"function": {**function, "strict": True}}]).result()
+    lax = puppet.chat("Hi", tools=[{"function": function}], tool_choice="required").result()
+    assert [call.name for call in lax.tool_calls] == ["get_weather"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{}, {"title": "A", "description": "B"}, {"$defs": {}, "x-a": 1}, {"minimum": 0, "unit": "m"}],
+)
+def test_a_schema_may_constrain_little_or_nothing(puppet, schema):
+    assert Held(schema).writes(1) and Held(schema).writes({"city": []})
+    tools = [{"function": {"name": "get_weather", "parameters": schema, "strict": True}}]
+    assert puppet.chat("Hi", tools=tools, tool_choice="required").result().tool_calls
+
+
 def test_a_schema_of_never_is_false():
     schema = {"properties": {"a": INTEGER}, "required": ["a"], "additionalProperties": {"not": {}}}
     held = Held({**schema, "patternProperties": {"^a$": INTEGER}})

@@ -67,6 +67,8 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ("a whole number from 0", lambda v: _is_number(v) and v >= 0 and v == int(v)),
     ),
 }
+CONSTRAINING = {*_VALUES, *_HOLD_ONE, *_HOLD_LIST, *_HOLD_NAMED, *_REFUSED}
+CONSTRAINING |= {"$ref", "dependencies", "dependentRequired"}
 
 
 def subschemas(root: Schema) -> Iterator[Node]:

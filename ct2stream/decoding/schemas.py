@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ct2stream.decoding.canonical import (
+    CONSTRAINING,
     PLACE,
     Node,
     Schema,
@@ -27,6 +28,12 @@ _COMPILER_OPTIONS = {
 }
 _TOO_DEEP = "nests beyond the limit of depth. Flatten it."
 _PLACES_SHOWN = 5
+# The keywords that constrain nothing on their own, with OpenAPI's and vendors' extensions.
+_ANNOTATION = re.compile(
+    r"\$(schema|id|anchor|dynamicAnchor|recursiveAnchor|vocabulary|comment|defs)|id|definitions"
+    r"|title|description|default|examples?|deprecated|readOnly|writeOnly|additionalItems"
+    r"|content(Encoding|MediaType|Schema)|nullable|x-.*"
+)
 
 
 def json_expression(
@@ -42,12 +49,24 @@ def json_expression(
     If not, what is invalid in it is loosened too. `within` makes it a part of a larger schema.
     """
     name = _name_of(tool)
+    check_has_keyword(schema, tool)
     try:
         return _Expression(json.loads(_dump(schema, name)), check, tool, strict, within).write()
     except SchemaFault as fault:
         raise ConstraintError(f"{name}: {fault}.") from None
     except RecursionError:
         raise ConstraintError(f"{name} {_TOO_DEEP}") from None
+
+
+def check_has_keyword(schema: Mapping[str, Any], tool: str | None) -> None:
+    """Unknown keys are ignored, so a sketch such as {"city": "string"} would allow any value."""
+    unknown = [key for key in map(str, schema) if not _ANNOTATION.fullmatch(key)]
+    if unknown and CONSTRAINING.isdisjoint(unknown):
+        raise ConstraintError(
+            f"{_name_of(tool)}: {shown(unknown[0])} is not a JSON Schema keyword, so this schema "
+            'constrains nothing. List the fields under "properties", as in '
+            '{"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}.'
+        )
 
 
 def _name_of(tool: str | None) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ct2stream.decoding.canonical import Node, Schema, shown
 from ct2stream.decoding.checking import Check
-from ct2stream.decoding.schemas import json_expression
+from ct2stream.decoding.schemas import check_has_keyword, json_expression
 from ct2stream.errors import ConstraintError, PromptError
 from ct2stream.text.dialect import Dialect
 from ct2stream.text.formats import FORMATS
@@ -67,6 +67,7 @@ def _escape(text: str) -> str:
 
 
 def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
+    check_has_keyword(function.get("parameters", {}), function["name"])
     schema = {"type": "object", **function.get("parameters", {"properties": {}})}
     if schema.get("properties") == {} and not schema.get("required"):
         schema.setdefault("additionalProperties", False)
