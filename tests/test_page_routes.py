@@ -2,6 +2,7 @@
 
 import random
 import re
+import textwrap
 from collections import Counter
 
 import pytest
@@ -84,6 +85,14 @@ def test_what_only_looks_like_markup_stays_as_written(client):
         "(a+b)*(c+d)*(e+f) + x[i]*y[i]*z + 2**n * 3**(n+1)",
         "f(*args, **kwargs) in src/**/*.js",
         'if __name__ == "__main__" in __init__.py',
+        "COUNT(*) and COUNT(*), '*' or '*', \"**\" or \"**\", [*] and [*], '_' and '_'",
+        r"\(x_i\) and \(y_j\), \(\hat{x}_i + y_{j}\), $x^*y^*$ and $(x^*, y^*)$, \|x\|",
+        r"C:\a\_b C:\*.txt \#1 \~ \*a\* \`b\`",
+        ".*a.* or *.*, x**y + z**w, é*è*à, /*a*/ /* b */ /* c */ __FILE__",
+        "'*a' or 'b*', \"_id\" or \"class_\"",
+        "* * * * *",
+        "* * * * * /bin/job\n*/5 */2 * * * job\n* 9-17 * * MON job\n0 0 */2,*/3 * *",
+        "*",
         "1969.",
         "007)",
     ]
@@ -95,7 +104,12 @@ def test_what_markup_holds_is_shown(client):
         '[a](https://x/ "Its title")': 'a "Its title"',
         "<https://xn--zrich-kva.ch/%41>": "https://xn--zrich-kva.ch/%41",
         "3. a\n3. b\n9. c": "3.a3.b9.c",
-        r"\*a\* **B**old": "*a* Bold",
+        "**B**old ***a*** **_b_** *`c`* (**d**) *“e”* *'f'*": "Bold a b c (d) “e” 'f'",
+        "**--all**, **.env**, *$5*, a—*b*, 这是**重点**。": "--all, .env, $5, a—b, 这是重点。",
+        "*Use COUNT(*) or '*' here*": "Use COUNT(*) or '*' here",
+        "* 2 * 3 = 6\n* 1 2 3 4": "2 * 3 = 61 2 3 4",
+        '"**a**"/**b**': '"a"/b',
+        "* * *": "",
         "**Step 1** (*a*), __Two__, **(b)**: **src/**.": "Step 1 (a), Two, (b): src/.",
     }
     assert [text_of(node) for [node] in parse(client, *shown)] == [*shown.values()]
@@ -109,12 +123,39 @@ def test_a_table_keeps_every_cell(client):
         r"| a \| b | `\|\|` | c": ["a | b", "||", "c"],
         "|a||c|": ["a", "", "c"],
         "||b||": ["", "b", ""],
-        "| a | b | c | d | e |": ["a", "b", "c | d | e"],
+        "| P(A|B) | |x| | c |": ["P(A|B)", "|x|", "c"],
+        "|P(A|B)|b|c|": ["P(A|B)", "b", "c"],
+        "|`a|b`||c|": ["a|b", "", "c"],
+        "| int | str | b | c |": ["| int | str | b | c |"],  # any of its bars could be the text
         "a": ["a", ""],
     }
     [[table, after]] = parse(client, "\n".join(["|x|y|z|", "|-|-|-|", *rows, "> After"]))
     assert [[*map(text_of, row[2:])] for row in table[3][2:]] == [*rows.values()]
     assert text_of(after) == "After"
+
+
+def test_a_bar_in_a_table_s_head(client):
+    for head, first in {"P(A|B)": "P(A|B)", "`a | b`": "a | b", "|x|": "|x|"}.items():
+        [[table]] = parse(client, f"| {head} | y |\n|:-:|--:|\n| 1 | 2 |")
+        cells = [(text_of(one), one[1]["class"]) for one in table[2][2][2:]]
+        assert cells == [(first, "center"), ("y", "right")]
+    unclear = "| a | b | y |\n|---|---|\n| 1 | 2 |"
+    assert parse(client, unclear) == [plain(unclear)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(a):\n    if a:\n        b = 1\n\n    return b\n\nf(1)",
+        "<ul>\n  <li>\n\t<b>a</b>\n  </li>\n\n  <li>b</li>\n</ul>",
+        "if a:\n  # a comment\n  b()",
+        "    one\n      two",
+    ],
+)
+def test_code_with_no_fence_keeps_its_indentation(client, code):
+    [nodes, [item]] = parse(client, code, "- a\n\n" + textwrap.indent(code.expandtabs(), "  "))
+    assert "\n\n".join(map(text_of, nodes)) == code
+    assert "\n\n".join(map(text_of, item[2][3:])) == code.expandtabs()
 
 
 def test_no_word_is_lost_in_any_markup(client):

@@ -59,8 +59,6 @@ class _Reader:
         match token.type.removesuffix("_open"):
             case "text":
                 return [token.content]
-            case "softbreak" | "hardbreak":
-                return ["\n"]
             case "inline":
                 return self._nodes(iter(token.children or []), 0)
             case "code_inline":
@@ -84,8 +82,7 @@ class _Reader:
                 attributes = {"value": token.info, "data-mark": mark}
                 return [["li", attributes | {"class": "long" if len(mark) > 3 else ""}, *children]]
             case "th" | "td":
-                side = str(token.attrs.pop("style", "")).removeprefix("text-align:")
-                return [[token.tag, {"class": side, **token.attrs}, *children]]
+                return [[token.tag, token.attrs, *children]]
             case _:
                 return [[token.tag, {}, *children]]
 
