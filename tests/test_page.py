@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
@@ -98,7 +99,9 @@ def test_the_key(visit):
     expect(page.locator("#key")).to_be_focused()
     configure(page, limit="5")
     expect(page.locator("#key")).to_be_focused()
-    say(page, "Hi")
+    with page.expect_response("**/models"):
+        send(page, "Hi")
+    idle(page)
     expect(page.locator("#error")).to_contain_text("needs its API key")
     expect(page.locator("#message")).to_have_value("Hi")
     page.keyboard.insert_text("wrong")
@@ -157,6 +160,37 @@ def test_a_schema_shapes_the_reply(visit):
     expect(page.locator("#in-force")).to_have_text("JSON schema")
     say(page, "Hi")
     expect(page.locator(".text pre")).to_have_text('"*a*"')
+
+
+def test_a_schema_that_constrains_nothing_is_refused(visit):
+    _, page = visit(scripted=False)
+    configure(page, schema={"city": "string"})
+    with page.expect_response("**/completions") as answer:
+        send(page, "Hi")
+    assert answer.value.status == 400
+    expect(page.locator("#error")).to_contain_text("'city' is not a JSON Schema keyword")
+    expect(page.locator("#message")).to_have_value("Hi")
+
+
+def test_only_the_reply_that_fails_its_schema_is_marked(visit, load):
+    short, long = "a", "b c " * 20  # the first fails long before the second can end
+    options = {"json_schema": {"enum": [short, long]}, "temperature": 2, "max_tokens": 200}
+    model = load()
+    values = (model.chat("Hi", seed=seed, **options).result().parsed for seed in range(99))
+    seed = next(seed for seed, (one, other) in enumerate(pairwise(values)) if one != other)
+    _, page = visit(scripted=False, defaults={"seed": seed})
+    schema = {"enum": [short, long], "not": {"pattern": "a"}}
+    configure(page, schema=schema, temperature="2", limit="200")
+    page.select_option("#count", "2")
+    say(page, "Hi")
+    expect(page.locator("#error")).to_contain_text("breaks '#/not'")
+    page.reload()
+    expect(page.locator(".reply pre")).to_have_count(2)
+    endings = {
+        (json.loads(one.locator("pre").text_content()), *one.locator(".ending").all_text_contents())
+        for one in page.locator(".reply").all()
+    }
+    assert endings == {(short, "This reply failed the check against its schema.Retry"), (long,)}
 
 
 def test_a_server_that_dies_mid_reply(visit):
@@ -265,6 +299,14 @@ def test_markdown_changes_no_text(visit):
     expect(page.locator("td")).to_have_text(["||", "a || b"])
     assert page.locator(".text p").inner_text() == lines
     expect(page.locator(".text li")).to_have_css("list-style-position", "inside")
+
+
+def test_code_with_no_fence_keeps_its_indentation(visit):
+    site, page = visit()
+    parts = ["def f():\n    a = 'COUNT(*)', '*'", "  <b>\n\t<i>", "    return a"]
+    site.exchange(page, "Hi", "\n\n".join(parts))
+    expect(page.locator(".text pre")).to_be_visible()
+    assert page.locator(".text :is(p, pre)").all_inner_texts() == parts
 
 
 def test_text_stays_text(visit):

@@ -66,6 +66,40 @@ def test_escape_cancels_an_edit_or_a_renaming(visit):
     expect(page.locator("#title")).to_have_value("Named")
 
 
+def test_leaving_an_edit_keeps_the_rewrite(visit):
+    site, page = visit()
+    site.exchange(page, "A", "a")
+    button(page, "Edit").click()
+    for leave in lambda: page.keyboard.press("Escape"), button(page, "Cancel").click:
+        page.keyboard.type("!")
+        leave()
+        holds(page, "")
+        page.reload()
+        expect(page.locator(".rewrite")).to_be_visible()
+        button(page, "Edit").click()
+    holds(page, "A!!")
+    page.fill("#message", "")
+    page.keyboard.press("Escape")
+    expect(page.locator("#mode")).to_be_empty()
+    expect(page.locator(".rewrite")).to_have_count(0)
+
+
+def test_a_version_comes_back_with_the_branch_that_was_left(visit):
+    site, page = visit()
+    site.exchange(page, "A", "a1")
+    site.exchange(page, "B", "b1")
+    site.exchange(page, "C", "c")
+    regenerate(site, page, "b2", nth=1)
+    button(page, "Previous version").click()
+    regenerate(site, page, "a2")
+    for _ in "left for a new version", "left by the arrow":
+        page.reload()
+        button(page, "Previous version").click()
+        shows(page, "A", "a1", "B", "b1", "C", "c")
+        button(page, "Next version").first.click()
+        shows(page, "A", "a2")
+
+
 def test_a_result_stays_with_the_reply_that_asked_for_it(visit):
     site, page = visit()
     page.select_option("#count", "2")

@@ -178,7 +178,8 @@ def _routes(
     async def post(kind: type[Body], handle: Handler, request: Request) -> Response:
         def answer(fields: Json) -> Response:
             record = Record.of(request.scope)
-            name = record.model = catalog.pick(kind.task, fields.get("model"))
+            is_chat = kind.task == "generate" and bool(fields.keys() & {"messages", "input"})
+            name = record.model = catalog.pick(kind.task, fields.get("model"), is_chat)
             body = kind.parse(fields)
             for field in body.unknown():
                 skip("the field", field)

@@ -1,5 +1,6 @@
 """The models of one app, and which of them a request is for."""
 
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -21,6 +22,13 @@ def can(model: Served, task: Task) -> bool:
     return task_of(model) == task
 
 
+def _can_chat(model: Served) -> bool:
+    try:
+        return isinstance(model, ct2stream.Model) and bool(model.render_prompt("Hi"))
+    except ct2stream.PromptError:  # it has no chat template
+        return False
+
+
 class Catalog:
     def __init__(self, models: Mapping[str, Served]) -> None:
         if not models:
@@ -36,11 +44,17 @@ class Catalog:
         self.models = dict(models)
         self._created = int(time.time())
 
-    def pick(self, task: Task, name: Any) -> str:
+    @functools.cached_property
+    def _chatting(self) -> list[str]:
+        return [name for name, model in self.models.items() if _can_chat(model)]
+
+    def pick(self, task: Task, name: Any, is_chat: bool = False) -> str:
         """A task's only model answers to any name, and its first to none."""
         able = [known for known, model in self.models.items() if can(model, task)]
         if name in able:
             return str(name)
+        if is_chat and len(able) > 1:
+            able = self._chatting or able
         if len(able) == 1 or (able and name is None):
             return able[0]
         if able:
@@ -58,6 +72,7 @@ class Catalog:
             "owned_by": "ct2stream",
             "max_model_len": self.models[name].context_length,
             "task": task_of(self.models[name]),
+            "can_chat": name in self._chatting,
         }
 
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 import anyio
@@ -124,12 +125,17 @@ class Choices(Exchange[B]):
         return {**self._envelope, "choices": choices, "usage": usage(results, self.asked.n)}
 
     async def send_events(self) -> None:
+        async def send(index: int) -> None:
+            with suppress(ct2stream.ConstraintError):  # it is raised below, so the others can end
+                await self.send_choice(index)
+
         async with anyio.create_task_group() as tasks:
             for index in range(len(self.streams)):
-                tasks.start_soon(self.send_choice, index)
+                tasks.start_soon(send, index)
+        results = await self.results()
         last = b"data: [DONE]\n\n"
         if self.asked.stream_options.include_usage:
-            counts = usage(await self.results(), self.asked.n)
+            counts = usage(results, self.asked.n)
             last = event({**self._envelope, "choices": [], "usage": counts}) + last
         await self.write(last)
 

@@ -53,7 +53,7 @@ export async function* chunks(response) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(chunk.error.message), {param: chunk.error.param});
       yield chunk;
     }
   }

@@ -16,9 +16,9 @@ export function skip(chat) {
   chat.form.skipped = place(chat, openCall(chat));
 }
 
-// The rewrite waits with its message, until that is edited again.
-function putAside({form, turns}) {
-  if (form.edit && form.edit.text !== turns[form.edit.turn].question) form.rewrites[form.edit.turn] = form.edit.text;
+/** Ends an edit. The rewrite waits with its message, until that is edited again. */
+export function putAside({form, turns}) {
+  if (form.edit?.text.trim() && form.edit.text !== turns[form.edit.turn].question) form.rewrites[form.edit.turn] = form.edit.text;
   form.edit = null;
 }
 

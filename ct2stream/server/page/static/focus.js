@@ -24,3 +24,14 @@ addEventListener("keydown", ({key, target}) => {
   else if (target !== $("message")) enteredAt = Date.now();
 });
 for (const name of ["input", "pointerdown"]) addEventListener(name, () => enteredAt = -Infinity);
+
+// A list would take what is typed next as a search among its options. Arrow keys keep their place.
+for (const list of document.querySelectorAll("select")) {
+  let byKey = false;
+  list.addEventListener("pointerdown", () => byKey = false);
+  list.onchange = () => { if (!byKey) offerField(); };
+  list.onkeydown = ({key}) => {
+    byKey = true;
+    if (/^(\S|Dead|Process)$/u.test(key)) focusField();
+  };
+}

@@ -1,23 +1,23 @@
 // Joins the parts: which conversation is open, drawing it, and what each control does.
 
-import {access, call, setKey} from "./api.js";
+import {access, setKey} from "./api.js";
 import * as dialog from "./dialog.js";
 import {$, copy, download, draw, tell} from "./dom.js";
 import * as draft from "./draft.js";
 import {focusField, isStray, offerField, touch} from "./focus.js";
 import {retry} from "./markdown.js";
+import {listModels, served, showModel} from "./models.js";
 import {title} from "./names.js";
 import {ask, interrupt, isBusy, regenerate, runsElsewhere} from "./run.js";
 import * as scroll from "./scroll.js";
 import * as settings from "./settings.js";
 import * as store from "./store.js";
-import {lastUnder, path, pick} from "./turns.js";
+import {path, pick, showBranch} from "./turns.js";
 import * as views from "./views.js";
 
 const box = $("message");
 let chat, openId; // the conversation that is open
 let oldTitle; // its name before a renaming
-let serverError = "";
 let frame = 0, timer = 0;
 
 // The box is brought up to date at once, lest a key press land in stale text. The rest can wait.
@@ -43,9 +43,10 @@ function redraw() {
     draw($("mode"), views.mode(chat, awaited));
     draw($("log"), views.log(chat, changed));
     tell($("storage"), store.trouble());
-    tell($("error"), access.problem || chat.error || serverError);
+    tell($("error"), access.problem || chat.error || served.problem);
     showKeyRow();
   });
+  showModel(chat);
   tell($("in-force"), settings.inForce(chat.form.settings).join(" · "));
   $("stop").hidden = !chat.run;
   $("send").disabled = busy;
@@ -67,6 +68,7 @@ function showKeyRow() {
   const moves = access.wanted || row.contains(document.activeElement);
   row.hidden = !access.wanted;
   if (moves) focusField();
+  if (row.hidden && !served.names) connect(); // the key was not entered, but another request took it
 }
 
 function fitBox() {
@@ -101,7 +103,6 @@ function send() {
   const options = !isBusy(chat) && draft.typed(chat).text.trim() && dialog.checkedOptions();
   if (!options) return;
   const [turn, giveBack] = draft.take(chat);
-  serverError = "";
   ask(chat, turn, options, changed, giveBack);
   redraw();
   scroll.toEnd();
@@ -140,7 +141,7 @@ const actions = {
     box.focus();
   },
   cancel() {
-    chat.form.edit = null;
+    draft.putAside(chat);
     store.saveForm(chat);
   },
   regenerate({index}) {
@@ -153,7 +154,7 @@ const actions = {
   version({button, index}) {
     const depth = path(chat).indexOf(index);
     scroll.hold(() => $("log").children[depth]?.querySelector(".versions") ?? $("log"), () => {
-      chat.leaf = lastUnder(chat.turns, Number(button.dataset.target));
+      showBranch(chat, Number(button.dataset.target));
       store.save(chat);
       changed();
       redraw();
@@ -232,22 +233,14 @@ $("title").onfocus = () => oldTitle = chat.title;
 $("title").oninput = () => rename($("title").value);
 $("title").onkeyup = (event) => { if (event.key === "Enter") focusField(); };
 
-async function nameModel() {
-  try {
-    const {data} = await (await call("v1/models")).json();
-    settings.offer(data.filter(({task}) => task === "generate").map(({id}) => id));
-    settings.show(chat.form.settings);
-    serverError = "";
-    retry();
-  } catch (error) {
-    serverError = error.name === "KeyError" ? "" : error.message;
-  }
+async function connect() {
+  if (await listModels()) retry();
   redraw();
 }
 $("key").oninput = () => setKey($("key").value);
 $("key-row").onsubmit = async (event) => {
   event.preventDefault();
-  await nameModel();
+  await connect();
   focusField();
 };
 
@@ -258,4 +251,4 @@ addEventListener("pagehide", () => [...store.chats.values()].filter(({run}) => r
 
 const migrated = store.start(showFields);
 open(migrated ?? store.find(location.hash.slice(1)), "replaceState");
-nameModel();
+connect();

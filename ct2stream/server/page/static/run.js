@@ -1,8 +1,10 @@
 // Asking the model. While it answers, `chat.run` is set; any number of conversations may have one.
 
 import {call, chunks} from "./api.js";
+import {retry} from "./markdown.js";
+import {checkServed, listModels, modelOf, served} from "./models.js";
 import * as store from "./store.js";
-import {hasOutput, messages, newReply, openCall} from "./turns.js";
+import {hasOutput, messages, newReply, openCall, remember} from "./turns.js";
 
 const SAVE_MS = 1000;
 const FIXED = {
@@ -27,6 +29,7 @@ export const isBusy = (chat) => Boolean(chat.run) || runsElsewhere(chat);
 export async function ask(chat, {parent, question, call}, options, onChange, giveBack) {
   const {leaf} = chat;
   const turn = {parent, question, call, replies: [], chosen: 0};
+  remember(chat);
   chat.leaf = chat.turns.push(turn) - 1;
   if (call && openCall(chat)) { // the model hears all the results together
     store.save(chat);
@@ -75,24 +78,38 @@ async function answer(chat, turn, options, onChange) {
   tick();
   const {signal} = run.controller;
   try {
-    const response = await call("v1/chat/completions", body, signal);
-    run.accepted = true;
-    onChange();
-    const clocks = turn.replies.map(() => ({start: run.start, pieces: 0}));
-    for await (const chunk of chunks(response)) {
-      for (const choice of chunk.choices) {
-        take(choice, turn.replies[choice.index], clocks[choice.index]);
-        if (choice.dropped_messages) turn.dropped = choice.dropped_messages;
-      }
-      onChange();
+    const shown = served.names && modelOf(chat);
+    if (await listModels(signal)) {
+      retry();
+      const model = shown || modelOf(chat);
+      checkServed(model);
+      chat.form.settings.model = model;
+      await stream(run, {...body, model}, onChange);
     }
   } catch (error) {
     if (!signal.aborted && error.name !== "KeyError") chat.error = error.message;
+    // The server reports a reply that broke its schema only once the others have ended.
+    if (["response_format", "tools"].includes(error.param)) endReplies(chat, "invalid");
   }
   clearInterval(timer);
   chat.run = null;
   interrupt(chat, signal.aborted ? "stopped" : "interrupted");
   return signal.aborted ? turn.replies.some(hasOutput) : run.accepted;
+}
+
+async function stream(run, body, onChange) {
+  const {turn} = run, clocks = turn.replies.map(() => ({start: performance.now(), pieces: 0}));
+  const response = await call("v1/chat/completions", body, run.controller.signal);
+  run.accepted = true;
+  for (const reply of turn.replies) reply.model = body.model;
+  onChange();
+  for await (const chunk of chunks(response)) {
+    for (const choice of chunk.choices) {
+      take(choice, turn.replies[choice.index], clocks[choice.index]);
+      if (choice.dropped_messages) turn.dropped = choice.dropped_messages;
+    }
+    onChange();
+  }
 }
 
 function take({delta, finish_reason, usage}, reply, clock) {

@@ -8,17 +8,8 @@ const isObject = (value) => value?.constructor === Object;
 
 export function show(settings) {
   for (const [name, value] of Object.entries(settings)) {
-    if ($(name).value !== value) $(name).value = value;
+    if (name !== "model" && $(name).value !== value) $(name).value = value; // see models.js
   }
-  if (!$("model").value) $("model").selectedIndex = 0; // none was chosen, or that one has gone
-}
-
-/** One model is named, and several are offered. */
-export function offer(names) {
-  const several = names.length > 1;
-  $("model-name").textContent = several ? "" : names[0] ?? "No model here can chat";
-  $("model").replaceChildren(...(several ? names : []).map((name) => new Option(name, name)));
-  $("model").hidden = !several;
 }
 
 /** The names of those that shape a reply, and could be forgotten behind the dialog. */
@@ -55,7 +46,6 @@ export function options() {
     throw mistake($("tools"), "The tools must be a JSON list of objects, even if there is only one.");
   }
   return {
-    model: $("model").value || undefined,
     n: Number($("count").value),
     temperature: number("temperature", "Temperature"),
     max_tokens: number("limit", "Max tokens"),

@@ -16,7 +16,7 @@
 //   rewrites   those that wait, by the index of their turn; optional
 //   skipped    the call that was skipped, as "LEAF/ID", or null; optional
 // :settings  for a new conversation, as typed: the strings count, temperature, limit, system,
-//            schema and tools
+//            schema, tools and model
 
 import {DEFAULTS} from "./settings.js";
 import {newReply, pickCallers} from "./turns.js";

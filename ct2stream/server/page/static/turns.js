@@ -7,10 +7,12 @@
 //   call             for a result, its call's {id, name}; only the last of several has replies
 //   replies, chosen  the replies, and the index of the one in use
 //   json, dropped    whether a schema was in force; the messages left out of the prompt; optional
+//   left             when it was last on show, as a count that only grows; optional
 // A reply:
+//   model   the name of the model that wrote it; optional
 //   text, reasoning, calls  a call is {id, name, arguments}, with the arguments as JSON text
-//   finish  the server's finish_reason, "stopped" by the user, "interrupted", or null while it
-//           streams; null in a record saved over 5 s ago counts as interrupted
+//   finish  the server's finish_reason, "stopped" by the user, "invalid" by its schema, "interrupted",
+//           or null while it streams; null in a record saved over 5 s ago counts as interrupted
 //   firstToken, rate, tokens, promptTokens, cachedTokens  seconds, tokens a second and three
 //           counts, where known; a reply from the first format has a `figures` string instead
 
@@ -37,17 +39,24 @@ function fits(turns, {parent, call}) {
 export const children = (turns, parent) =>
   [...turns.keys()].filter((i) => turns[i].parent === parent && fits(turns, turns[i]));
 
-/** Where the latest branch under a turn ends. */
-export function lastUnder(turns, index) {
-  const next = children(turns, index).at(-1);
-  return next === undefined ? index : lastUnder(turns, next);
+/** Marks the branch on show as the one to come back to. Call it before `leaf` changes. */
+export function remember(chat) {
+  const left = 1 + chat.turns.reduce((most, turn) => Math.max(most, turn.left ?? 0), 0);
+  for (const index of path(chat)) chat.turns[index].left = left;
+}
+
+/** Shows a turn, and under it the branch that was last on show, or else the latest. */
+export function showBranch(chat, index) {
+  const {turns} = chat, byLeaving = (a, b) => (turns[a].left ?? 0) - (turns[b].left ?? 0);
+  remember(chat);
+  for (let next = index; next !== undefined; next = children(turns, next).sort(byLeaving).at(-1)) chat.leaf = next;
 }
 
 /** Puts another of a turn's replies in use, with the results of its own calls. */
 export function pick(chat, index, choice) {
   const {turns} = chat, next = turns[path(chat).find((i) => turns[i].parent === index)];
   turns[index].chosen = choice;
-  if (!next || !fits(turns, next)) chat.leaf = lastUnder(turns, index);
+  if (!next || !fits(turns, next)) showBranch(chat, index);
 }
 
 /** A stored record may show results under a reply that did not ask for them: use the one that did. */

@@ -9,6 +9,7 @@ const ENDINGS = {
   length: "Cut off at the token limit.",
   stopped: "Stopped.",
   interrupted: "This reply was cut off.",
+  invalid: "This reply failed the check against its schema.",
 };
 
 const button = (action, label, attributes) =>
@@ -94,8 +95,9 @@ function replyView(chat, index, choice, onChange) {
     ["div", {class: "calls"}, ...reply.calls.map((call) => codeBlock(`Tool call: ${call.name}`, [call.arguments], "wrapped call"))],
     !finish && progress(chat, reply),
     ending && ["p", {class: `ending ${finish}`},
-      ending, finish === "interrupted" && button("regenerate", "Retry", {disabled})],
+      ending, ["interrupted", "invalid"].includes(finish) && button("regenerate", "Retry", {disabled})],
     ["footer", {},
+      reply.model && ["bdi", {class: "author"}, reply.model],
       ["span", {class: "figures"}, figures(reply)],
       icon("copyReply", "copy", "Copy reply", {hidden: !reply.text}),
       icon("regenerate", "again", "Regenerate", {disabled, hidden: !finish}),
