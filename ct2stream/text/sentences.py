@@ -27,7 +27,8 @@ _CLOSER = r"""[\p{Pe}\p{Pf}"'*_]"""
 _WIDE_STOP = r"[^\P{Sentence_Terminal}.!?\u2024\ufe52\uff0e\u0965]"
 _END = regex.compile(
     r"[\n\u2028\u2029]"
-    r"|(?P<marks>[\p{Sentence_Terminal}\u2026]++(?: \.(?!\w))*+)"
+    # If a run of stops ends nothing, the search goes on after it, and not from each stop in it.
+    r"|(?P<marks>[\p{Sentence_Terminal}\u2026]++(?: \.(?!\w))*+)(*SKIP)"
     # German closes a quotation with what English opens one with, and French after a space.
     rf"(?:(?P<closers>(?:{_CLOSER}|\p{{Pi}}|{_SPACE}[\u00bb\u203a](?!\w))*+){_SPACE}++(?=\S)"
     rf"|(?<={_WIDE_STOP}[!?]*|\D[\uff0e\u0965](?!\d)){_CLOSER}*+(?=\p{{Pi}}*+\S))"
