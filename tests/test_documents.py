@@ -7,7 +7,7 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
-from ct2stream import split_sentences
+from ct2stream import PromptError, split_sentences
 from ct2stream.translation import markdown
 from ct2stream.translation.document import Document
 from ct2stream.translation.languages import Side, own_code, task_prefix
@@ -94,6 +94,9 @@ def test_what_a_model_cannot_copy_comes_back_once(model, kept):
         *"example.com/help https://a.b/_old_/c*d*?e=1&amp;f=two https://a.b/wiki/北京".split(),
         *["--no-color", "$name", "{ count }", '<a href="house">', "&nbsp;", "10³", "m²", "1½"],
         "\x1b[1;32m",
+        *"@everyone #help #123 @a.b@c.social @scope/name me/repo#12 https://{{host}}/a".split(),
+        *["<input disabled>", "<td width=9 nowrap>", "<Tab on={() => {go}} />", "<!-- a b -->"],
+        *["<code>make clean</code>", "${{ a b }}", "{{< a " + "b " * 99 + ">}}", "{% if a\nb %}"],
     ],
 )
 def test_names_and_numbers_are_kept_whole(kept, format):
@@ -136,6 +139,20 @@ def test_stand_ins_may_move_but_markup_may_not():
     assert translated("so *very big* it is", backwards, "markdown")[0] == "so *big very* is it"
     assert translated("an [old](x) b", lambda _: "a Z1-alt Z2 b", "markdown")[0] == "a [alt](x) b"
     assert translated("a *minus 5* b", lambda _: "a Z1-5 Z2 b", "markdown")[0] == "a *-5* b"
+
+
+@pytest.mark.parametrize("format", ["text", "markdown"])
+@pytest.mark.parametrize("output", ["a red car Z1 Z2 now", "a Z1, Z2 red car", "Z2 red car Z1 a"])
+def test_a_pair_of_tags_keeps_its_words(format, output):
+    def model(text):
+        return output if "Z1" in text else text.upper()
+
+    for pair in ('<a href="/car">{}</a>', "<B>{}</b>", "<b><i>{}</i></b>", "<b> {} </b>"):
+        text = translated(f"a {pair.format('red car')} now", model, format)[0]
+        assert text == f"A {pair.format('RED CAR')} NOW"
+    assert (
+        translated("put <name> in<b> it </b>now", str, format)[0] == "put <name> in<b> it </b>now"
+    )
 
 
 def test_a_long_sentence_is_cut_at_clauses_and_then_at_words():
@@ -227,14 +244,72 @@ def test_what_the_model_writes_starts_no_block(page, output):
         "- $$ a\n  + b $$\n\n{}",
         ":::note\n{}\n:::",
         '!!! note "Kept"\n    {}',
+        "!!! note\n\n    {0}\n\n        Kept\n\n    ```\n    Kept\n    ```\n\n{0}\n\n    Kept",
+        '{0}\n=== "Tab"\n    {0}\n\n    ???+ tip "Kept"\n\n\t\t- {0}\n=== "Other"\n\n    {0}',
+        "- {0}\n\n    !!! note\n\n        {0}\n- {0}",
+        "{0}[^a]\n\n[^a]: {0}\n[^b]: {0}\n\n    {0}\n\n        Kept",
+        "> [!warning]\n> {0}\n\n> [!tip]- {0}\n> {0}\n\n> [!NOTE]\n> {0}",
+        "{0}\n:::note Kept\n{0}\n:::\n{0}\n{{: .kept }}",
+        "import X from 'y';\nimport {{\n  a as b,\n}} from \"c\"\n{}\n\nexport let a = {{\n b\n}}",
         "[[Kept page]] {} :smile:",
         "$$\n\n{}",
         "1:\n$$\na\n\n$$\n\n{}\n\n$$\nb\n$$",
         pytest.param("\n" * 195 + "$$\n\na\n\nb\n\n$$\n\n{}\n\n$$\n\nc\n\n$$", id="two parts"),
     ],
 )
-def test_the_usual_extensions_of_markdown_are_kept(page):
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_the_usual_extensions_of_markdown_are_kept(page, ending):
+    page = page.replace("\n", ending)
     assert translated(page.format("Go home"), format="markdown")[0] == page.format("GO HOME")
+
+
+@pytest.mark.parametrize("format", ["text", "markdown"])
+@pytest.mark.parametrize(
+    "kept",
+    [
+        '{{< figure\n  src="a house"\n\n  - caption="it is old"\n>}}',
+        "{{% note %}} {{< tab >}}",
+        "{% include house\n   with a door %}",
+        "{% highlight sh %}\nmake clean\n\nmake all\n{% endhighlight %}",
+        "{{< highlight sh >}}\nmake clean\n{{< /highlight >}}",
+        '<img\n  alt="a house"\n  hidden>',
+        "<script>\nlet house\n\nlet door\n</script>",
+    ],
+)
+def test_syntax_stays_on_its_own_lines(kept, format):
+    text = translated(f"So. We all go to\n{kept}\nthe old house.", forgetful, format)[0]
+    assert text == f"SO. WE ALL GO TO\n{kept}\nTHE OLD HOUSE."
+
+
+def test_syntax_that_is_only_quoted_hides_no_prose():
+    page = "`{{<` A `>}}` B `<code>` C `</code>`\n\n    {%d} {{a\n\nD\n\n    {9%} a}}"
+    assert translated(page, str, "markdown")[1] == ["A Z1 B Z2 C Z3", "D"]
+
+
+@pytest.mark.parametrize(
+    ("link", "heading", "id"),
+    [
+        ("[A](#known-problems)", "## {}KNOWN PROBLEMS", "known-problems"),
+        ("[a]: README.md#q--a", "{}Q &amp; *A*?\n---", "q--a"),
+        ('<a href="#caf%C3%A9-x">A</a>', "# {}[CAFÉ](u) `x` #", "café-x"),
+        ("[A](#cafe_1)", "# CAFÉ\n# {}CAFÉ\n# CAFÉ", "cafe_1"),
+        ("[A](#other)", "# {}HOUSE", None),
+        ("[A](#house)", '# {}<a name="house"></a>HOUSE', None),
+        ("[A](#house)", "# {}HOUSE {{#house}}", None),
+    ],
+)
+def test_a_link_to_a_heading_still_resolves(link, heading, id):
+    written = heading.format(f'<a id="{id}"></a>' if id else "")
+    assert translated(f"{link}\n\n{heading.format('')}", str, "markdown")[0].endswith(written)
+
+
+@pytest.mark.parametrize("label", ["old\nhouse", r"old \] house", r"\[old\]"])
+@pytest.mark.parametrize("margin", ["", "> "])
+def test_a_reference_may_have_any_label(label, margin):
+    page = margin + f"{{0}} [{{0}}][{label}] [{label}]\n\n[{label}]: /a".replace(
+        "\n", "\n" + margin
+    )
+    assert translated(page.format("go"), forgetful, "markdown")[0] == page.format("GO")
 
 
 def test_any_markdown_keeps_its_structure():
@@ -249,6 +324,34 @@ def test_any_markdown_keeps_its_structure():
         got = translated(text, str, "markdown")[0]
         # Only a line break within a sentence may go, with the margin after it.
         assert "".join(parser.render(got).split()) == "".join(parser.render(text).split()), text
+
+
+def test_a_huge_paragraph_loses_no_markup_between_its_parts():
+    image = f"![kept](data:image/png;base64,{'ab+/' * 10**4})"
+    page = "{0} [*{0}* {0}](/a_b 'kept. So') `[kept] *so*` {0}. " * 700 + image
+    assert translated(page.format("go"), format="markdown")[0] == page.format("GO")
+
+
+@pytest.mark.parametrize("unit", ["*a ", "[a ", "&a", "- a\n", "[a]: b\n", "# 1\n"])
+def test_a_huge_block_is_parsed_a_part_at_a_time(monkeypatch, unit):
+    """No other document moves on meanwhile, and a cancel waits."""
+    sizes, (blocks, inline) = [], markdown._parsers()
+    for parser in (blocks.block, inline.inline):
+
+        def tokenize(state, *lines, real=parser.tokenize):
+            sizes.append(state.lineMax if lines else len(state.src))
+            return real(state, *lines)
+
+        monkeypatch.setattr(parser, "tokenize", tokenize)
+    next(Document(unit * 200_000, "markdown", encode, {0}, 99).sentences())
+    assert max(sizes) < 10_000 and len(sizes) < 2000
+
+
+def test_a_block_that_cannot_be_parsed_in_parts_is_refused():
+    with pytest.raises(PromptError, match="'> - a' is one block of over 5,000 lines"):
+        translated("Hi\n\n" + "> - a\n" * 200_000, format="markdown")
+    page = "$$\n\n```\n" + "a\n" * 20_000 + "```\n{0}" + "\n" * 20_000 + "{0}"
+    assert translated(page.format("go"), format="markdown")[0] == page.format("GO")
 
 
 def test_only_the_start_of_a_document_is_read_for_its_first_sentence():

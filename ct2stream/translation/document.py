@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Literal
 
 import regex
@@ -12,7 +12,7 @@ import regex
 from ct2stream.results import Flaw, FlawReason
 from ct2stream.text.sentences import sentence_ends
 from ct2stream.translation.passage import Atom, Passage, joined, plan
-from ct2stream.translation.prose import UNSPACED, Prose
+from ct2stream.translation.prose import UNSPACED, Prose, Reader
 
 Format = Literal["text", "markdown"]
 
@@ -26,6 +26,8 @@ _LINE_START = regex.compile(r"(?<=(?:\A\ufeff?|[\r\n])(?:[ \t>]|(?:[-+*]|\d{1,9}
 # Its end is where a backslash keeps a line from being a list, a heading, a quotation or a rule.
 _BLOCK = regex.compile(r"\d{1,9}(?=[.)](?!\S))|(?=(?:#+|\+|-+|=+)(?!\S)|>)")
 _LINE_ENDS = regex.compile(r"(?:[ \t]*+[\r\n])++")
+_MOST_SKIPPED = 5000  # characters
+_REACH = 2000  # characters on each side of a sentence's middle, in which a place to cut is sought
 _MOST_CHARACTERS = 16  # that a token is taken to hold, so that a huge text is cut untokenized
 
 
@@ -58,18 +60,18 @@ class Document:
     def sentences(self) -> Iterator[Sentence]:
         """Their parts cover the whole text."""
         if self._format == "markdown":
-            from ct2stream.translation.markdown import prose_of  # its parser is slow to import
+            from ct2stream.translation.markdown import blocks_of  # its parser is slow to import
         else:
-            from ct2stream.translation.plain import prose_of
+            from ct2stream.translation.plain import blocks_of
 
-        done = 0
-        for prose in prose_of(self.text):
-            if prose.start == prose.end:
-                continue
-            prose = prose.with_placeholders(self.text)
-            mask = prose.masked(self.text)
-            for start, end in pairwise([0, *sentence_ends(mask), len(mask)]):
-                for sentence in self._fitting(prose, mask, prose.start + start, prose.start + end):
+        done, reader = 0, Reader(self.text)
+        for block in blocks_of(self.text):
+            # A long stretch with no prose comes in pieces too, so that each step is short.
+            if block.anchors or block.start - done > _MOST_SKIPPED:
+                yield Sentence(done, block.start, [self.text[done : block.start] + block.anchors])
+                done = block.start
+            for prose in reader.prose_of(block):
+                for sentence in self._sentences_of(prose):
                     sentence.parts.insert(0, self.text[done : sentence.start])
                     done = sentence.end
                     if done == prose.end and (ending := _LINE_ENDS.match(self.text, done)):
@@ -77,6 +79,11 @@ class Document:
                         done = ending.end()
                     yield sentence
         yield Sentence(done, len(self.text), [self.text[done:]])
+
+    def _sentences_of(self, prose: Prose) -> Iterator[Sentence]:
+        mask = prose.masked(self.text)
+        for start, end in pairwise(chain([0], sentence_ends(mask), [len(mask)])):
+            yield from self._fitting(prose, mask, prose.start + start, prose.start + end)
 
     def _fitting(self, prose: Prose, mask: str, start: int, end: int) -> Iterator[Sentence]:
         atoms = self._atoms(prose, start, end)
@@ -154,7 +161,7 @@ class Document:
 
 def _cut(prose: Prose, mask: str, start: int, end: int) -> int:
     """A place near the middle, and never within a span."""
-    middle, reach = (start + end) // 2, (end - start) // 3
+    middle, reach = (start + end) // 2, min((end - start) // 3, _REACH)
     low, high = middle - reach - prose.start, middle + reach - prose.start
     for pattern in _CUTS:
         places = (prose.start + found.end() for found in pattern.finditer(mask, low, high))

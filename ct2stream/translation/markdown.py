@@ -1,49 +1,83 @@
 """The prose of a Markdown document, by markdown-it-py's reading of it."""
 
 import bisect
+import html
 import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import accumulate, islice, pairwise
+from typing import Any, cast
+from urllib.parse import unquote
 
+import regex
 from markdown_it import MarkdownIt, rules_inline
 from markdown_it.common.utils import normalizeReference
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from ct2stream.translation.prose import ADDRESS, Kind, Prose, Span, lines_of
+from ct2stream.errors import PromptError
+from ct2stream.translation.prose import Block, Kind, Span, in_order, lines_of
 
 Rule = Callable[[StateInline, bool], bool]
+References = dict[str, dict[str, str]]
 
 _FRONT_MATTER = re.compile(
     r"\ufeff?(---|\+\+\+)[ \t]*(?:\r\n?|\n)(?=\S|\s*+[a-z_-]+ ?[:=])"
     r"(?s:.*?)(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?![^\r\n])"
 )
-_DEFINITION = re.compile(r"\[([^\[\]\n]{1,999})\]:")
-# What the usual extensions of Markdown read, and so must not change: a task's box, an alert, a
-# footnote, a heading's id, the first line of an admonition, a table of contents, a wiki's link, an
-# emoji's name and a formula.
-_EXTENSION = re.compile(
-    r"\A\[[ xX]\](?= )|\[![A-Z]+\]|\[\^[^\]\s]{1,99}\]:?|\{#[\w-]+\}"
-    r"|(?m:^(?::::|!!! |\?\?\?\+? ).*|^\[TOC\]$)"
-    r"|(?P<word>\[\[[^\[\]\n]+\]\](?![(\[])|(?<![\w:]):[a-z_]{2,}:(?![\w:])"
-    r"|\$\$[^$]+\$\$|\$(?=\S)[^$\n]+(?<=\S)\$(?!\d))"
+_DEFINITION = re.compile(r"(?<!\\)\[(?!\^)((?:[^\[\]\\]|\\.){1,999}+)\]:", re.DOTALL)
+_MARGIN = re.compile(r"[\r\n][ \t>]*")
+# What has an indented body: an admonition, a tab or a footnote.
+_CONTAINER = re.compile(r"""(?:!!!|\?\?\?\+?) ?\w.*|===[!+]* +["'].*|\[\^[^\]\s]+\]:[ \t]*""")
+# What the usual extensions of Markdown read, and so must not change. Each group is a kind of span.
+_EXTENSION = regex.compile(
+    r"""
+    (?P<break> \A\[![\w-]+\][+-]? | \n(?<=\A\[![\w-]+\].*\n)  # an alert, and the end of its title
+    | ^(?: (?::::|///|--8<--).* | \[TOC\]$
+        # JavaScript, as in MDX.
+        | import\s (?:[\w\s{},*$]{1,999}?\sfrom\s*)? ["'][^"'\n]+["'] .*
+        | export[ ] (?:default[ ]\w*\s*[({;]|(?:const|let|var)[ ]\w+[ ]*=|function[ ]\w+\(|[{*])
+            (?s:.*) ))
+    | (?P<mark> \A\[[ xX]\](?=[ ]) | \[\^[^\]\s]{1,99}\] )  # a task's box, or a footnote's number
+    # A wiki's link, an emoji's name or a formula.
+    | (?P<word> \[\[[^\[\]\n]+\]\](?![(\[]) | (?<![\w:]):[a-z_]{2,}:(?![\w:])
+        | \$\$[^$]+\$\$ | \$(?=\S)[^$\n]+(?<=\S)\$(?!\d) )
+    """,
+    regex.VERBOSE | regex.MULTILINE,
 )
-_RAW_TEXT = re.compile(r"<(code|kbd|samp|var|pre|script|style)\b[^>]*>", re.IGNORECASE)
 _HARD_BREAK = re.compile(r"(?:[ \t]*  |\\)[\r\n]")
+_TEXT = re.compile(r"[^\\`*_~\[\]<&!]*+")  # with which no markup starts
+_PART = re.compile(rf"(?:{_TEXT.pattern}.){{1000}}\S{{0,99}}", re.DOTALL)  # that is parsed at once
 _LINES = 200  # that are parsed at once, unless one block has more
+_MOST_LINES = 5000  # of one block, for no other document moves on while it is parsed
+_CODE = ("fence", "code_block", "html_block")
+_BLANK_AGAIN = regex.compile(r"[ \t]*+[\r\n](?<=\n[ \t]*\r?\n[ \t]*[\r\n])")
+_FRAGMENT = re.compile(r"""(?:[(<"']|\]:[ \t]*|\.md)#([\w%-]+)""")
+_ID = re.compile(r"""\b(?:id|name)=["']?([\w-]+)""")
+_UNSHOWN = re.compile(r"\]\([^()]*\)|\]\[[^\[\]]*\]|(?<!`)<[^<>]*>")
+
+
+def _skip_text(state: StateInline, silent: bool) -> bool:
+    """The parser's own rule stops at many signs that start nothing."""
+    start, text = state.pos, _TEXT.match(state.src, state.pos, state.posMax)
+    state.pos = text.end() if text else start
+    return state.pos > start
 
 
 def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
     """Run an inline rule, and note where what it took lies: tokens do not say."""
-    start = state.pos
+    start, env = state.pos, state.env
     if not rule(state, silent):
         return False
-    if silent or state.src is not state.env["source"]:  # an image's description is parsed apart
+    if silent or state.src is not env["source"]:  # an image's description is parsed apart
         return True
-    spans, end = state.env["spans"], state.pos
-    kind: Kind = "word"
+    spans, end = env["spans"], state.pos
+    if start < env["middle"]:
+        env["settled"] = max(env["settled"], end)
+    kind: Kind = "mark" if name == "html_inline" else "word"
     if name == "link":
         middle = state.md.helpers.parseLinkLabel(state, start, True)
         if state.src[middle:end] not in ("]", "][]"):  # or its text is its reference's name too
@@ -54,13 +88,21 @@ def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
         if not (run.can_open or run.can_close):
             return True
         kind = "mark" if run.can_open == run.can_close else "open" if run.can_open else "close"
-    elif name == "html_inline":
-        kind = "mark"
-        if raw := _RAW_TEXT.match(state.src, start):
-            closing = re.compile(f"</{raw[1]}>", re.IGNORECASE).search(state.src, end, end + 999)
-            kind, end = ("word", closing.end()) if closing else (kind, end)
     spans.append(Span(start, end, kind))
     return True
+
+
+def _container(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Its body is Markdown, where the indentation would otherwise make it code."""
+    found = _CONTAINER.match(state.src, state.bMarks[start] + state.tShift[start])
+    if found and not silent:
+        opening, outer = state.push("container_open", "", 1), state.blkIndent
+        state.blkIndent = state.sCount[start] = state.sCount[start] + 4
+        state.bMarks[start], state.tShift[start] = found.end(), 0
+        state.md.block.tokenize(state, start, end)
+        opening.map, state.blkIndent = [start, state.line], outer
+        state.push("container_close", "", -1)
+    return bool(found)
 
 
 def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -83,9 +125,12 @@ def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 @cache
 def _parsers() -> tuple[MarkdownIt, MarkdownIt]:
     """One for blocks alone, and one for what is within them."""
-    blocks = MarkdownIt("commonmark", {"maxNesting": 100}).enable("table").disable("inline")
+    options = {"maxNesting": 100, "inline_definitions": True}
+    blocks = MarkdownIt("commonmark", options).enable("table").disable("inline")
     blocks.block.ruler.after("code", "formula", _formula, {"alt": ["paragraph"]})
-    inline = MarkdownIt("commonmark").enable("strikethrough")
+    blocks.block.ruler.after("code", "container", _container, {"alt": ["paragraph", "reference"]})
+    inline = MarkdownIt("commonmark").enable("strikethrough").disable("newline")
+    inline.inline.ruler.at("text", _skip_text)
     inline.validateLink = lambda url: True  # type: ignore[method-assign]  # nothing is rendered
     rules: dict[str, Rule] = {
         "backticks": rules_inline.backtick,
@@ -99,31 +144,72 @@ def _parsers() -> tuple[MarkdownIt, MarkdownIt]:
     return blocks, inline
 
 
-def prose_of(document: str) -> Iterator[Prose]:
+def blocks_of(document: str) -> Iterator[Block]:
     """It is parsed a part at a time, each up to the start of a block that may go on."""
     front = _FRONT_MATTER.match(document)
-    rest = (line for line in lines_of(document) if not front or line[0] > front.end())
-    names = (normalizeReference(found[1]) for found in _DEFINITION.finditer(document))
-    references = {name: {"href": "", "title": ""} for name in names if not name.startswith("^")}
-    lines = list(islice(rest, _LINES))
+    body = (line for line in lines_of(document) if not front or line[0] > front.end())
+    rest = (line for line in body if not _BLANK_AGAIN.match(document, line[0]))
+    names = (_MARGIN.sub(" ", found[1]) for found in _DEFINITION.finditer(document))
+    references = {normalizeReference(name): {"href": "", "title": ""} for name in names}
+    anchors, lines = _Anchors(document), list(islice(rest, _LINES))
     while lines:
-        more = list(islice(rest, max(_LINES, len(lines))))
+        more = list(islice(rest, _LINES))
         texts = [document[start:end].replace("\0", "\ufffd") for start, end in lines]
         tokens = _parsers()[0].parse("\n".join(texts))
-        starts = [token.map[0] for token in tokens if token.map and not token.level]
-        fences = [line for line, text in enumerate(texts) if text.count("$$") % 2]
-        last = fences[-1] if len(fences) % 2 else len(lines)  # a formula may be open
-        done = max((line for line in starts if line <= last), default=0) if more else len(lines)
-        for content, places in _contents(tokens, texts, done):
+        done = _last_start(tokens, texts) if more else len(lines)
+        if not done and len(lines) > _MOST_LINES:
+            raise PromptError(
+                f"The Markdown that starts with {texts[0][:40]!r} is one block of over "
+                f"{_MOST_LINES:,} lines. Divide it, or give the format as 'text'."
+            )
+        for content, places, is_heading in _contents(tokens, texts, done):
             if all(column >= 0 for _, column in places):
                 starts = [lines[line][0] + column for line, column in places]
-                yield from _inline(content, starts, document, references)
-        lines = lines[done:] + more
+                spans = _spans(content, starts, document, references)
+                anchor = anchors.before(" ".join(content)) if is_heading else ""
+                yield Block(starts[0], starts[-1] + len(content[-1]), spans, anchor)
+        if done and more:
+            yield Block(lines[done][0], lines[done][0])
+        lines = lines[done:]
+        if not done and tokens and tokens[0].type in _CODE and tokens[0].map:
+            del lines[1 : tokens[0].map[1] - 1]  # only its first and last lines bear on the rest
+        lines += [*more, *islice(rest, len(lines))] if more else []
+
+
+def _last_start(tokens: list[Token], texts: list[str]) -> int:
+    """The last line from which parsing can start afresh: that of an outermost block or item."""
+    fences = [line for line, text in enumerate(texts) if text.count("$$") % 2]
+    is_open = len(fences) % 2 and len(texts) - fences[-1] < _MOST_LINES // 5  # a formula, maybe
+    starts = (t.map[0] for t in tokens if t.map and t.level == (t.type == "list_item_open"))
+    return max((line for line in starts if not is_open or line <= fences[-1]), default=0)
+
+
+class _Anchors:
+    """A heading's id is made from its words, so one that is linked to needs its old id written out.
+
+    Each site makes ids in its own way. They agree on the letters, and on a number for a repeat.
+    """
+
+    def __init__(self, document: str) -> None:
+        self._seen, self._linked = Counter[str](), defaultdict[str, list[str]](list)
+        fragments = set(map(unquote, _FRAGMENT.findall(document)))
+        for fragment in sorted(fragments - set(_ID.findall(document))):
+            self._linked[_letters(fragment)].append(fragment)
+
+    def before(self, heading: str) -> str:
+        key = _letters(html.unescape(_UNSHOWN.sub("", heading)))
+        fragments = self._linked.pop(f"{key}{self._seen[key] or ''}", [])
+        self._seen[key] += 1
+        return "".join(f'<a id="{html.escape(fragment)}"></a>' for fragment in fragments)
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
 
 
 def _contents(
     tokens: list[Token], texts: list[str], done: int
-) -> Iterator[tuple[list[str], list[tuple[int, int]]]]:
+) -> Iterator[tuple[list[str], list[tuple[int, int]], bool]]:
     """The lines of each paragraph, heading or cell as they are written, and where each starts."""
     column = 0
     for before, token in pairwise(tokens):
@@ -136,17 +222,39 @@ def _contents(
             cell = token.content.replace("|", "\\|")
             found = texts[first].find(cell, column)
             column = found + len(cell)
-            yield [cell], [(first, found)]
+            yield [cell], [(first, found)], False
         else:
             content = [line.strip(" \t") for line in token.content.split("\n")]
             while content[0] not in texts[first] and first + len(content) < token.map[1]:
                 first += 1  # the parser drops a first line of no-break spaces
-            yield content, [(n, texts[n].rfind(line)) for n, line in enumerate(content, first)]
+            places = [(n, texts[n].rfind(line)) for n, line in enumerate(content, first)]
+            yield content, places, before.type == "heading_open"
 
 
-def _inline(
-    content: list[str], starts: list[int], document: str, references: dict[str, dict[str, str]]
-) -> Iterator[Prose]:
+def _markup(source: str, references: References) -> Iterator[Span]:
+    """A huge paragraph is parsed a part at a time, with the next part in view."""
+
+    def part_end(start: int) -> int:
+        return part.end() if (part := _PART.match(source, start)) else len(source)
+
+    start, parser = 0, _parsers()[1]
+    while start < len(source):
+        middle = part_end(start)
+        view, spans = source[start : part_end(middle)], list[Span]()
+        env: dict[str, Any] = {"source": view, "spans": spans, "references": references}
+        env["middle"] = env["settled"] = middle - start
+        parser.inline.tokenize(StateInline(view, parser, env, []))
+        for first, last, kind in sorted(spans):
+            if first < env["settled"]:
+                yield Span(start + first, start + last, kind)
+        start += env["settled"]
+        if start < len(source):
+            yield Span(start, start, "break")
+
+
+def _spans(
+    content: list[str], starts: list[int], document: str, references: References
+) -> Iterator[Span]:
     source = "\n".join(content)
     offsets = list(accumulate((len(line) + 1 for line in content), initial=0))
 
@@ -154,27 +262,10 @@ def _inline(
         line = bisect.bisect_right(offsets, offset) - 1
         return starts[line] + offset - offsets[line]
 
-    spans = [Span(*m.span(), "word" if m["word"] else "mark") for m in _EXTENSION.finditer(source)]
-    spans += (Span(*m.span(), "word") for m in ADDRESS.finditer(source))  # with what is like markup
-    inline = _parsers()[1]
-    env = {"source": source, "spans": spans, "references": references}
-    inline.inline.parse(source, inline, env, [])
-    spans += (Span(offset - 1, offset, "gap") for offset in offsets[1:-1])
-
+    extensions = (Span(*m.span(), cast(Kind, m.lastgroup)) for m in _EXTENSION.finditer(source))
     # Beside a line of signs alone, joined lines could become a table or a heading.
-    joins = all(any(map(str.isalpha, line)) for line in content)
-    start, end, kept = starts[0], starts[0], list[Span]()
-    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-        span = span._replace(start=place(span.start), end=place(span.end))
-        if span.start < end:  # it is within another
-            if span.end > end and kept:
-                end = span.end
-                kept[-1] = kept[-1]._replace(end=end)
-            continue
-        end = span.end
-        if (span.kind == "gap" and not joins) or _HARD_BREAK.match(document, span.start):
-            yield Prose(start, span.start, kept)
-            start, kept = end, []
-        else:
-            kept.append(span)
-    yield Prose(start, place(len(source)), kept)
+    gap: Kind = "gap" if all(any(map(str.isalpha, line)) for line in content) else "break"
+    gaps = (Span(offset - 1, offset, gap) for offset in offsets[1:-1])
+    for start, end, kind in in_order(extensions, _markup(source, references), gaps):
+        is_hard = _HARD_BREAK.match(document, place(start))
+        yield Span(place(start), place(end), "break" if is_hard else kind)

@@ -52,9 +52,9 @@ def plan(atoms: list[Atom]) -> list["str | Passage"]:
     return [before, Passage(within), after]
 
 
-def _clings(source: str, output: str) -> bool:
-    """Whether a part that touched this character in the source is to touch that one now."""
-    return bool(source.strip()) and source.isalnum() == output.isalnum()
+def _worth(text: str) -> int:
+    """Words count for more than signs alone, and those for more than nothing."""
+    return bool(text.strip()) + bool(_ALPHANUMERIC.search(text))
 
 
 class Passage:
@@ -110,9 +110,11 @@ class Passage:
             left, right = texts[place].rstrip(), texts[place + 1].lstrip()
             if run[-1].kind == "open" and after != "-" and texts[place + 1][1:2].isalpha():
                 right = right.removeprefix("-")  # German makes "Z1-Haus" of "Z1 house"
-            if left and (run[0].kind == "close" or _clings(before, left[-1])):
+            # A part that touched a word or a sign in the source is to touch its like now.
+            closes, opens = run[0].kind == "close", run[-1].kind == "open"
+            if left and before.strip() and (closes or before.isalnum() == left[-1].isalnum()):
                 texts[place] = left
-            if right and (run[-1].kind == "open" or _clings(after, right[0])):
+            if right and after.strip() and (opens or after.isalnum() == right[0].isalnum()):
                 texts[place + 1] = right
         kept = [written(self._runs[index]) for index in order]
         self.parts = [text + one for text, one in zip(texts, [*kept, ""], strict=True)]
@@ -121,11 +123,10 @@ class Passage:
     def _misplaced(self, order: list[int], texts: list[str]) -> set[int]:
         """Markup must keep its order, and its hold on some text."""
         markup = [i for i in order if any(atom.kind != "word" for atom in self._runs[i])]
-        empty = any(
-            (self._runs[index][-1].kind == "open" and not texts[place + 1].strip())
-            or (self._runs[index][0].kind == "close" and not texts[place].strip())
-            for place, index in enumerate(order)
-        )
+        # An opener holds the text of the run after it, and a closer that of the run before it.
+        held = [(i + 1, n + 1) for n, i in enumerate(order) if self._runs[i][-1].kind == "open"]
+        held += [(i - 1, n) for n, i in enumerate(order) if self._runs[i][0].kind == "close"]
+        empty = any(_worth(texts[place]) < _worth(self._texts[run]) for run, place in held)
         return set(markup) if empty or markup != sorted(markup) else set()
 
     def _around(self, lost: set[int]) -> list["str | Passage"]:

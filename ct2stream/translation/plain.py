@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from ct2stream.translation.prose import Prose, Span, lines_of
+from ct2stream.translation.prose import Block, Span, lines_of
 
 _MARKER = (
     r"[-*+\u2022\u2023\u25e6\u25aa\u25cf]|#{1,6}|\[[ xX]\]"
@@ -56,13 +56,13 @@ def _wraps(line: _Line, following: _Line, width: int) -> bool:
     return bool(width) and following.text[0].islower() and line.text.count(" ") >= 2
 
 
-def prose_of(document: str) -> Iterator[Prose]:
+def blocks_of(document: str) -> Iterator[Block]:
     for has_text, paragraph in groupby(_lines(document), lambda line: bool(line.text)):
-        while has_text and (some := list(islice(paragraph, _MOST_LINES))):
-            yield from _paragraph(some)
+        while some := list(islice(paragraph, _MOST_LINES)):
+            yield from _paragraph(some) if has_text else [Block(some[-1].start, some[-1].start)]
 
 
-def _paragraph(lines: list[_Line]) -> Iterator[Prose]:
+def _paragraph(lines: list[_Line]) -> Iterator[Block]:
     has_sentence = any(_STOP.search(line.text) for line in lines)
     width = has_sentence * max(line.width for line in lines)
     start, gaps = lines[0].start, list[Span]()
@@ -72,8 +72,8 @@ def _paragraph(lines: list[_Line]) -> Iterator[Prose]:
             gaps.append(Span(end, following.start, "gap"))
             continue
         if gaps:
-            yield Prose(start, end, gaps)
+            yield Block(start, end, gaps)
         else:
             for column in _COLUMN.finditer(line.text):
-                yield Prose(start + column.start(), start + column.end(), [])
+                yield Block(start + column.start(), start + column.end())
         start, gaps = following.start if following else end, []

@@ -1,18 +1,22 @@
 """A stretch of a document's prose, and the parts within it that must come through as they are."""
 
-from collections.abc import Iterator
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import regex
 
 # A word stands in the sentence as a name would. An opener and a closer cling to the text between
-# them. A gap is a line break, with the next line's margin, that only wraps the text.
-Kind = Literal["word", "open", "close", "mark", "gap"]
+# them. A gap is a line break, with the next line's margin, that only wraps the text. No sentence
+# goes on across a break.
+Kind = Literal["word", "open", "close", "mark", "gap", "break"]
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
 _LETTER = rf"[^\W{UNSPACED}]"  # or a digit. Other scripts may touch an address with no space.
 _PART = rf"(?:{_LETTER}|-)++"
-ADDRESS = regex.compile(
+_ADDRESS = regex.compile(
     rf"""
     (?<![a-zA-Z\d.+-])(?:[a-zA-Z][a-zA-Z\d+.-]{{1,20}}://|www\.|mailto:)
         (?: [^\s<>()"`\]{UNSPACED}\u3001-\u303f\uff01-\uff65] | \](?![(\[]) | \([^\s<>()]*+\)
@@ -21,29 +25,63 @@ ADDRESS = regex.compile(
     """,
     regex.VERBOSE,
 )
-_NAMES = rf"""
+_RAW_TEXT = "|".join(
+    rf"<{name}\b[^<>]*+>(?:(?!</?{name}\b).)*+</{name}>"
+    for name in "code kbd samp var pre script style".split()
+)
+# The syntax of HTML and of templates, which may take any number of lines. A search for the end of
+# one stops at the start of the next.
+_SYNTAX = (
+    rf"""
+    (?i:{_RAW_TEXT})
+    | \{{[{{%][<%-]?[ ]*highlight\b (?:(?!highlight[ ]).)*+ (?<=/|end)highlight[ ][^{{}}]*\}}+
+"""
+    + r"""
+    | <!-- (?!`) (?:(?!<!--|-->).)*+ -->
+    | </?[a-zA-Z][\w:.-]*+ (?: \s++ [\w:.@-]++
+        (?: =(?: "[^"]*+" | '[^']*+' | \{(?:[^{}]++|\{[^{}]*+\})*+\} | [^\s"'<>]+ ) )? ){0,99}+
+        \s*+ /?>
+    | \{\{[<%] (?!`) (?:(?!\{\{[<%]|[>%]\}\}).)*+ [>%]\}\}
+    | \$?\{\{ (?!`) (?:(?!\{\{[^{]|\}\}|\n\s*?\n).)*+ \}\}+
+    | \{% (?!`) (?:(?!\{%|%\}|\n\s*?\n).)*+ %\}
+    | \{(?::|[ ]?[#.]) [^{}\n]*+ \}  # the attributes of a block, such as a heading's id
+"""
+)
+_ISLAND = regex.compile(
+    rf"""
+    (?=[<{{$]) (?<!`)
+    (?: (?<=(?:\A\ufeff?|[\r\n])[ \t>]*) (?P<lines>(?:(?:{_SYNTAX})[ \t]*+){{1,9}}+) (?![^\r\n])
+    | {_SYNTAX} )
+    """,
+    regex.VERBOSE | regex.DOTALL,
+)
+_TAG = regex.compile(r"<(/?)([a-zA-Z][\w:.-]*+)(?:[^<]*[^/])?>")
+_MARK = regex.compile(rf"<!--|\{{[ :#.]|{_TAG.pattern}$|<[^<]*/>")
+_PLACEHOLDER = regex.compile(
+    rf"""
     (?<!{_LETTER}|[.+-])(?:{_LETTER}|[.+-]){{1,64}}@{_PART}(?:\.{_PART})++
+    | (?<!{_LETTER})[@\#]{_LETTER}++(?:[-./@]{_LETTER}++)*+  # a mention, a channel or a hashtag
+    | (?<!{_LETTER}|[/.-])(?:{_LETTER}|[/.-])++\#{_PART}  # an issue, or a place in a page
     | (?<![\w/.~])(?:(?:~|\.\.?)(?:/[\w.-]*\w)+ | /[\w.-]++(?:/[\w.-]*\w)+)/?  # a path
     # A file or a domain, and not "e.g." or "and/or".
     | (?<!{_LETTER}|[/.-])(?:{_PART}(?:\.{_PART})*+/){{0,20}}(?=\w\w){_PART}(?:\.{_PART})*
         \.[a-z][a-z\d]{{1,4}}(?:/{_PART}(?:\.{_PART})*+){{0,20}}+(?!{_LETTER})
     | (?<!{_LETTER})(?:(?!_){_LETTER})++(?:_++(?:(?!_){_LETTER})++)++  # an identifier
     | (?<![^\s(])--[a-z][a-z\d-]*+  # a command's flag
-"""
-_PLACEHOLDER = regex.compile(
-    rf"{ADDRESS.pattern}|{_NAMES}"
+    """
     r"""
-    | \{\{[^{}\n]{1,80}\}\} | \{%[^{}\n]{1,80}%\} | [$%]?\{[ ]?[^{}\s]{0,80}[ ]?\}
+    | [$%]?\{[ ]?[^{}\s]{0,80}[ ]?\}
     | (?<!\d)%(?:\(\w+\)|\d\$)?[-+0]?\d*(?:\.\d+)?[sdif@](?!\w) | (?<!\w)\$[a-zA-Z_][a-zA-Z\d_]++
-    | (?P<tag></?[a-zA-Z][\w:-]*+(?:[ ]++[\w:-]++=(?:"[^"\n]*+"|'[^'\n]*+'))*+[ ]?/?>
-        | \x1b\[[\d;]*+m) | &[\#\w]\w++;  # HTML, or a terminal's colour
+    | (?P<colour>\x1b\[[\d;]*+m) | &[\#\w]\w++;  # a terminal's, or an entity of HTML
     # A tokenizer would make 103 of 10 cubed.
     | (?:(?<![\d.,])\d[\d.,]*+|\b(?:[a-zA-Z]|[kcdm]m|ft))?[\p{No}\p{dt=Super}\p{dt=Sub}]++
     """,
     regex.VERBOSE,
 )
-# Every placeholder has one of these. Most prose has none, and they are far quicker to look for.
-_SIGN = regex.compile(r"[@/\\_{%$<&\x1b\p{No}\p{dt=Super}\p{dt=Sub}]|--|[.:]\S")
+# Every address and placeholder has one of these. Most prose has none, and they are far quicker to
+# look for.
+_SIGN = regex.compile(r"[@#/\\_{%$&\x1b\p{No}\p{dt=Super}\p{dt=Sub}]|--|[.:]\S")
+_MOST_SPANS = 2000  # that are taken at once, so that a huge paragraph holds up no other document
 _FILLERS: dict[Kind, str] = {"word": "_", "open": "*", "close": "*", "mark": "*", "gap": " "}
 
 
@@ -53,21 +91,21 @@ class Span(NamedTuple):
     kind: Kind
 
 
+class Block(NamedTuple):
+    """A paragraph, a heading or a cell, as its format has it. Its spans may overlap."""
+
+    start: int
+    end: int
+    spans: Iterable[Span] = ()  # in order
+    anchors: str = ""  # to be written before it
+
+
 class Prose(NamedTuple):
     """`document[start:end]`. Its `spans` are in order, and count from the document's start."""
 
     start: int
     end: int
     spans: list[Span]
-
-    def with_placeholders(self, document: str) -> "Prose":
-        found = [
-            Span(*match.span(), "mark" if match["tag"] else "word")
-            for start, end in self._between()
-            if _SIGN.search(document, start, end)
-            for match in _PLACEHOLDER.finditer(document, start, end)
-        ]
-        return self._replace(spans=sorted(self.spans + found))
 
     def masked(self, document: str) -> str:
         """Its text, as long as ever, with nothing in a span that could end a sentence."""
@@ -81,6 +119,84 @@ class Prose(NamedTuple):
             yield start, span.start
             start = span.end
         yield start, self.end
+
+
+def in_order(*spans: Iterable[Span]) -> Iterator[Span]:
+    """Of two that start together, the longer comes first."""
+    return heapq.merge(*spans, key=lambda span: (span.start, -span.end))
+
+
+class Reader:
+    """Finds what is kept in every format. It takes a document's blocks in order."""
+
+    def __init__(self, document: str) -> None:
+        self._document = document
+        self._islands = map(_island, _ISLAND.finditer(document))
+        self._island = next(self._islands, None)
+
+    def prose_of(self, block: Block) -> Iterator[Prose]:
+        addresses = self._found(_ADDRESS, block.start, block.end)
+        spans = _joined(in_order(self._islands_in(block), block.spans, addresses))
+        start, kept = block.start, list[Span]()
+        last = Span(block.end, block.end, "break")
+        for span in self._with_placeholders(start, chain(spans, [last])):
+            if span.kind == "break" or len(kept) == _MOST_SPANS:
+                if start < span.start:
+                    yield Prose(start, span.start, self._paired(kept))
+                start, kept = span.start, []
+            if span.kind == "break":
+                start = span.end
+            else:
+                kept.append(span)
+
+    def _islands_in(self, block: Block) -> Iterator[Span]:
+        while (island := self._island) and island.start < block.end:
+            if island.end > block.start:
+                yield Span(max(island.start, block.start), min(island.end, block.end), island.kind)
+            if island.end > block.end:
+                return
+            self._island = next(self._islands, None)
+
+    def _found(self, pattern: regex.Pattern[str], start: int, end: int) -> Iterator[Span]:
+        if _SIGN.search(self._document, start, end):
+            for found in pattern.finditer(self._document, start, end):
+                yield Span(*found.span(), "mark" if found.lastgroup == "colour" else "word")
+
+    def _with_placeholders(self, start: int, spans: Iterable[Span]) -> Iterator[Span]:
+        for span in spans:
+            yield from self._found(_PLACEHOLDER, start, span.start)
+            yield span
+            start = span.end
+
+    def _paired(self, spans: list[Span]) -> list[Span]:
+        """A pair of tags holds its words, as a link does."""
+        openers = defaultdict[str, list[int]](list)
+        for index, span in enumerate(spans):
+            if tag := _TAG.fullmatch(self._document, span.start, span.end):
+                if not tag[1]:
+                    openers[tag[2].lower()].append(index)
+                elif unclosed := openers[tag[2].lower()]:
+                    first = unclosed.pop()
+                    spans[first] = spans[first]._replace(kind="open")
+                    spans[index] = span._replace(kind="close")
+        return spans
+
+
+def _island(found: regex.Match[str]) -> Span:
+    kind: Kind = "break" if found["lines"] else "mark" if _MARK.match(found[0]) else "word"
+    return Span(*found.span(), kind)
+
+
+def _joined(spans: Iterator[Span]) -> Iterator[Span]:
+    """One that starts within another becomes part of it."""
+    if last := next(spans, None):
+        for span in spans:
+            if span.start >= last.end:
+                yield last
+                last = span
+            elif span.end > last.end:
+                last = last._replace(end=span.end)
+        yield last
 
 
 def lines_of(document: str) -> Iterator[tuple[int, int]]:
