@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 
 import ctranslate2
@@ -158,6 +159,40 @@ def test_the_command(capsys, t5, tmp_path):
     flags = ["--target-lang", "de", "--max-tokens", 2, "--format", "text"]
     status, _, errors = call(capsys, "translate", t5, path, *flags)
     assert status == 1 and f"Line 3, '{HOUSE}': its translation was cut off." in errors
+
+
+def test_a_word_that_the_model_cannot_spell_fails_the_command(capsys, tmp_path):
+    (path := tmp_path / "door").write_text("Open the door.")
+    flags = ["--target-lang", "de", "--quantization", "float32"]
+    status, output, errors = call(capsys, "translate", "google-t5/t5-small", path, *flags)
+    assert status == 1 and output.startswith("<unk>ffnen") and "cannot spell" in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        *((f"a.{kind}", HOUSE, f"a .{kind} file") for kind in "html json csv srt vtt mdx".split()),
+        ("-", "Run:\n\n```\nmake clean\n```", "Standard input has '`'"),
+        ("-", '{"open": true}', "Standard input has"),
+        ("-", "1\n00:01,0 --> 00:02,0\nHi", "Standard input has"),
+        ("README", "Hi\n\n    make clean", "README has"),
+    ],
+)
+def test_the_command_refuses_other_formats(capsys, monkeypatch, tmp_path, name, text, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(text)
+    with open(name) as file:
+        monkeypatch.setattr("sys.stdin", file)
+        status, output, errors = call(capsys, "translate", "no-model", name)
+    assert (status, output) == (1, "") and cause in errors and "--format" in errors
+
+
+@pytest.mark.anyio
+async def test_tags_and_mentions_come_through(german):
+    text = 'I want a <a href="/car">red car</a>. Ask @everyone in #help about #123.'
+    result = await german.translate(text, target_lang="de").result()
+    assert re.search('<a href="/car">[^<]*(Auto|Car)</a>', result.text)
+    assert all(kept in result.text for kept in ("@everyone", "#help", "#123"))
 
 
 def test_the_command_shows_its_progress_on_a_terminal(babbler, tmp_path):

@@ -1,6 +1,7 @@
 """`ct2stream translate`: a document, to standard output as it goes."""
 
 import io
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -14,6 +15,15 @@ from ct2stream.cli.terminal import complain, write
 
 _OPTIONS = "source_lang target_lang max_tokens repetition_penalty no_repeat_ngram_size".split()
 _FOR_DECODERS = ("chat_template", "reply_format", "prefix_cache_mb", "speculate")
+_FORMATS = {
+    **dict.fromkeys([".txt", ".text"], "text"),
+    **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "markdown"),
+}
+# Signs of Markdown, HTML, JSON or subtitles, of which plain prose has none.
+_MARKUP = re.compile(
+    r"\A\s*(?:[<\[]|\{\s*\")|^(?:#+ |~~~|---|===|\+\+\+|!!!|    |\t)|`|\*\*|\][(\[:]|</|-->|\|",
+    re.MULTILINE,
+)
 _FLAWS = {
     "length": "its translation was cut off",
     "empty": "its translation came back empty, so it is left as it was",
@@ -43,12 +53,12 @@ def run(args: Namespace) -> int:
         sys.stdout.reconfigure(newline="")  # line endings stay as they are
     if not text.strip():
         raise ValueError(f"{args.file} has no text to translate.")
-    is_markdown = Path(args.file).suffix.lower() in (".md", ".markdown")
+    format = args.format or _format_of(args.file, text)
     with ct2stream.load_sync(args.model, **arguments.load_options(args)) as model:
         translation = model.translate(
             text,
             prefix=args.prefix,
-            format=args.format or ("markdown" if is_markdown else "text"),
+            format=format,
             beam_size=args.beam_size,
             **arguments.request_options(args),
         )
@@ -58,7 +68,22 @@ def run(args: Namespace) -> int:
     for flaw in flaws:
         line, counted = line + text.count("\n", counted, flaw.start), flaw.start
         complain(f"Line {line}, {flaw.source[:60]!r}: {_FLAWS[flaw.reason]}.")
-    return int(any(flaw.reason != "unknown" for flaw in flaws))
+    return int(bool(flaws))
+
+
+def _format_of(name: str, text: str) -> Any:
+    """Any other format, read as text, would have its syntax translated."""
+    cure = "If it is one of those, give --format text or --format markdown."
+    if (suffix := Path(name).suffix.lower()) and suffix not in _FORMATS:
+        raise ValueError(
+            f"{name} is a {suffix} file, and only text and Markdown can be translated. {cure}"
+        )
+    if not suffix and (sign := _MARKUP.search(text)):
+        raise ValueError(
+            f"{'Standard input' if name == '-' else name} has {sign[0][-9:]!r}, which may be "
+            f"markup, and only text and Markdown can be translated. {cure}"
+        )
+    return _FORMATS.get(suffix, "text")
 
 
 def _show(translation: ct2stream.SyncTranslation) -> None:
