@@ -132,7 +132,7 @@ NOT_TEXT = {
     "xlsx. Save its sheet as CSV": zipped("[Content_Types].xml", "_rels/.rels", "xl/workbook.xml"),
     "rtf. Save it as plain text": b"{\\rtf1\\ansi\nHello\\par\n}",
     "pdf. Save it as plain text": b"%PDF-1.4\n1 0 obj\n",
-    "another encoding. Save it": "no mark".encode("utf-16-le"),
+    "zero bytes. Save it": "no mark".encode("utf-16-le"),
     "another encoding. Save": "今日は、晴れ。".encode("shift-jis"),
 }
 

@@ -131,6 +131,7 @@ def test_excels_unicode_text(read, title, columns):
         ("Report\n\nprompt\na", "header, 'prompt'.*--format csv.*--format text"),
         ("Report\nid,prompt\n1,a", "header, 'id,prompt'"),
         ("id\treview\n1\ta", "no column 'prompt'.*--format text"),
+        ("id,Review text\n1,a", "no column 'prompt'"),
         ('review\n"Say ""hi"""', "no column 'prompt'"),
         ("<html>\n<td>a</td>", "HTML or XML"),
     ],
@@ -203,6 +204,8 @@ def test_tables_that_were_typed_or_not_quoted(read):
         "prompt",
     ]
     assert prompts(read('id\tprompt\n1\t"Good" film\n2\t5" nail')) == ['"Good" film', '5" nail']
+    for rows in (["Add these numbers", "2+2", "3+3"], ["Hi", "12"]):  # and not a row of units
+        assert prompts(read("\n".join(["prompt", *rows]))) == rows
     assert prompts(read(f"prompt\n{'x' * 200_000}")) == ["x" * 200_000]
 
 

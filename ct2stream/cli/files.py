@@ -34,7 +34,8 @@ def decode(data: bytes, name: str, keep_line_ends: bool = False) -> str:
     ).best()
     text = str(match)
     if match is None or "\0" in text or text.startswith(("{\\rtf", "%PDF-")):
-        kind = filetype.guess_extension(data) or "binary data, or another encoding"
+        unnamed = "binary data, with zero bytes" if match is not None else "another encoding"
+        kind = filetype.guess_extension(data) or unnamed
         cure = _CURES.get(kind, "Save it as plain text in UTF-8.")
         raise ValueError(f"{name} is not plain text: it looks like {kind}. {cure}")
     if match.encoding == "cp1252":

@@ -73,7 +73,8 @@ class PromptFile:
                 continue
             entry = Entry({"index" if kind == "json" else "line": number})
             try:
-                value = files.parse_json(value, "This line") if kind == "jsonl" else value
+                if kind == "jsonl":
+                    value = files.parse_json(value, "The line, which must be one whole value,")
                 if self.template:
                     entry.fill_through(self.template, value)
                 else:

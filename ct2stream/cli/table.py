@@ -17,9 +17,11 @@ _MISQUOTED = (
     "{last}. Put quotes around the whole cell and double those within it, or use JSON Lines."
 )
 _HEAD = 100  # lines, among which the header must be
+_LONGEST_UNIT = 12  # characters
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave commas or semicolons unquoted
 _DECLARED = re.compile(r'"?sep=([^"\n])"?\s*$', re.IGNORECASE)  # Excel's first line
 _UNDERLINE = re.compile(r"(?=.*(--|==|-:? *\|))[-=:+|,;\s]+")
+_NAMES = re.compile(r'"?[A-Za-z_][\w ]*"?([,;]"?[A-Za-z_][\w ]*"?)+\n')
 _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)+"\n?')
 _NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
 _ID = re.compile(r"\s*\d+\s*")
@@ -35,17 +37,20 @@ def looks_like_table(head: list[str], name: str) -> bool:
         cells = re.split(r"[\t|]|[,;](?! )" if re.search(r"\w \w", line) else r"[\t|,;]", line)
         return "prompt" in (cell.strip(' "\n').lower() for cell in cells)
 
-    tabbed = sum("\t" in line.strip() for line in head)
-    if _DECLARED.match(head[0]) or names_prompt(head[0]) or tabbed >= max(2, len(head) / 2):
-        return True
-    if any(_QUOTED_CELL.fullmatch(x) or ("|" in x and _UNDERLINE.fullmatch(x)) for x in head):
+    if (
+        _DECLARED.match(head[0])
+        or names_prompt(head[0])
+        or sum("\t" in line.strip() for line in head) >= max(2, len(head) / 2)
+        or any(map(_QUOTED_CELL.fullmatch, head))
+        or any("|" in line and _UNDERLINE.fullmatch(line) for line in head)
+    ):
         return True
     if header := next(filter(names_prompt, head), None):
         raise ValueError(
             f"{name} has a line like a table's header, {header.strip()[:60]!r}. If the lines above "
             f"it are a title, give --format csv. {TEXT_HINT}"
         )
-    return False
+    return bool(_NAMES.fullmatch(head[0]))
 
 
 class _Header(NamedTuple):
@@ -196,7 +201,8 @@ def _starts_with_units(rows: list[list[str]]) -> bool:
     found = False
     for first, *rest in itertools.zip_longest(*rows, fillvalue=""):
         first, rest = first.strip(), list(filter(str.strip, rest))
-        if first and 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in rest) > len(rest):
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in rest)
+        if 0 < len(first) <= _LONGEST_UNIT and numbers > max(1, len(rest) / 2):
             if _NUMBER.fullmatch(first):
                 return False
             found = True
