@@ -5,9 +5,9 @@ import itertools
 import json
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 from ct2stream.cli import files
 from ct2stream.cli.entries import Entry
@@ -47,24 +47,21 @@ class PromptFile:
     def skip(self, count: int) -> None:
         self._entries = itertools.islice(self._entries, count, None)
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Entry:
-        # A pipe may keep us waiting, and results must still go out. Ctrl-C must not wait for it.
-        future: Future[Entry | None] = Future()
-        future.set_running_or_notify_cancel()
-
-        def read() -> None:
+    async def __aiter__(self) -> AsyncIterator[Entry]:
+        def read(future: Future[Entry | None]) -> None:
             try:
                 future.set_result(next(self._entries, None))
             except Exception as error:
                 future.set_exception(error)
 
-        threading.Thread(target=read, daemon=True).start()
-        if (entry := await asyncio.wrap_future(future)) is None:
-            raise StopAsyncIteration
-        return entry
+        while True:
+            # A pipe may keep us waiting. Results must still go out, and Ctrl-C must not wait.
+            future: Future[Entry | None] = Future()
+            future.set_running_or_notify_cancel()
+            threading.Thread(target=read, args=[future], daemon=True).start()
+            if (entry := await asyncio.wrap_future(future)) is None:
+                return
+            yield entry
 
     def entries(self) -> Iterator[Entry]:
         for kind, number, value in self._items():

@@ -17,7 +17,6 @@ _MISQUOTED = (
     "{last}. Put quotes around the whole cell and double those within it, or use JSON Lines."
 )
 _HEAD = 100  # lines, among which the header must be
-_LONGEST_UNIT = 12  # characters
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave commas or semicolons unquoted
 _DECLARED = re.compile(r'"?sep=([^"\n])"?\s*$', re.IGNORECASE)  # Excel's first line
 _UNDERLINE = re.compile(r"(?=.*(--|==|-:? *\|))[-=:+|,;\s]+")
@@ -25,6 +24,7 @@ _NAMES = re.compile(r'"?[A-Za-z_][\w ]*"?([,;]"?[A-Za-z_][\w ]*"?)+\n')
 _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)+"\n?')
 _NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
 _ID = re.compile(r"\s*\d+\s*")
+_UNIT = re.compile(r"(?!\W*\d).{1,12}")
 _NO_VALUE = re.compile(r"(?i)\W*|[(\[].*[)\]]|units?:?|text")
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?(total[es]?|totaal|sum(me)?|gesamt(ergebnis)?|average):?")
 
@@ -197,14 +197,12 @@ def _name_columns(names: list[str], rows: list[list[str]]) -> dict[int, str]:
 
 
 def _starts_with_units(rows: list[list[str]]) -> bool:
-    """Whether the first row has something else over the numbers, and no value over the text."""
+    """Whether the first row has units over columns of numbers, and no value over the others."""
     found = False
     for first, *rest in itertools.zip_longest(*rows, fillvalue=""):
         first, rest = first.strip(), list(filter(str.strip, rest))
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in rest)
-        if 0 < len(first) <= _LONGEST_UNIT and numbers > max(1, len(rest) / 2):
-            if _NUMBER.fullmatch(first):
-                return False
+        if _UNIT.fullmatch(first) and numbers > max(1, len(rest) / 2):
             found = True
         elif not _NO_VALUE.fullmatch(first):
             return False
