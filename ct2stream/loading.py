@@ -114,6 +114,7 @@ class _Loader:
             given.get("trust_remote_code", False),
             given.get("progress", True),
             kind,
+            given.get("tokenizer"),
         )
         self._abandoned = threading.Event()
         self._outcome = Outcome()
@@ -144,9 +145,7 @@ class _Loader:
 
     def _load(self) -> Engine:
         given, source = self._given, self._source
-        folder = open_folder(
-            source, self._abandoned, given.get("tokenizer"), given.get("context_length")
-        )
+        folder = open_folder(source, self._abandoned, given.get("context_length"))
         if self._corpus is not None and folder.kind != "decoder":
             raise ValueError("speculate is for decoder-only models, and this is not one.")
         # The accelerator's linear layers, on which a step's exactness rests, have no int16.
@@ -161,7 +160,7 @@ class _Loader:
                 warm_up_token=folder.tokens[len(folder.tokens) // 2],
             )
             try:
-                tokenizer = load_tokenizer(folder, given.get("tokenizer"), source.trust_remote_code)
+                tokenizer = load_tokenizer(folder, source.tokenizer, source.trust_remote_code)
                 tokenizer = with_template(tokenizer, given.get("chat_template"))
                 engines = opening.result()
                 computed, accelerated = engines.each[0].compute_type, engines.accelerated

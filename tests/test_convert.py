@@ -21,7 +21,7 @@ from ct2stream import ModelLoadError, convert_model
 from ct2stream.convert import cache as cache_module
 from tests.helpers import COMMAND, ROOT, ids, run, started, wait_for
 from tests.tiny import TEMPLATE, write_tiny
-from tests.tiny_encoders import WIDTH, write_tiny_encoder
+from tests.tiny_encoders import WIDTH, write_json, write_tiny_encoder
 
 
 @pytest.fixture
@@ -153,6 +153,29 @@ def test_the_official_tool_s_folder_loads(official, source, load, alone, tmp_pat
     assert model.generate(ids(9), max_tokens=9).result().token_ids == alone(ids(9), 9)
     with pytest.raises(ModelLoadError, match="does not match the vocabulary"):
         load(official, tokenizer=write_tiny(tmp_path, topic="specialnames"))
+
+
+def test_a_source_with_no_tokenizer_takes_the_one_given(
+    source, tokenizer, load, alone, tmp_path, monkeypatch
+):
+    def reply(given):
+        model = load(folder, tokenizer=given, quantization="float32")
+        return model.generate(ids(9), max_tokens=9).result().token_ids
+
+    folder = shutil.copytree(source, tmp_path / "in", ignore=shutil.ignore_patterns("tokenizer*"))
+    config = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", config | {"eos_token_id": tokenizer.eos_token_id})
+    with pytest.raises(ModelLoadError, match=r"has no tokenizer.*tokenizer="):
+        reply(None)
+    reply(write_tiny(tmp_path / "other", topic="specialnames"))  # a mistake is not cached for good
+    assert reply(tokenizer.backend_tokenizer) == alone(ids(9), 9)
+    entry = convert_model(folder, quantization="float32")
+    assert json.loads((entry / "config.json").read_text())["eos_token"] == tokenizer.eos_token
+    assert reply(tokenizer) == alone(ids(9), 9)
+    monkeypatch.setattr(cache_module, "run_job", None)
+    assert reply(str(source)) == alone(ids(9), 9)
+    with pytest.raises(ModelLoadError, match="carries no tokenizer"):
+        reply(None)
 
 
 def write_rich(folder):

@@ -73,7 +73,7 @@ LOADING: Flags = {
     "device": (str, "auto, cpu or cuda"),
     "device_index": (integers, "the GPUs to use, such as 0,1"),
     "compute_type": (str, "what to compute in, if not the stored type"),
-    "tokenizer": (str, "a Hub id or folder, for a converted model that carries none"),
+    "tokenizer": (str, "a Hub id or folder, for a model that carries none"),
     "context_length": (int, "if not the model's own"),
     "chat_template": (text_file, "a Jinja template to use in place of the model's"),
     "reply_format": (str, "how it writes tool calls, such as hermes (default: as its template)"),

@@ -76,9 +76,9 @@ def require_tokenizer(source: Source, folder: Path, chats: bool) -> None:
         require(source, folder, *_VOCABULARIES)
 
 
-def require_named_tokenizer(source: Source, name: object) -> None:
+def require_named_tokenizer(source: Source) -> None:
     """transformers takes a file that fails to come for one that a Hub tokenizer does not have."""
-    if isinstance(name, str):
+    if isinstance(name := source.tokenizer, str):
         homes = (home_of(name, fetch=True, file=file) for file in ("config.json", "tokenizer.json"))
         if (home := next(filter(None, homes), None)) and home != Path(name):
             require_tokenizer(replace(source, name=name, revision=None), home, chats=True)

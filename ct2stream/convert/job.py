@@ -6,13 +6,14 @@ and torch stays out of the process that streams.
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ct2stream.errors import ModelKindError, ModelLoadError
 from ct2stream.host import find_python
@@ -49,6 +50,7 @@ class Source:
     trust_remote_code: bool
     progress: bool
     kind: Literal["generator", "encoder"] | None = None  # None takes either
+    tokenizer: Any = None  # to convert with, if it has none
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -59,6 +61,13 @@ class Source:
             raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {kind!r}")
         check_flag("trust_remote_code", self.trust_remote_code)
         check_flag("progress", self.progress)
+
+
+def _packed(tokenizer: Any) -> str | None:
+    """It is seldom needed, so one that cannot be pickled must not stop a conversion."""
+    with suppress(Exception):
+        return None if tokenizer is None else pickle.dumps(tokenizer).hex()
+    return None
 
 
 def run_job(
@@ -77,7 +86,10 @@ def run_job(
     job = {
         "path": [os.fspath(entry) for entry in sys.path],
         "parent": os.getpid(),
-        "source": asdict(source),
+        "source": {
+            f.name: getattr(source, f.name) for f in fields(source) if f.name != "tokenizer"
+        },
+        "tokenizer": _packed(source.tokenizer),
         "local": local and str(local),
         "fingerprint": fingerprint,
         "output": str(output),

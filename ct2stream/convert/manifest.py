@@ -13,6 +13,7 @@ ct2stream.json holds:
     int8_loss         What int8 was measured to cost, as a share, or null: see loss.py. A folder
                       that was written in float32 because of that has it too.
     copied            True for a copy of a converted repository, and otherwise absent.
+    tokenizer         A digest of the caller's, if the source had none: see given.py.
     versions          Of ct2stream, ctranslate2, transformers and tokenizers.
     files, sha256     The size and the checksum of each file.
 

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 import ct2stream
-from ct2stream.convert import direct, families, hub
+from ct2stream.convert import direct, families, given, hub
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
 from ct2stream.convert.faults import check_faults, likely_faults, unconvertible_rope
 from ct2stream.convert.files import (
@@ -47,7 +47,7 @@ _GENERATION = (
 
 
 def main(
-    parent: int, source: dict[str, Any], local: str | None, fingerprint: str | None, output: str
+    parent: int, source: dict[str, Any], local: str | None, output: str, **details: str | None
 ) -> None:
     """Standard output carries the reason for a failure, and nothing else."""
     report = os.fdopen(os.dup(1), "w", errors="backslashreplace")
@@ -55,7 +55,7 @@ def main(
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     message, status = "", 1
     try:
-        convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
+        convert(Source(**source), Path(local) if local else None, output=Path(output), **details)
     except ModelLoadError as error:
         message, status = str(error), WRONG_KIND if isinstance(error, ModelKindError) else 1
     except Exception as error:
@@ -77,8 +77,14 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
-    """`local` is the source's folder, or None for a Hub model."""
+def convert(
+    source: Source,
+    local: Path | None,
+    fingerprint: str | None,
+    output: Path,
+    tokenizer: str | None = None,
+) -> None:
+    """`local` is the source's folder, or None for a Hub model. `tokenizer` comes packed."""
     folder = local or hub.fetch_small_files(source)
     if not local:
         hub.require(source, folder, "config.json", "*vocabulary.*")
@@ -96,12 +102,18 @@ def convert(source: Source, local: Path | None, fingerprint: str | None, output:
         family = families.check(source, folder, config, encoder)
         if not local:
             hub.require_tokenizer(source, folder, chats=not encoder)
-        if not has_tokenizer(folder):
+        if has_tokenizer(folder):
+            tokenizer = None
+        elif tokenizer is None:
             raise ModelLoadError(
-                f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained."
+                f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained"
+                + ("." if encoder else ", or name its folder or Hub id to load with tokenizer=.")
             )
-        converter = _from_encoder if encoder else _from_generator
-        details = {**converter(source, folder, config, local is None, output), "family": family}
+        if encoder:
+            details = _from_encoder(source, folder, config, local is None, output)
+        else:
+            details = _from_generator(source, folder, config, local is None, output, tokenizer)
+        details["family"] = family
     versions = {"ct2stream": ct2stream.__version__}
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
@@ -133,10 +145,9 @@ def _announce(source: Source) -> str:
     return quantization
 
 
-def _open_without_torch(source: Source, folder: Path) -> Any:
-    # transformers would import it for nothing.
+def _shun_torch() -> None:
+    """transformers would import it for nothing."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    return open_tokenizer(folder, source.trust_remote_code)
 
 
 def _from_encoder(
@@ -155,7 +166,8 @@ def _from_encoder(
         head = modules.head(checkpoint)
     except direct.NotUnderstood as reason:
         raise _refusal(source, reason) from None
-    quantization, tokenizer = _announce(source), _open_without_torch(source, folder)
+    _shun_torch()
+    quantization, tokenizer = _announce(source), open_tokenizer(folder, source.trust_remote_code)
     loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
     tokenizer.save_pretrained(output)
     if not (output / "tokenizer.json").is_file():
@@ -176,7 +188,12 @@ def _from_encoder(
 
 
 def _from_generator(
-    source: Source, folder: Path, config: dict[str, Any], remote: bool, output: Path
+    source: Source,
+    folder: Path,
+    config: dict[str, Any],
+    remote: bool,
+    output: Path,
+    packed: str | None,
 ) -> dict[str, Any]:
     plan: direct.Plan | None = None
     try:
@@ -196,18 +213,23 @@ def _from_generator(
 
     quantization = _announce(source)
     if plan:
-        tokenizer = _open_without_torch(source, folder)
+        _shun_torch()
+    if packed:
+        tokenizer, digest = given.unpack(packed, config, source.trust_remote_code)
+    else:
+        tokenizer, digest = open_tokenizer(folder, source.trust_remote_code), None
+    if plan:
         loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
         context_length = plan.context_length or declared_context(tokenizer)
         limit = plan.context_limit
     else:
         from ct2stream.convert.official import convert_officially
 
-        tokenizer = open_tokenizer(folder, source.trust_remote_code)
         context_length, limit, loss = convert_officially(
             source, folder, tokenizer, output, quantization
         )
-    tokenizer.save_pretrained(output)
+    if not packed:
+        tokenizer.save_pretrained(output)
     generation = read_json(folder / "generation_config.json")
     inherited = {name: config[name] for name in _GENERATION if config.get(name) is not None}
     write_json(output / "generation_config.json", generation or inherited)
@@ -218,6 +240,7 @@ def _from_generator(
         "context_length": context_length and min(context_length, limit or context_length),
         "context_limit": limit,
         "converter": "direct" if plan else "official",
+        given.TOKENIZER: digest,
     }
 
 

@@ -1,0 +1,45 @@
+"""Converting with the caller's tokenizer, for a source that has none.
+
+The conversion keeps no copy of it, only its vocabulary, and a digest to tell when another is given.
+"""
+
+import hashlib
+import os
+import pickle
+from typing import Any
+
+from ct2stream.convert.tokenizer import copy_tokenizer, open_tokenizer
+from ct2stream.errors import ModelLoadError
+from ct2stream.text.vocabulary import Vocabulary, backend_of, is_sentencepiece
+
+TOKENIZER = "tokenizer"  # the digest, in the manifest
+
+
+def digest_of(given: Any, trust_remote_code: bool) -> str:
+    vocabulary = Vocabulary(_opened(given, trust_remote_code))
+    tokens = [*map(vocabulary.token, range(vocabulary.size))]
+    return hashlib.sha256(ascii([tokens, vocabulary.end_id]).encode()).hexdigest()
+
+
+def _opened(given: Any, trust_remote_code: bool) -> Any:
+    named = isinstance(given, str | os.PathLike)
+    return open_tokenizer(given, trust_remote_code) if named else copy_tokenizer(given)
+
+
+def unpack(packed: str, config: dict[str, Any], trust_remote_code: bool) -> tuple[Any, str]:
+    """What `run_job` was given, as the transformers tokenizer that converters need; its digest."""
+    tokenizer = _opened(pickle.loads(bytes.fromhex(packed)), trust_remote_code)
+    digest = digest_of(tokenizer, trust_remote_code)
+    if is_sentencepiece(tokenizer):
+        raise ModelLoadError(
+            "A SentencePieceProcessor does not say enough to convert a model with. Give tokenizer= "
+            "a Hub id, a folder, or a tokenizer from transformers or tokenizers."
+        )
+    if backend_of(tokenizer) is tokenizer:
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    if tokenizer.eos_token is None and (end := config.get("eos_token_id")) is not None:
+        # Otherwise the first token of the vocabulary would stand in, and end replies.
+        tokenizer.eos_token_id = end[0] if isinstance(end, list) else end
+    return tokenizer, digest
