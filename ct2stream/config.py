@@ -58,6 +58,7 @@ class ModelConfig:
     bytes_per_token: int = 2**20  # of CTranslate2's own KV cache
     heads: int = 32
     forced_start: Sequence[int] = ()
+    has_start_token: bool = True  # or else the engine starts from the first token that is forced
     sampling: Mapping[str, Any] = field(default_factory=lambda: sampling_defaults({}))
     # False where a cached prefix may be longer than a window that CTranslate2 would trim it to.
     # It then writes past its buffers, and the process aborts.

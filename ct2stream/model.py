@@ -24,6 +24,7 @@ from ct2stream.text.prompts import Chat, Plain, is_conversation, snapshot
 from ct2stream.text.tools import Tool, ToolChoice, Toolset, check_tools
 from ct2stream.translating import Translation
 from ct2stream.translation.job import Job
+from ct2stream.translation.languages import Languages
 from ct2stream.translation.start import start_translation
 from ct2stream.waiting import PENDING, Outcome, Pending, Poll, Signal
 
@@ -102,6 +103,11 @@ class BaseModel(Generic[S, B, T]):
     def can_translate(self) -> bool:
         """Whether it is an encoder-decoder model, as `translate` needs."""
         return self._engine.config.kind == "encoder-decoder"
+
+    @cached_property
+    def languages(self) -> dict[str, list[str]]:
+        """For each `source_lang` of `translate`, its targets. Empty if the model does not say."""
+        return Languages(self._engine).pairs() if self.can_translate else {}
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -10,7 +10,6 @@ from markdown_it import MarkdownIt
 from ct2stream import PromptError, split_sentences
 from ct2stream.translation import markdown
 from ct2stream.translation.document import Document
-from ct2stream.translation.languages import Side, own_code, task_prefix
 from ct2stream.translation.passage import Passage
 from tests.test_sentences import MORE
 
@@ -360,16 +359,3 @@ def test_only_the_start_of_a_document_is_read_for_its_first_sentence():
         document = Document("One. Two.\n\n" * 10**5, format, lambda t: read.append(t) or [1], (), 9)
         assert len(list(itertools.islice(document.sentences(), 3))) == 3
     assert len(read) < 20
-
-
-def test_languages():
-    assert task_prefix(None, "DE") == "translate English to German: "
-    nllb, mbart = Side(["deu_Latn", "zho_Hans", "zho_Hant"]), Side(["de_DE", "en_XX"])
-    assert [own_code("a", code, nllb) for code in ("de", "zh", "xx")] == [
-        "deu_Latn",
-        "zho_Hans",
-        "xx",
-    ]
-    assert own_code("a", "en", mbart) == "en_XX" and own_code("a", "de", Side(only="de")) is None
-    with pytest.raises(ValueError, match="only be 'de'"):
-        own_code("a", "fr", Side(only="de"))

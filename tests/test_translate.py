@@ -132,8 +132,9 @@ def test_a_long_document_is_bounded_lets_others_by_and_can_be_ended(held, ending
     ("options", "cause"),
     [
         ({}, "needs target_lang"),
-        ({"target_lang": "German"}, "two-letter"),
-        ({"target_lang": "EN"}, "both English"),
+        ({"target_lang": "German"}, "one of: de, fr, ro"),
+        ({"target_lang": "es"}, "'es' is not one of this model's languages.* a prefix"),
+        ({"source_lang": "de", "target_lang": "en"}, "source_lang 'de' is not"),
         ({"target_lang": "de", "prefix": "a"}, "Give one"),
         ({"prefix": "", "format": "html"}, "format"),
         ({"prefix": "", "stop": "a"}, "stop cannot be used with translate"),
@@ -208,6 +209,26 @@ def test_libretranslates_requests(german, shared_model):
     with serving(app) as url, httpx.Client(base_url=url, timeout=PATIENCE) as http:
         for way in ("json", "data", "params"):
             assert http.post("/translate", **{way: asked}).json() == {"translatedText": HAUS}
+        listed = {one["code"]: one for one in http.get("/languages").json()}
+        assert listed["en"] == {"code": "en", "name": "English", "targets": ["de", "fr", "ro"]}
+        assert (listed["ro"]["name"], listed["ro"]["targets"]) == ("Romanian", [])
+        # As its own page posts it.
+        form = {**asked, "q": f"{HOUSE}\r\n🌞", "target": "de-AT", "alternatives": "3"}
+        parts = {name: (None, value) for name, value in form.items()}
+        reply = http.post("/translate", files=parts).json()
+        assert reply == {"translatedText": f"{HAUS}\r\n🌞", "alternatives": []}
+        whole = http.build_request("POST", "/translate", files=parts)
+        kind = {"content-type": whole.headers["content-type"]}
+        for request, words in [
+            ({"files": {**parts, "q": ("a.txt", b"Hi")}}, "has a file"),
+            ({"files": {**parts, "q": (None, b"\xff")}}, "decode"),
+            ({"files": [("q", (None, "a"))] * 300}, "over 256 fields"),
+            ({"content": whole.read()[:-30], "headers": kind}, "cut off"),
+            ({"content": "a", "headers": kind}, "cannot be read"),
+            ({"content": "a", "headers": {"content-type": "multipart/form-data"}}, "boundary"),
+        ]:
+            response = http.post("/translate", **request)
+            assert response.status_code == 400 and words in response.json()["error"]
         several = {**asked, "q": [f"{HOUSE} {HOUSE}", "Ñandú"]}
         whole = http.post("/translate", json=several).json()
         assert whole["translatedText"][0] == f"{HAUS} {HAUS}" and whole["flaws"][0]["index"] == 1
@@ -220,9 +241,8 @@ def test_libretranslates_requests(german, shared_model):
         for name, value, status, words in [
             ("api_key", "wrong", 401, "key"),
             ("source", "auto", 400, "--source-lang"),
-            ("target", "xx", 400, "two-letter"),
+            ("target", "xx", 400, "one of: de, fr, ro"),
             ("format", "html", 400, "format"),
-            ("alternatives", 3, 400, "one translation"),
         ]:
             response = http.post("/translate", content=json.dumps({**asked, name: value}))
             assert response.status_code == status and words in response.json()["error"]
@@ -236,4 +256,3 @@ def test_libretranslates_requests(german, shared_model):
             f"{url}/translate", data={"q": HOUSE, "source": "auto"}, timeout=PATIENCE
         )
         assert reply.json() == {"translatedText": HAUS}
-        assert httpx.get(f"{url}/languages").json()[0]["targets"] == ["de"]

@@ -117,6 +117,7 @@ class ModelFolder:
             bytes_per_token=2 * width * (2 if compute_type.endswith("float16") else 4),
             heads=self.contents.settings.get("decoder/num_heads", 8),
             forced_start=[i for i in forced if isinstance(i, int)],
+            has_start_token=self.has_start_token,
             sampling=sampling,
             caches_prefixes=self.kind == "decoder",
             cache_copies=2,

@@ -139,13 +139,29 @@ def _open_tekken(path: Path) -> Any:
     return tokenizer
 
 
+def _is_unnamed_mbart50(folder: Path) -> bool:
+    """transformers would take it for the first mBART, which puts the language last."""
+    config, settings, special = (
+        read_json(folder / f"{name}.json")
+        for name in ("config", "tokenizer_config", "special_tokens_map")
+    )
+    if config.get("model_type") != "mbart" or any(
+        file.get("tokenizer_class") for file in (config, settings)
+    ):
+        return False
+    # Only mBART-50 has this many tokens, or Slovene.
+    return config.get("vocab_size") == 250_054 or "sl_SI" in str((settings, special))
+
+
 def _open_any(transformers: Any, name: str | os.PathLike[str], trust_remote_code: bool) -> Any:
     folder = Path(name)
     if (folder / _TEKKEN).is_file() and not (folder / "tokenizer.json").is_file():
         return _open_tekken(folder / _TEKKEN)
     # transformers takes the engine's config.json for a Mistral's, and would warn of its regex.
-    options = {"fix_mistral_regex": False} if (folder / WEIGHTS).is_file() else {}
+    options: dict[str, Any] = {"fix_mistral_regex": False} if (folder / WEIGHTS).is_file() else {}
     options |= _for_transformers_4(transformers, folder)
+    if _is_unnamed_mbart50(folder):
+        options["tokenizer_type"] = "mbart50"
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         name, trust_remote_code=trust_remote_code, **options
     )

@@ -192,6 +192,14 @@ class SourceProcessor(InputProcessor):
         hidden = self.prompts.target_language(settings.target_lang) or list(
             self._config.forced_start
         )
+        # mBART-50 has the language first in a source, and after the end token in a reply. The
+        # engine's converter may have taken it for mBART, whose reply starts with the language.
+        before, after = self.prompts.encoder.before, self.prompts.encoder.after
+        is_mbart50 = not (
+            self._config.has_start_token or self.prompts.language_ids.isdisjoint(before)
+        )
+        if is_mbart50 and hidden[: len(after)] != after:
+            hidden = [*after, *hidden]
         target_prefix = self.prompts.fragment(settings.target_prefix or "")
         room = self._config.context_length - len(hidden) - 1
         if len(target_prefix) > min(room, settings.max_tokens):

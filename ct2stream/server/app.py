@@ -210,7 +210,7 @@ def _routes(
     async def languages(request: Request) -> Response:
         site = sites[catalog.pick("translate", None)]
         assert isinstance(site, Site)
-        return translate.languages(site)
+        return await tokenizing.run(request, 0, functools.partial(translate.languages, site))
 
     @functools.cache
     def described() -> Json:

@@ -34,7 +34,7 @@ def document(posts: Mapping[str, type[Body]], keyed: bool) -> Json:
     paths |= {
         "/v1/models": {"get": _operation("List the models.")},
         "/v1/models/{id}": {"get": {**_operation("Describe a model."), "parameters": [name]}},
-        "/languages": {"get": {**_operation("Give the pair that is translated."), "security": []}},
+        "/languages": {"get": {**_operation("List the languages to translate."), "security": []}},
         "/health": {"get": {**_operation("Say whether requests can be served."), "security": []}},
         "/metrics": {"get": _operation("Give Prometheus metrics.", {"text/plain": {}})},
     }

@@ -21,6 +21,7 @@ from ct2stream.text.vocabulary import Vocabulary
 
 # As NLLB, mBART, M2M100 and Marian spell them.
 _LANGUAGE = re.compile(r"([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})|__([a-z]{2,3})__|>>(\w+)<<")
+_PREFIX = re.compile(r"<2([a-z]{2,3}(?:[_-]\w+)?)>")  # MADLAD's, which go in the text
 _PART = 100_000  # characters
 _COUNTED = 1_000_000  # characters of a text that is cut. The tokens of the rest are estimated.
 
@@ -130,11 +131,13 @@ class Prompts:
         self._languages = {m[1] or m[2] or m[3]: i for i, m in enumerate(matches) if m}
         self.language_ids = frozenset(self._languages.values())
         # Marian names the target language in the source text.
-        self._target_in_source = any(tokens[i].startswith(">>") for i in self.language_ids)
+        self.target_in_source = any(tokens[i].startswith(">>") for i in self.language_ids)
+        matches = map(_PREFIX.fullmatch, tokens if encoder_decoder else ())
+        self.target_prefixes = [found[1] for found in matches if found]
 
     def language_codes(self, option: str) -> Collection[str]:
         """What `source_lang` or `target_lang` may be."""
-        return () if option == "source_lang" and self._target_in_source else self._languages
+        return () if option == "source_lang" and self.target_in_source else self._languages
 
     def check_language(self, option: str, name: str) -> None:
         if not self.language_codes(option):
@@ -145,7 +148,7 @@ class Prompts:
 
     def target_language(self, name: str | None) -> list[int]:
         """The token that a reply in this language starts with, if there is one."""
-        return [] if name is None or self._target_in_source else [self._languages[name]]
+        return [] if name is None or self.target_in_source else [self._languages[name]]
 
     def render(self, chat: Chat) -> str:
         """The text that the template makes of a whole conversation."""
@@ -187,7 +190,7 @@ class Prompts:
         target_lang: str | None = None,
     ) -> Prepared:
         """The ids that the engine is to be given, truncated if the prompt allows it."""
-        target = [self._languages[target_lang]] if target_lang and self._target_in_source else []
+        target = [self._languages[target_lang]] if target_lang and self.target_in_source else []
         room = self._room_beside(max_tokens) - len(target)
         if isinstance(prompt, Plain) and prompt.suffix is not None:
             self._check_size(size_of(prompt))

@@ -1,62 +1,154 @@
-"""How each kind of model is told the languages, from the two-letter codes that callers know."""
+"""Which languages a model knows, and how it is told them. Callers name them as BCP 47 does."""
 
+import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
-# ISO 639-1, the start of NLLB's code, and the name in English.
-_TABLE = """
-    af afr Afrikaans  ar arb_Arab Arabic  bg bul Bulgarian  bn ben Bengali  ca cat Catalan
-    cs ces Czech  cy cym Welsh  da dan Danish  de deu German  el ell Greek  en eng English
-    es spa Spanish  et est Estonian  eu eus Basque  fa pes Persian  fi fin Finnish  fr fra French
-    ga gle Irish  gl glg Galician  gu guj Gujarati  he heb Hebrew  hi hin Hindi  hr hrv Croatian
-    hu hun Hungarian  id ind Indonesian  is isl Icelandic  it ita Italian  ja jpn Japanese
-    kn kan Kannada  ko kor Korean  lt lit Lithuanian  lv lvs Latvian  ml mal Malayalam
-    mr mar Marathi  ms zsm Malay  nb nob Norwegian  nl nld Dutch  no nob Norwegian  pa pan Punjabi
-    pl pol Polish  pt por Portuguese  ro ron Romanian  ru rus Russian  sk slk Slovak
-    sl slv Slovenian  sq als Albanian  sr srp Serbian  sv swe Swedish  sw swh Swahili  ta tam Tamil
-    te tel Telugu  th tha Thai  tl tgl Tagalog  tr tur Turkish  uk ukr Ukrainian  ur urd Urdu
-    vi vie Vietnamese  zh zho_Hans Chinese
-""".split()
-_LONG_CODES = dict(zip(_TABLE[::3], _TABLE[1::3], strict=True))
-_NAMES = dict(zip(_TABLE[::3], _TABLE[2::3], strict=True))
+from ct2stream.core.engine import Engine
+
+_CODE = re.compile(r"([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|\d{3}))?", re.IGNORECASE)
+# All that T5 and Flan-T5 list as their tasks. Asked for another, they write one of these or copy.
+_T5_TARGETS = {"de": "German", "fr": "French", "ro": "Romanian"}
+
+
+class _Tag(NamedTuple):
+    language: str  # "zh" for Mandarin too, as it is what people mean by that
+    exact: str
+    wider: str | None  # what it may stand in for, as Southern Pashto does for Pashto
+    script: str | None  # if it is named, or its region has an unusual one
+    usual_script: str | None  # None for a group of languages
+    region: str | None
+
+
+@lru_cache(4096)
+def _tag(code: str) -> _Tag | None:
+    from langcodes import Language, data_dicts  # it is slow to import
+
+    def script_of(name: str) -> str | None:
+        return Language.get(data_dicts.LIKELY_SUBTAGS.get(name, "und")).script
+
+    found = _CODE.fullmatch(code)
+    if not found or not (exact := Language.get(found[1])).is_valid():
+        return None
+    # Models use "no" for the usual written Norwegian.
+    language = str(exact.prefer_macrolanguage().language)
+    language = "nb" if language == "no" else language
+    wider = data_dicts.MACROLANGUAGES.get(language) if len(language) > 2 else None
+    region, usual = found[3].upper() if found[3] else exact.territory, script_of(language)
+    script = found[2].title() if found[2] else exact.script or script_of(f"{language}-{region}")
+    return _Tag(language, str(exact.language), wider, script, usual, region)
 
 
 class Side(NamedTuple):
-    """What a model knows of the source's language, or of the target's."""
+    """The source, or the target."""
 
-    tokens: Collection[str] = ()  # the codes that it has tokens for
-    only: str | None = None  # the one that it was trained on, if it says
+    option: str
+    codes: Collection[str]  # the model's own
+    is_open: bool = False  # it reads more languages than those, and does not say which
 
+    def find(self, code: str) -> str | None:
+        """The model's nearest code for the same language. A target must be in the same script."""
+        if code in self.codes or not (wanted := _tag(code)):
+            return code if code in self.codes else None
+        script, ranks = wanted.script or wanted.usual_script, {}
+        for own in self.codes:
+            if (tag := _tag(own)) and wanted.language in (tag.language, tag.wider):
+                is_written_so = (tag.script or tag.usual_script) == script
+                if is_written_so or not wanted.script or self.option == "source_lang":
+                    ranks[own] = (
+                        tag.language == wanted.language,
+                        is_written_so,
+                        tag.region == wanted.region,
+                        not tag.region,
+                        bool(tag.script),
+                        tag.exact == wanted.exact,
+                    )
+        return max(ranks, key=ranks.__getitem__, default=code if self.is_open else None)
 
-def task_prefix(source: str | None, target: str | None) -> str:
-    """T5's."""
-    if target is None:
-        raise ValueError(
-            "This model needs target_lang, such as 'de', or a prefix that names its task. For "
-            "one that was trained with none, give prefix=''."
-        )
-    names = []
-    for option, code in (("source_lang", source or "en"), ("target_lang", target)):
-        if code.lower() not in _NAMES:
+    def listed(self) -> list[str]:
+        """The shortest name that leads to each of its codes."""
+
+        def shortest(own: str) -> str:
+            if not (tag := _tag(own)):
+                return own
+            parts = (tag.wider,), (tag.language,), (tag.language, tag.script)
+            names = ("-".join(filter(None, part)) for part in (*parts, (tag.language, tag.region)))
+            return next((name for name in names if self.find(name) == own), own)
+
+        return sorted(map(shortest, self.codes))
+
+    def choose(self, code: str, cure: str) -> str:
+        if not self.codes:
             raise ValueError(
-                f"{option} must be a two-letter code such as 'de', and {code!r} is not a known "
-                "one. Or give a prefix, such as 'translate English to German: '."
+                f"This model does not say what languages it knows. Omit {self.option}."
             )
-        names.append(_NAMES[code.lower()])
-    if names[0] == names[1]:
-        raise ValueError(f"The source and the target are both {names[0]}. Name two languages.")
-    return "translate {} to {}: ".format(*names)
+        if own := self.find(code):
+            return own
+        raise ValueError(
+            f"{self.option} {code!r} is not one of this model's languages. Give one of: "
+            f"{', '.join(self.listed())}.{cure}"
+        )
 
 
-def own_code(option: str, code: str | None, side: Side) -> str | None:
-    """The model's token for a language. None if it needs none."""
-    if code is None or code in side.tokens:
-        return code
-    short = code.lower()
-    spellings = (short, _LONG_CODES.get(short, short))
-    if not side.tokens and side.only is not None:
-        if side.only.lower() in (*spellings, spellings[1][:3]):
-            return None
-        raise ValueError(f"{option} can only be {side.only!r} for this model, and not {code!r}.")
-    found = [t for t in side.tokens if t in spellings or t.partition("_")[0] in spellings]
-    return found[0] if len(found) == 1 else code  # which is then refused, with the model's list
+class Languages:
+    """T5 and MADLAD are told by a prefix. The rest have tokens, or only ever translate one way."""
+
+    def __init__(self, engine: Engine) -> None:
+        inputs = engine.inputs
+        self._prompts, self._forced = inputs.prompts, engine.config.forced_start
+        prefixes = self._prompts.target_prefixes
+        self._is_t5 = "<extra_id_0>" in inputs.vocabulary.added.values() and not (
+            prefixes or self._prompts.language_ids
+        )
+
+        def codes(option: str) -> Collection[str]:
+            only = getattr(inputs.tokenizer, option, None)
+            return self._prompts.language_codes(option) or ([only] if only else [])
+
+        sources, targets = codes("source_lang"), prefixes or codes("target_lang")
+        if self._is_t5:
+            sources, targets = ["en"], _T5_TARGETS
+        # Marian may name a group, such as "mul" or "ROMANCE".
+        is_open = not any(tag and tag.usual_script for tag in map(_tag, sources))
+        self._source = Side("source_lang", sources or targets, is_open)
+        self._target = Side("target_lang", targets)
+
+    def pairs(self) -> dict[str, list[str]]:
+        sources, targets = self._source.listed(), self._target.listed()
+        return {one: [other for other in targets if other != one] for one in sources}
+
+    def tell(
+        self, source: str | None, target: str | None, prefix: str | None
+    ) -> tuple[str, dict[str, str]]:
+        """The text to put before each sentence, and the options for its request."""
+        prompts, cure = self._prompts, ""
+        if self._is_t5 or prompts.target_prefixes:
+            if prefix is not None:
+                if source or target:
+                    raise ValueError(
+                        "prefix takes the place of source_lang and target_lang. Give one."
+                    )
+                return prefix, {}
+            cure = " Or give instead a prefix that names the task, or prefix='' for none."
+        chosen = {
+            side.option: side.choose(code, cure)
+            for side, code in ((self._source, source), (self._target, target))
+            if code is not None
+        }
+        if target is None and len(self._target.codes) == 1:
+            (chosen["target_lang"],) = self._target.codes
+        elif target is None and self._target.codes and not self._names_target(prefix):
+            known = ", ".join(self._target.listed())
+            raise ValueError(f"This model needs target_lang. Give one of: {known}.{cure}")
+        if self._is_t5:
+            return f"translate English to {_T5_TARGETS[chosen['target_lang']]}: ", {}
+        if prompts.target_prefixes:
+            return f"<2{chosen['target_lang']}> ", {}
+        return prefix or "", {k: code for k, code in chosen.items() if prompts.language_codes(k)}
+
+    def _names_target(self, prefix: str | None) -> bool:
+        """A model's own settings may, and so may a prefix for Marian."""
+        prompts = self._prompts
+        ids = prompts.encoder.encode((prefix or "")[:99]) if prompts.target_in_source else []
+        return not prompts.language_ids.isdisjoint([*ids, *self._forced])

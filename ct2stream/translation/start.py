@@ -8,7 +8,7 @@ from ct2stream.options import Options, check_integer, check_text
 from ct2stream.text import encoder
 from ct2stream.translation.document import Document
 from ct2stream.translation.job import Job
-from ct2stream.translation.languages import Side, own_code, task_prefix
+from ct2stream.translation.languages import Languages
 
 _MOST_BEAMS = 16
 _WITH_BEAMS = {
@@ -52,15 +52,10 @@ def start_translation(
         how = "beam_size" if min(unusable) in _WITHOUT_BEAMS else "translate"
         raise ValueError(f"{min(unusable)} cannot be used with {how}. Leave it out.")
 
-    if "<extra_id_0>" in inputs.vocabulary.added.values() and not inputs.prompts.language_ids:  # T5
-        if prefix is None:
-            prefix = task_prefix(*languages.values())
-        elif any(languages.values()):
-            raise ValueError("prefix takes the place of source_lang and target_lang. Give one.")
-    else:
-        for name, code in languages.items():
-            side = Side(inputs.prompts.language_codes(name), getattr(inputs.tokenizer, name, None))
-            given[name] = own_code(name, code, side)
+    prefix, chosen = Languages(engine).tell(
+        languages["source_lang"], languages["target_lang"], prefix
+    )
+    given |= chosen
     given.setdefault("min_tokens", 1)  # as in the engine's own translations
     if beam_size > 1:
         given["temperature"] = 0
@@ -68,7 +63,7 @@ def start_translation(
     sampling = replace(settings.sampling, beam_size=beam_size)
     settings = replace(settings, sampling=sampling, boundary="token")
 
-    prefix, encode = prefix or "", inputs.prompts.encoder.encode
+    encode = inputs.prompts.encoder.encode
     limit = engine.config.context_length // _SHARE
     if len(prefix) > engine.config.context_length or len(encode(prefix)) > limit:
         raise ValueError(f"prefix may take at most {limit} tokens. Shorten it.")

@@ -1,9 +1,12 @@
 """LibreTranslate's /translate and /languages."""
 
 from dataclasses import asdict
+from itertools import chain
 from typing import Any, Literal
 from urllib.parse import parse_qs
 
+from langcodes import Language, tag_is_valid
+from python_multipart.multipart import FormParser, parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,12 +14,14 @@ from starlette.types import Receive, Scope, Send
 import ct2stream
 from ct2stream.server import guards
 from ct2stream.server.access import Record
-from ct2stream.server.body import REFUSED, Body
+from ct2stream.server.body import Body
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.site import LANGUAGES, Site, blaming
 from ct2stream.sse import StreamsResponse, event, json_response
 
 MAX_TEXTS = 128
+_MAX_FIELDS = 2 * MAX_TEXTS
+_FORM, _MULTIPART = "application/x-www-form-urlencoded", "multipart/form-data"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty")
 
 
@@ -25,16 +30,13 @@ class TranslateRequest(Body):
 
     task = "translate"
     prompt_field = "q"
-    refused = {  # noqa: RUF012  (a ClassVar of Body)
-        **REFUSED,
-        "alternatives": ((0, "0"), "This server gives one translation."),
-    }
 
     q: str | list[str]
     source: str | None = None
     target: str | None = None
     format: Literal["text", "markdown"] = "text"
     api_key: Any = None
+    alternatives: int = 0  # the most that are wanted, and none are made
     prefix: str | None = None
     beam_size: int = 1
     stream: bool = False
@@ -43,22 +45,44 @@ class TranslateRequest(Body):
 def fields_of(request: Request, data: bytes | bytearray) -> Json:
     """Its clients post a form as often as JSON. So does curl label any body that it is given."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind == "multipart/form-data":
-        raise ApiError("Send JSON, or a form as application/x-www-form-urlencoded.", status=415)
     if not data:  # some put the form in the address
-        data = request.scope["query_string"]
-    elif kind != "application/x-www-form-urlencoded" or data.lstrip().startswith(b"{"):
+        data, kind = request.scope["query_string"], _FORM
+    elif kind not in (_FORM, _MULTIPART) or data.lstrip().startswith(b"{"):
         return guards.parse_object(data)
     try:
-        form = parse_qs(data.decode(), True, errors="strict", max_num_fields=2 * MAX_TEXTS)
+        if kind == _MULTIPART:
+            form = _parts(request.headers["content-type"], data)
+        else:
+            form = parse_qs(data.decode(), True, errors="strict", max_num_fields=_MAX_FIELDS)
     except ValueError as error:
         raise ApiError(f"The form cannot be read: {error}") from None
     fields: Json = {name: sent if sent[1:] else sent[0] for name, sent in form.items()}
-    if str(fields.get("beam_size")) in map(str, range(100)):
-        fields["beam_size"] = int(fields["beam_size"])
+    for name in ("beam_size", "alternatives"):
+        if str(fields.get(name)) in map(str, range(100)):
+            fields[name] = int(fields[name])
     if "stream" in fields:
         fields["stream"] = {"true": True, "false": False}.get(str(fields["stream"]).lower(), "")
     return fields
+
+
+def _parts(content_type: str, data: bytes | bytearray) -> dict[str, list[str]]:
+    form: dict[str, list[str]] = {}
+    ended = []
+
+    def take(field: Any) -> None:
+        form.setdefault(field.field_name.decode(), []).append((field.value or b"").decode())
+        if sum(map(len, form.values())) > _MAX_FIELDS:
+            raise ValueError(f"It has over {_MAX_FIELDS} fields.")
+
+    def refuse(file: Any) -> None:
+        raise ValueError("It has a file. Send the text itself as q.")
+
+    boundary = parse_options_header(content_type)[1].get(b"boundary")
+    parser = FormParser(_MULTIPART, take, refuse, lambda: ended.append(True), boundary)
+    parser.write(bytes(data))
+    if not ended:
+        raise ValueError("It is cut off before its last boundary.")
+    return form
 
 
 class Translate(StreamsResponse):
@@ -101,6 +125,8 @@ class Translate(StreamsResponse):
         results = [await translation.result() for translation in self._translations]
         texts = [result.text for result in results]
         reply: Json = {"translatedText": texts[0] if isinstance(self._body.q, str) else texts}
+        if self._body.alternatives:
+            reply["alternatives"] = [] if isinstance(self._body.q, str) else [[] for _ in texts]
         flaws = [flaw for index, result in enumerate(results) for flaw in _flaws(index, result)]
         return json_response(reply | ({"flaws": flaws} if flaws else {}))
 
@@ -126,10 +152,13 @@ def _flaws(index: int, result: ct2stream.TranslationResult) -> list[Json]:
 
 
 def languages(site: Site) -> Response:
-    """A model cannot say which pairs it was trained on, so this is the server's own."""
-    source, target = map(site.languages.get, LANGUAGES)
-    if not (source and target):
-        message = "To list its languages, start the server with --source-lang and --target-lang."
-        raise ApiError(message, status=404)
-    pairs = [(source, [target]), (target, [])]
-    return json_response([{"code": code, "name": code, "targets": to} for code, to in pairs])
+    if not (pairs := site.model.languages):
+        raise ApiError("This model does not say what languages it knows.", status=404)
+    codes = sorted({*pairs, *chain.from_iterable(pairs.values())})
+    listed = [{"code": code, "name": _name(code), "targets": pairs.get(code, [])} for code in codes]
+    return json_response(listed)
+
+
+def _name(code: str) -> str:
+    """A model may have codes of its own, such as "ROMANCE"."""
+    return Language.get(code).display_name() if tag_is_valid(code) else code
