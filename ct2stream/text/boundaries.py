@@ -17,7 +17,9 @@ Boundary = Literal["word", "sentence", "token"]
 WORD_CAP = 64
 SENTENCE_CAP = 400
 
-_CLUSTER = regex.compile(r"\X")
+# Alone, \X would count a whole run of flags at each of them.
+CLUSTER = r"\p{Regional_Indicator}{2}(?=\p{Regional_Indicator})|\X"
+_CLUSTER = regex.compile(CLUSTER)
 _UNSPACED = (
     r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Javanese}\p{Balinese}"
     r"\p{Line_Break=Complex_Context}"  # Thai, Lao, Khmer, Myanmar and their kin

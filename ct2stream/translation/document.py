@@ -10,6 +10,7 @@ from typing import Literal
 import regex
 
 from ct2stream.results import Flaw, FlawReason
+from ct2stream.text.boundaries import CLUSTER
 from ct2stream.text.sentences import sentence_ends
 from ct2stream.translation.passage import Atom, Passage, joined, plan
 from ct2stream.translation.prose import UNSPACED, Prose, Reader
@@ -18,7 +19,7 @@ Format = Literal["text", "markdown"]
 
 # Where a sentence that is too long is best cut: after a clause, or else after a word.
 _CUTS = [regex.compile(r"[,;:\u2013\u2014]\s+|[\u3001\uff0c\uff1b]"), regex.compile(r"\s+")]
-_UNIT = regex.compile(rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}}]\p{{M}}*)+|\X")
+_UNIT = regex.compile(rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{N}}]\p{{M}}*)+|{CLUSTER}")
 _NEEDS_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3001-\u303f\uff01-\uff65]")
 _WIDE_STOP = regex.compile(r"[\u3001\u3002\uff01\uff0c\uff1b\uff1f]\p{Pe}*$")
 _MARKUP = regex.compile(r"(<unk>)|[\\`*_\[\]<|~]")
@@ -116,7 +117,7 @@ class Document:
         atoms: list[Atom] = []
         for word in regex.findall(r"\s+|\S+", atom.text):
             units = [word] if self._is_spelled(word) else _UNIT.findall(word)
-            if regex.search(r"<\S+>", word) or all(map(self._is_spelled, units)):
+            if regex.search(r"<[^<]+>", word) or all(map(self._is_spelled, units)):
                 units = [word]
             atoms += (Atom(unit, "text" if self._is_spelled(unit) else "word") for unit in units)
         return [
@@ -134,7 +135,7 @@ class Document:
             is_new = self._format == "markdown" and found[0] not in passage.prose
             return "\\" * is_new + found[0]
 
-        output = " ".join(regex.split(r"\s*[\r\n]\s*", output.strip()))
+        output = " ".join(filter(None, map(str.strip, output.splitlines())))
         if not output:
             passage.parts = [passage.original]
             sentence.reasons.append("empty")

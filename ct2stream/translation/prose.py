@@ -29,12 +29,14 @@ _RAW_TEXT = "|".join(
     rf"<{name}\b[^<>]*+>(?:(?!</?{name}\b).)*+</{name}>"
     for name in "code kbd samp var pre script style".split()
 )
+_OPENER = r"\{[{%][<%-]?[ ]*+"
 # The syntax of HTML and of templates, which may take any number of lines. A search for the end of
 # one stops at the start of the next.
 _SYNTAX = (
     rf"""
     (?i:{_RAW_TEXT})
-    | \{{[{{%][<%-]?[ ]*highlight\b (?:(?!highlight[ ]).)*+ (?<=/|end)highlight[ ][^{{}}]*\}}+
+    | {_OPENER}highlight (?:(?!{_OPENER}(?:/|end)?highlight).)*+
+        {_OPENER}(?:/|end)highlight[^{{}}]*+\}}+
 """
     + r"""
     | <!-- (?!`) (?:(?!<!--|-->).)*+ -->
@@ -42,7 +44,7 @@ _SYNTAX = (
         (?: =(?: "[^"]*+" | '[^']*+' | \{(?:[^{}]++|\{[^{}]*+\})*+\} | [^\s"'<>]+ ) )? ){0,99}+
         \s*+ /?>
     | \{\{[<%] (?!`) (?:(?!\{\{[<%]|[>%]\}\}).)*+ [>%]\}\}
-    | \$?\{\{ (?!`) (?:(?!\{\{[^{]|\}\}|\n\s*?\n).)*+ \}\}+
+    | \$?\{\{\{?+ (?!`) (?:(?!\{\{|\}\}|\n\s*?\n).)*+ \}\}+
     | \{% (?!`) (?:(?!\{%|%\}|\n\s*?\n).)*+ %\}
     | \{(?::|[ ]?[#.]) [^{}\n]*+ \}  # the attributes of a block, such as a heading's id
 """
