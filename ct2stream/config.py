@@ -1,11 +1,11 @@
 """What conversion knows of a model, and a runner needs in order to run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from ct2stream.options import sampling_defaults
+from ct2stream.generation_config import Defaults
 
 ModelKind = Literal["decoder", "encoder-decoder"]
 PAGE = 64  # tokens, as in native/kernels.h
@@ -59,7 +59,7 @@ class ModelConfig:
     heads: int = 32
     forced_start: Sequence[int] = ()
     has_start_token: bool = True  # or else the engine starts from the first token that is forced
-    sampling: Mapping[str, Any] = field(default_factory=lambda: sampling_defaults({}))
+    defaults: Defaults = field(default_factory=Defaults)
     # False where a cached prefix may be longer than a window that CTranslate2 would trim it to.
     # It then writes past its buffers, and the process aborts.
     caches_prefixes: bool = True

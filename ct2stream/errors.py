@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from ct2stream.results import Usage
+
 
 class Error(Exception):
-    """Base of every ct2stream error."""
+    """Base of every ct2stream error. One that ends a request says which, and what it had used."""
+
+    request_id: str | None = None
+    usage: Usage | None = None
 
 
 class ModelLoadError(Error):
@@ -36,7 +41,7 @@ class ContextLengthError(PromptError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         given = self.prompt_tokens, self.context_length, self._estimated
-        return type(self), given, {"args": self.args}
+        return type(self), given, {**vars(self), "args": self.args}
 
 
 class ConstraintError(PromptError):
@@ -53,6 +58,16 @@ class GenerationError(Error):
 
 class ClosedError(Error):
     """The model has been closed."""
+
+
+def of_request(error: Error, request_id: str | None, usage: Usage) -> Error:
+    """The error as one request's own. It is copied if it has ended another already."""
+    if error.usage is not None:
+        shared, error = error, type(error).__new__(type(error), *error.args)
+        vars(error).update(vars(shared))
+        error.__cause__ = shared.__cause__
+    error.request_id, error.usage = request_id, usage
+    return error
 
 
 def wrong_kind(name: object, kind: str) -> ModelKindError:

@@ -11,7 +11,6 @@ from ct2stream.closing import AsyncClosing
 from ct2stream.convert.tokenizer import copy_tokenizer
 from ct2stream.core.engine import Handle
 from ct2stream.core.feed import Feed
-from ct2stream.core.settings import DEFAULT_MAX_TOKENS
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import Error
 from ct2stream.options import Options, check_integer, check_text
@@ -273,9 +272,9 @@ class BaseModel(Generic[S, B, T]):
         cache_salt: str | None,
     ) -> Iterator[tuple[Signal, Poll[bool]]]:
         prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
-        reserved = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
+        most = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
         salt = None if cache_salt is None else check_text("cache_salt", cache_salt)
-        request = self._engine.prefill(prompt, check_integer("max_tokens", reserved, 1), salt)
+        request = self._engine.prefill(prompt, most, salt)
 
         def fitted() -> bool | Pending:
             if (result := Cursor(request).result()) is PENDING:

@@ -151,21 +151,6 @@ def _check(name: str, value: Any, vocabulary_size: int) -> Any:
             return check_text(name, value)
 
 
-def sampling_defaults(
-    generation_config: Mapping[str, Any], has_source: bool = False
-) -> dict[str, Any]:
-    """Read the defaults from a generation_config.json as transformers does."""
-    defaults = {"temperature": 1.0, "top_p": 1.0, "top_k": 50}
-    if has_source:  # a decoder's would also see its prompt in transformers, and here it does not
-        defaults["no_repeat_ngram_size"] = 0
-    for name in defaults:
-        if generation_config.get(name) is not None:
-            defaults[name] = _check(name, generation_config[name], 0)
-    if not generation_config.get("do_sample"):
-        defaults["temperature"] = 0.0
-    return defaults
-
-
 def check_options(options: Mapping[str, Any], vocabulary_size: int) -> dict[str, Any]:
     """The options that are set. Raises TypeError or ValueError."""
     values = {}

@@ -55,6 +55,7 @@ class Result:
     message: dict[str, Any] = field(default_factory=dict)  # to append to the history
     dropped_messages: int = 0
     dropped_tokens: int = 0
+    request_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

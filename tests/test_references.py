@@ -70,3 +70,12 @@ def test_flan_t5(load):
     assert not model.prefill("An encoder has no prefix to cache.")
     with pytest.raises(ValueError, match="no language tokens"):
         model.generate("Hi", target_lang="de")
+
+
+def test_an_unknown_token_is_shown(load):
+    model = load("google-t5/t5-small")
+    result = model.generate("translate English to German: Mr Muñoz is here.").result()
+    assert "Mu<unk>oz" in result.text and "</s>" not in result.text
+    assert model.detokenize(model.tokenize("x < 5"), skip_special_tokens=True) == "x <unk> 5"
+    smol = load(SMOL)  # it calls an end token its unknown one
+    assert smol.detokenize([smol.tokenizer.unk_token_id], skip_special_tokens=True) == ""

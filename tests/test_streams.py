@@ -372,6 +372,27 @@ async def test_listeners_hear_of_every_end(model, caplog):
     assert heard == outcomes[::-1] and "on_result failed" in caplog.text
 
 
+async def test_every_end_says_whose_it_is_and_what_it_used(spied):
+    model, spy = spied()
+    heard = []
+    model.on_result(heard.append)
+    await model.generate(ids(9), max_tokens=2, request_id="whole").result()
+    with pytest.raises(ct2stream.ContextLengthError) as refused:
+        await model.generate(ids(2000), request_id="long").result()
+    assert pickle.loads(pickle.dumps(refused.value)).request_id == "long"
+    spy.allow(spy.steps + 3)
+    streams = [model.generate(ids(9), request_id="cut")]
+    await until(spy.holds)
+    streams.append(model.generate(ids(9), request_id="waiting"))
+    closing = model._engine.close()  # one error ends them both
+    await until(lambda: len(heard) == 4)
+    spy.allow()
+    await closing.wait()
+    used = {end.request_id: end.usage.completion_tokens for end in heard}
+    assert used == {"whole": 2, "long": 0, "cut": 3, "waiting": 0}
+    assert all(isinstance(end, ct2stream.ClosedError) and "closed" in str(end) for end in heard[2:])
+
+
 async def test_a_full_queue_refuses_at_once(spied):
     model, spy = spied(max_queue=2)
     spy.allow(0)

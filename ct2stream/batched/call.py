@@ -9,7 +9,6 @@ from ct2stream.core.cores import shared_cores
 from ct2stream.core.runner import failure
 from ct2stream.core.sequence import Sequence
 from ct2stream.errors import GenerationError
-from ct2stream.sampling.logits_processor import Choice
 
 
 class Call:
@@ -133,13 +132,16 @@ class Call:
         if not sequence.request.output.token_ids:
             self._check_tokenizer(step)
         sequence.reached = len(sequence.tokens)
-        choice = Choice(token, step.log_prob)
         if self._arguments.logits:
             choice = sequence.rules.correct(token, self._logits[self._place - 1])
-            if step.is_last:  # the call holds as many logits as it may
-                sequence.rules.take_over_penalties()
+        else:
+            choice = sequence.rules.accept(token)._replace(logprob=step.log_prob)
         kept = choice.token == token
-        goes_on = sequence.commit(choice, step if kept else None)
+        # Such a step holds every row's logits, so it is kept only for a reader that has asked.
+        shown = kept and (sequence.request.output.wants_steps or not self._arguments.logits)
+        goes_on = sequence.commit(choice, step if shown else None)
+        if goes_on and step.is_last:  # it has used the memory that it reserved, and will restart
+            sequence.rules.take_over_penalties()
         if goes_on and not kept:
             sequence.force()
         return goes_on and kept and not self.preempted

@@ -45,10 +45,11 @@ def make_row(
     token_bytes = config.bytes_per_token * config.cache_copies
     logits_bytes = 8 * len(config.tokens) * rules.needs_logits  # half is lost to fragmentation
     steps = request.remaining
-    if resumable:
-        steps = min(steps, max(_RESERVED_STEPS, length, int(_SHARE * memory / token_bytes)))
+    # In int8 a restart can change the wording, so a seeded reply's must not depend on memory.
+    if resumable or request.settings.max_tokens is None:
+        share = 0 if seeded else int(_SHARE * memory / token_bytes)
+        steps = min(steps, max(_RESERVED_STEPS, length, share))
     if logits_bytes:
-        # In int8 a restart can change the wording, so a seeded reply's must not depend on memory.
         room = _LOGITS_BYTES if seeded else min(_LOGITS_BYTES, memory / 4)
         steps = min(steps, max(_FEWEST_STEPS, int(room / logits_bytes)))
     scores_bytes = 8 * config.heads * length**2

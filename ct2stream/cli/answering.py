@@ -84,14 +84,15 @@ def _warn_of_options(file: PromptFile) -> None:
 async def _answer_all(
     args: Namespace, file: PromptFile, total: int | None, output: Output | None
 ) -> int:
-    status = 0
+    status = cuts = 0
     room = asyncio.Semaphore(min(_LINES_IN_FLIGHT, args.max_queue or _LINES_IN_FLIGHT))
 
     async def answer(entry: Entry, earlier: asyncio.Task[None] | None) -> None:
-        nonlocal status
+        nonlocal status, cuts
         outcome: ct2stream.Result | Exception
         try:
             outcome = await _start(model, args, entry).result()
+            cuts += outcome.finish_reason == "length"
         except (ct2stream.Error, TypeError, ValueError) as error:
             outcome, status = error, 1
             bar.write(error_line(f"{entry.where}: {error}"), file=sys.stderr)
@@ -120,4 +121,6 @@ async def _answer_all(
                     last = tasks.create_task(answer(entry, last if output else None))
     if last is None:
         raise _empty(args.input)
+    if cuts:
+        complain(f'{cuts} {arguments.CUT_OFF}. Their finish_reason is "length".')
     return status

@@ -16,6 +16,9 @@ CHAT_OPTIONS = {"tools", "tool_choice", "parallel_tool_calls", "template_args"}
 REQUEST_OPTIONS = {*ct2stream.Options.__annotations__, *CHAT_OPTIONS, "truncate"}
 
 
+CUT_OFF = "cut off: the reply reached --max-tokens, or the end of the context"
+
+
 def integers(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
@@ -85,7 +88,7 @@ LOADING: Flags = {
     "speculate": (None, "check drafts of replies that repeat known text"),
 }
 SAMPLING: Flags = {
-    "max_tokens": (int, "the longest reply (default: 512)"),
+    "max_tokens": (int, "the longest reply (default: the rest of the context in a chat, else 512)"),
     "min_tokens": (int, "the shortest reply"),
     "temperature": (float, "0 is greedy (default: the model's own)"),
     "top_p": (float, "sample from the likeliest tokens that have this much probability"),

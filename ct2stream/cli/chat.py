@@ -238,7 +238,7 @@ class Chat:
 
     def _report(self, result: ct2stream.Result) -> None:
         if result.finish_reason == "length":
-            self._tell("[cut off: the reply reached --max-tokens, or the end of the context]")
+            self._tell(f"[{arguments.CUT_OFF}]")
         if result.dropped_messages and result.dropped_messages != self._dropped:
             note(
                 f"[The context is full, so the model no longer sees the {result.dropped_messages} "

@@ -78,7 +78,10 @@ def _run_prompts(args: Namespace) -> int:
                 write(json.dumps(record) + "\n")
             elif plain and (len(batch) > 1 or stream.text or not isinstance(outcome, Exception)):
                 write("\n")
+            where = f"prompt {index + 1}: " if len(batch) > 1 else ""
             if isinstance(outcome, Exception):
-                complain(f"prompt {index + 1}: {outcome}" if len(batch) > 1 else outcome)
+                complain(f"{where}{outcome}")
                 status = 1
+            elif outcome.finish_reason == "length":
+                complain(where + arguments.CUT_OFF)
         return status

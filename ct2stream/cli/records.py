@@ -7,13 +7,15 @@ import ct2stream
 from ct2stream.cli.entries import Entry
 
 Record = dict[str, Any]
-RESULT_KEYS = frozenset({"line", "index", "error", *(f.name for f in fields(ct2stream.Result))})
+# In a file, request_id is the user's own key, and is copied as the others are.
+_FIELDS = {field.name for field in fields(ct2stream.Result)} - {"request_id"}
+RESULT_KEYS = frozenset({"line", "index", "error", *_FIELDS})
 
 
 def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
     if isinstance(outcome, Exception):
         return {"error": str(outcome)}
-    record = asdict(outcome)
+    record = {name: value for name, value in asdict(outcome).items() if name in _FIELDS}
     record["usage"]["total_tokens"] = outcome.usage.total_tokens
     return record
 

@@ -138,7 +138,7 @@ class _Step:
 
     def _draw(self, sequence: Sequence, logits: Scores) -> Choice:
         request = sequence.request
-        early = sequence.rules.count < min(request.settings.min_tokens, request.max_tokens)
+        early = sequence.rules.count < request.min_tokens
         try:
             return sequence.rules.draw(logits, request.end_ids if early else (), self.scored)
         except BaseException as error:

@@ -1,5 +1,6 @@
 """A converted model on disk, whether we or the official converter wrote it."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ct2stream.convert.files import (
 from ct2stream.convert.review import Review
 from ct2stream.convert.weights import read_contents
 from ct2stream.errors import ModelLoadError, wrong_kind
-from ct2stream.options import sampling_defaults
+from ct2stream.generation_config import read_defaults
 from ct2stream.text.vocabulary import Vocabulary
 
 _ATTENTION_OUTPUT = re.compile(
@@ -99,9 +100,15 @@ class ModelFolder:
         path = self.path / "generation_config.json"
         generation = read_json(path)
         try:
-            sampling = sampling_defaults(generation, has_source=self.kind != "decoder")
+            defaults = read_defaults(generation, len(self.tokens))
         except (TypeError, ValueError) as error:
             raise ModelLoadError(f"{path} has a bad setting: {error}. Correct it.") from error
+        if defaults.unsupported:
+            logging.getLogger("ct2stream").warning(
+                "%s sets %s, which ct2stream cannot apply. Replies may differ from transformers'.",
+                path,
+                ", ".join(defaults.unsupported),
+            )
         named = generation.get("eos_token_id")
         ends = [*(named if isinstance(named, list) else [named]), vocabulary.end_id]
         if self._config.get("eos_token") in self.tokens:
@@ -118,7 +125,7 @@ class ModelFolder:
             heads=self.contents.settings.get("decoder/num_heads", 8),
             forced_start=[i for i in forced if isinstance(i, int)],
             has_start_token=self.has_start_token,
-            sampling=sampling,
+            defaults=defaults,
             caches_prefixes=self.kind == "decoder",
             cache_copies=2,
         )

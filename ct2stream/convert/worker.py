@@ -32,18 +32,8 @@ from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelKindError, ModelLoadError
+from ct2stream.generation_config import KEYS
 from ct2stream.text.vocabulary import Vocabulary
-
-_GENERATION = (
-    "eos_token_id",
-    "decoder_start_token_id",
-    "forced_bos_token_id",
-    "do_sample",
-    "temperature",
-    "top_p",
-    "top_k",
-    "no_repeat_ngram_size",
-)
 
 
 def main(
@@ -231,7 +221,7 @@ def _from_generator(
     if not packed:
         tokenizer.save_pretrained(output)
     generation = read_json(folder / "generation_config.json")
-    inherited = {name: config[name] for name in _GENERATION if config.get(name) is not None}
+    inherited = {name: config[name] for name in KEYS if config.get(name) is not None}
     write_json(output / "generation_config.json", generation or inherited)
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
     return {

@@ -146,11 +146,11 @@ class Engine(Lifetime):
                     raise
                 logging.getLogger("ct2stream").exception("A callback of on_result failed")
 
-    def prefill(self, prompt: Any, max_tokens: int, cache_salt: str | None) -> Request:
+    def prefill(self, prompt: Any, max_tokens: int | None, cache_salt: str | None) -> Request:
         """Cache a prefix. It has fitted if all of the result's prompt tokens are cached."""
 
         def enqueue() -> None:
-            sequence = self.inputs.prepare_prefill(request, prompt, max_tokens)
+            sequence = self.inputs.prepare_prefill(request, prompt)
             if sequence and sequence.tokens:
                 sequence.prefill, sequence.owner = True, request
                 sequence.priority = _PREFILL_PRIORITY
@@ -158,7 +158,7 @@ class Engine(Lifetime):
             else:
                 request.cancel()
 
-        request = Request(Settings(Sampling(), cache_salt=cache_salt), self, self)
+        request = Request(Settings(Sampling(), max_tokens, cache_salt=cache_salt), self, self)
         self.check_open()  # first with no lock, which a forked child may never get
         with self._lock:
             self.check_open()

@@ -1,5 +1,6 @@
 """From a caller's prompt to a sequence, off the caller's thread."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from ct2stream.errors import Error, PromptError
 from ct2stream.host import find_python
 from ct2stream.sampling.logits_processor import LogitsProcessor
 from ct2stream.text.dialect import Dialect
-from ct2stream.text.prompts import Prompts, continues
+from ct2stream.text.prompts import Chat, Prompts, continues
 from ct2stream.text.sources import Sources
 from ct2stream.text.vocabulary import Vocabulary
+
+# The default max_tokens of a text that is continued, which may have no end. A chat has no default.
+_CONTINUATION = 512
 
 
 def _as_prompt_error(error: BaseException) -> Error:
@@ -37,6 +41,7 @@ class _Start(NamedTuple):
     hidden: list[int]
     target_prefix: list[int]
     room: int
+    length: int  # of what the decoder has read before the reply
 
 
 class InputProcessor:
@@ -85,15 +90,35 @@ class InputProcessor:
             request.fail(_as_prompt_error(error))
         return None
 
-    def prepare_prefill(self, request: Request, prompt: Any, max_tokens: int) -> Sequence | None:
+    def prepare_prefill(self, request: Request, prompt: Any) -> Sequence | None:
         """The sequence that caches what a prompt which goes on from this one will start with."""
         try:
-            ids = self.prompts.prefix(prompt, max_tokens)
+            ids = self.prompts.prefix(prompt, self._reserve(request.settings, prompt))
         except BaseException as error:
             request.fail(_as_prompt_error(error))
             return None
         request.prompt_tokens, request.max_tokens = len(ids), 1
-        return Sequence(request, ids, self._keys(request, ids), self._rules(request.settings, None))
+        return Sequence(request, ids, self._keys(request, ids), self._rules(request.settings))
+
+    def _most_tokens(self, settings: Settings, prompt: Any) -> int:
+        if settings.max_tokens is not None:
+            return settings.max_tokens
+        if isinstance(prompt, Chat):
+            return self._config.context_length
+        return max(_CONTINUATION, settings.min_tokens or 0)
+
+    def _reserve(self, settings: Settings, prompt: Any) -> int:
+        """The room that truncation leaves. A chat with no limit keeps most of its history."""
+        most = self._most_tokens(settings, prompt)
+        if settings.max_tokens is None and isinstance(prompt, Chat):
+            return max(most // 4, _CONTINUATION, settings.min_tokens or 0)
+        return most
+
+    def _fewest_tokens(self, settings: Settings, start: _Start) -> int:
+        if settings.min_tokens is not None:
+            return settings.min_tokens
+        defaults = self._config.defaults
+        return max(defaults.min_tokens, defaults.min_length - start.length)
 
     def _keys(self, request: Request, ids: list[int]) -> PrefixKeys:
         return PrefixKeys(ids, request.settings.cache_salt, self.vocabulary.special)
@@ -101,13 +126,15 @@ class InputProcessor:
     def _prepare(self, request: Request, prompt: Any, compiles: bool) -> Sequence:
         settings = request.settings
         ids, request.dropped_messages, request.dropped_tokens = self.prompts.prepare(
-            prompt, settings.max_tokens, settings.source_lang, settings.target_lang
+            prompt, self._reserve(settings, prompt), settings.source_lang, settings.target_lang
         )
-        before, hidden, target_prefix, room = self._start_reply(ids, settings)
+        most = self._most_tokens(settings, prompt)
+        before, hidden, target_prefix, room, _ = start = self._start_reply(ids, settings, most)
         own_ends = self.prompts.end_ids(prompt)
         ends = frozenset() if settings.ignore_eos else self._config.end_ids | own_ends
         request.hides_ends = bool(own_ends) or settings.constraint is not None
-        request.prompt_tokens, request.max_tokens = len(ids), min(settings.max_tokens, room)
+        request.prompt_tokens, request.max_tokens = len(ids), min(most, room)
+        request.min_tokens = min(self._fewest_tokens(settings, start), request.max_tokens)
         request.end_ids = settings.stop_token_ids | ends
         follows = continues(prompt) and bool(before)
         reply = self._dialect.open(
@@ -119,20 +146,18 @@ class InputProcessor:
             toolset=settings.toolset,
             constrained=settings.constraint is not None,
         )
-        rules = self._rules(settings, self._matcher(request, before, follows, compiles))
+        rules = self._rules(settings, self._matcher(request, before, follows, compiles), before)
         drafter = None if rules.constrained or not before else self._drafter(settings, before)
         sequence = Sequence(
             request, ids, self._keys(request, ids), rules, drafter, hidden, target_prefix
         )
-        if rules.needs_logits:  # the batched runner's steps hold them
-            request.output.keeps_steps = request.output.wants_steps
         request.accept(reply)
         sequence.force()
         request.announce()
         return sequence
 
-    def _start_reply(self, ids: list[int], settings: Settings) -> _Start:
-        return _Start(list(ids), [], [], self._config.context_length - len(ids))
+    def _start_reply(self, ids: list[int], settings: Settings, most: int) -> _Start:
+        return _Start(list(ids), [], [], self._config.context_length - len(ids), len(ids))
 
     def _matcher(
         self, request: Request, ids: list[int], follows: bool, compiles: bool
@@ -150,7 +175,9 @@ class InputProcessor:
             return self._grammars.matcher(lark, request.end_ids, ids if follows else (), compiles)
         return None
 
-    def _rules(self, settings: Settings, matcher: Matcher | None) -> LogitsProcessor:
+    def _rules(
+        self, settings: Settings, matcher: Matcher | None = None, before: Iterable[int] = ()
+    ) -> LogitsProcessor:
         return LogitsProcessor(
             sampling=settings.sampling,
             matcher=matcher,
@@ -161,6 +188,9 @@ class InputProcessor:
             min_p=settings.min_p,
             logprobs=settings.logprobs,
             top_logprobs=settings.top_logprobs,
+            banned=self._config.defaults.suppressed,
+            inherited=settings.inherited,
+            prompt=before,
         )
 
     def _drafter(self, settings: Settings, ids: list[int]) -> Drafter | None:
@@ -187,7 +217,7 @@ class SourceProcessor(InputProcessor):
             if (value := getattr(settings, name)) is not None:
                 self.prompts.check_language(name, value)
 
-    def _start_reply(self, ids: list[int], settings: Settings) -> _Start:
+    def _start_reply(self, ids: list[int], settings: Settings, most: int) -> _Start:
         self._sources.check(ids)
         hidden = self.prompts.target_language(settings.target_lang) or list(
             self._config.forced_start
@@ -202,12 +232,12 @@ class SourceProcessor(InputProcessor):
             hidden = [*after, *hidden]
         target_prefix = self.prompts.fragment(settings.target_prefix or "")
         room = self._config.context_length - len(hidden) - 1
-        if len(target_prefix) > min(room, settings.max_tokens):
+        if len(target_prefix) > min(room, most):
             raise PromptError(
                 f"target_prefix takes {len(target_prefix)} tokens, more than the "
-                f"{min(room, settings.max_tokens)} of the reply. Shorten it, or allow more."
+                f"{min(room, most)} of the reply. Shorten it, or allow more."
             )
-        return _Start([], hidden, target_prefix, room)
+        return _Start([], hidden, target_prefix, room, len(hidden) + 1)
 
 
 INPUT_PROCESSORS: dict[ModelKind, type[InputProcessor]] = {

@@ -12,7 +12,7 @@ from ct2stream.core.output_queue import OutputQueue
 from ct2stream.core.settings import Settings
 from ct2stream.core.totals import Totals
 from ct2stream.decoding.validation import Postcondition, Validation
-from ct2stream.errors import Error
+from ct2stream.errors import Error, of_request
 from ct2stream.events import Event, TextDelta, ToolCall
 from ct2stream.results import FinishReason, Result, Timings, Usage
 from ct2stream.text.reply import Output, Reply
@@ -52,7 +52,8 @@ class Request:
         self.id, self.settings, self.index = next(_ids), settings, index
         self.output = OutputQueue(settings.logprobs, settings.top_logprobs is not None)
         # These are known once the prompt is tokenized.
-        self.prompt_tokens = self.dropped_messages = self.dropped_tokens = self.max_tokens = 0
+        self.prompt_tokens = self.dropped_messages = self.dropped_tokens = 0
+        self.min_tokens = self.max_tokens = 0
         self.end_ids: frozenset[int] = frozenset()
         self.hides_ends = False  # shown, one would spoil a constraint's match, or a file's middle
         self.postconditions: Mapping[str | None, Postcondition] = {}
@@ -213,13 +214,7 @@ class Request:
             whole.logprobs,
             "tool_calls" if calls and reason == "stop" else reason,
             stop_string,
-            Usage(
-                self.prompt_tokens,
-                len(whole.token_ids),
-                self.cached_tokens,
-                self.drafts_accepted,
-                self.drafts_rejected,
-            ),
+            self._usage(),
             Timings(started, first_token, finished),
             top_logprobs=whole.top_logprobs,
             reasoning=reasoning,
@@ -227,7 +222,12 @@ class Request:
             message=message,
             dropped_messages=self.dropped_messages,
             dropped_tokens=self.dropped_tokens,
+            request_id=self.settings.request_id,
         )
+
+    def _usage(self) -> Usage:
+        drafts = self.drafts_accepted, self.drafts_rejected
+        return Usage(self.prompt_tokens, len(self.output.token_ids), self.cached_tokens, *drafts)
 
     def _end(self, outcome: Result | Error) -> None:
         with self._lock:
@@ -235,6 +235,7 @@ class Request:
             if owner is None:
                 return
             if isinstance(outcome, Error):
+                outcome = of_request(outcome, self.settings.request_id, self._usage())
                 self.output.withdraw_calls()
             # Give up the place in the queue first: a reader may send its next request at once.
             if self._started is None:

@@ -40,9 +40,7 @@ class Sequence:
     @property
     def min_remaining(self) -> int:
         """How many more tokens must come before an end token may."""
-        request = self.request
-        wanted = min(request.settings.min_tokens, request.max_tokens)
-        return max(0, wanted - len(request.output.token_ids))
+        return max(0, self.request.min_tokens - len(self.request.output.token_ids))
 
     def yields_to(self, other: "Sequence") -> bool:
         """Whether it may be pre-empted because `other` is more urgent."""

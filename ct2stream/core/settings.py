@@ -10,7 +10,6 @@ from ct2stream.options import Sampling, check_options
 from ct2stream.text.boundaries import Boundary
 from ct2stream.text.tools import Toolset
 
-DEFAULT_MAX_TOKENS = 512
 # The engine multiplies by 1 / temperature, which overflows half precision long before zero.
 _COLDEST = 1e-3
 _GPU_TOP_P_CLASSES = 8192  # the most tokens that top-p can weigh there
@@ -20,8 +19,8 @@ _ON_LOGITS = ("logit_bias", "frequency_penalty", "presence_penalty", "min_p", "t
 @dataclass(frozen=True, slots=True)
 class Settings:
     sampling: Sampling
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    min_tokens: int = 0
+    max_tokens: int | None = None  # the default depends on the prompt, as does min_tokens'
+    min_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     seed: int | None = None
@@ -43,6 +42,7 @@ class Settings:
     ignore_eos: bool = False
     cache_salt: str | None = None
     request_id: str | None = None
+    inherited: frozenset[str] = frozenset()  # the options that have the model's own values
 
     @property
     def needs_grammar(self) -> bool:
@@ -60,7 +60,8 @@ def resolve(
     on_cpu: bool = True,
 ) -> Settings:
     """Raises TypeError or ValueError."""
-    values = {**config.sampling, **check_options(options, len(config.tokens))}
+    given, own = check_options(options, len(config.tokens)), config.defaults.options
+    values = {**own, **given, "inherited": frozenset(own.keys() - given.keys())}
     values["constraint"] = check_constraint(
         *(values.pop(name, None) for name in ("json_schema", "regex", "choices", "grammar")),
         stop=values.get("stop", ()),
@@ -80,9 +81,8 @@ def resolve(
     if not on_cpu and values["top_p"] < 1 and weighed > _GPU_TOP_P_CLASSES:
         values["top_k"] = _GPU_TOP_P_CLASSES
     sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
-    values.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, values.get("min_tokens", 0)))
     settings = Settings(Sampling(**sampling), toolset=toolset, **values)
-    if settings.min_tokens > settings.max_tokens:
+    if settings.max_tokens and (settings.min_tokens or 0) > settings.max_tokens:
         raise ValueError(
             f"min_tokens ({settings.min_tokens}) must not exceed max_tokens ({settings.max_tokens})"
         )

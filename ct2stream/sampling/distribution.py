@@ -24,6 +24,10 @@ class Distribution(NamedTuple):
         totals = self.weights.cumsum(dtype=np.float64)
         return int(self.ids[totals[:-1].searchsorted(random.random() * totals[-1], "right")])
 
+    def at_least(self, min_p: float) -> "Distribution":
+        kept = self.weights >= min_p * self.weights.max()
+        return Distribution(self.ids[kept], self.weights[kept])
+
     def probabilities(self, size: int) -> Scores:
         probabilities = np.zeros(size, np.float32)
         probabilities[self.ids] = self.weights / self.weights.sum()

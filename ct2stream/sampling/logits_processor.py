@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from ct2stream.decoding.grammars import Matcher
 from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
-from ct2stream.sampling.distribution import Scores, couple, distribution
+from ct2stream.sampling.distribution import Distribution, Scores, couple, distribution
 
 _BAN = -100  # the lowest logit_bias
 # Below any real logit and above a grammar's mask, so that a grammar outranks every ban.
@@ -32,6 +32,9 @@ class LogitsProcessor:
 
     The continuous runner has it draw. In the batched runner CTranslate2 draws, with `sampling` and
     without the `suppressed` tokens, and if that `needs_logits` to check, it corrects.
+
+    An option that is `inherited` from the model means what it does in transformers: a penalty
+    counts the `prompt` too, and min_p comes after top_p.
     """
 
     def __init__(
@@ -46,10 +49,14 @@ class LogitsProcessor:
         min_p: float = 0,
         logprobs: bool = False,
         top_logprobs: int | None = 0,
+        banned: Collection[int] = (),
+        inherited: Collection[str] = (),
+        prompt: Iterable[int] = (),
     ) -> None:
         self._asked, self._matcher = sampling, matcher
         self._frequency, self._presence = frequency_penalty, presence_penalty
         self._min_p = 0 if sampling.greedy else min_p
+        self._min_p_last, self._banned = "min_p" in inherited, list(banned)
         self._top = top_logprobs or 0
         self._logprobs = logprobs or self._top > 0
         bias = {token: amount for token, amount in (logit_bias or {}).items() if amount}
@@ -57,30 +64,31 @@ class LogitsProcessor:
         self._bias = np.array([b if b > _BAN else _BANNED for b in bias.values()], np.float32)
         self.constrained = matcher is not None
 
+        self._random = np.random.default_rng(0 if sampling.greedy else seed)
+        self._counts: Counter[int] = Counter()  # of the reply's tokens
+        self.count = 0  # of them all
+        # For the two penalties: the tokens that they have seen, and the n-grams by their starts.
+        penalizes_prompt = "repetition_penalty" in inherited and sampling.repetition_penalty != 1
+        self._seen = np.unique(np.array(list(prompt) if penalizes_prompt else [], np.intp))
+        self._tokens: list[int] = []
+        self._ngrams: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for token in prompt if "no_repeat_ngram_size" in inherited else ():
+            self._add_ngram(token)
+
         # CTranslate2 can ban a token at no cost, but that would change the others' log-probs.
-        self.suppressed = tuple(sorted(i for i in bias if bias[i] <= _BAN and not self._logprobs))
-        self._adjusts = bool(
-            len(bias) > len(self.suppressed) or frequency_penalty or presence_penalty
-        )
+        bans = [i for i in bias if bias[i] <= _BAN and not self._logprobs]
+        self.suppressed = tuple(sorted({*bans, *banned}))
+        self._adjusts = bool(len(bias) > len(bans) or frequency_penalty or presence_penalty)
         corrects = self.constrained or self._adjusts or bool(self._min_p)
         self.needs_logits = corrects or self._top > 0
         self.sampling = sampling
-        if corrects:
+        if corrects or len(self._seen) or self._tokens:
             self.take_over_penalties()
 
-        self._random = np.random.default_rng(0 if sampling.greedy else seed)
-        self._tokens: list[int] = []
-        self._counts: Counter[int] = Counter()
-        self._ngrams: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)  # by their starts
-
     def take_over_penalties(self) -> None:
-        """For a reply that restarts, as CTranslate2 would forget its tokens."""
+        """CTranslate2's own penalties know only the tokens that were chosen in the same call."""
         self.sampling = replace(self._asked, repetition_penalty=1.0, no_repeat_ngram_size=0)
-
-    @property
-    def count(self) -> int:
-        """The tokens of the reply so far."""
-        return len(self._tokens)
+        self.needs_logits |= self._asked.penalized
 
     @property
     def finished(self) -> bool:
@@ -92,15 +100,15 @@ class LogitsProcessor:
 
     def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
         """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
-        if banned:
-            logits[list(banned)] = _BANNED
+        if banned or self._banned:
+            logits[[*banned, *self._banned]] = _BANNED
         scores = self._penalize_repeats(logits) if self._asked.penalized else logits
         allowed = self._adjust(scores)
         token = int(allowed.argmax())
         if not math.isfinite(allowed[token]):
             raise GenerationError("The model's logits are not finite. Check its weights.")
         if not self._asked.greedy:
-            token = distribution(allowed, self._asked, self._min_p).draw(self._random)
+            token = self._distribution(allowed).draw(self._random)
         return self.accept(token, scores if scored or self._logprobs else None)
 
     def correct(self, token: int, logits: Scores) -> Choice:
@@ -118,16 +126,15 @@ class LogitsProcessor:
                 best = int(allowed.argmax())
                 token = token if allowed[token] == allowed[best] else best
             else:
-                wanted = distribution(allowed, sampling, self._min_p).probabilities(len(logits))
+                wanted = self._distribution(allowed).probabilities(len(logits))
                 drawn_from = distribution(logits, sampling).probabilities(len(logits))
                 token = couple(token, drawn_from, wanted, self._random)
         return self.accept(token, scores if self._logprobs else None)
 
     def accept(self, token: int, scores: Scores | None = None) -> Choice:
         """Take this as the reply's next token. With `scores`, it gets its log-prob."""
-        if self._asked.no_repeat_ngram_size:
-            self._ngrams[self._ngram_start()].add(token)
-        self._tokens.append(token)
+        self._add_ngram(token)
+        self.count += 1
         self._counts[token] += 1
         if self._matcher:
             self._matcher.commit(token)
@@ -141,9 +148,14 @@ class LogitsProcessor:
             top = {int(i): float(logprobs[i]) for i in ids[np.argsort(-logprobs[ids])]}
         return Choice(token, float(logprobs[token]), top, self.finished)
 
+    def _distribution(self, scores: Scores) -> Distribution:
+        if self._min_p_last:
+            return distribution(scores, self._asked).at_least(self._min_p)
+        return distribution(scores, self._asked, self._min_p)
+
     def _adjust(self, scores: Scores) -> Scores:
         """After the biases, the frequency and presence penalties, and the grammar."""
-        if not (self._adjusts or self.suppressed or self._matcher):
+        if not (self._adjusts or len(self._biased) or self._matcher):
             return scores
         scores = np.maximum(scores, _BANNED)
         scores[self._biased] += self._bias
@@ -155,12 +167,17 @@ class LogitsProcessor:
         return scores
 
     def _penalize_repeats(self, logits: Scores) -> Scores:
-        """As CTranslate2 does it: over the reply's tokens, and not the prompt's."""
         scores, penalty = np.maximum(logits, _BANNED), self._asked.repetition_penalty
-        seen = list(self._counts)
+        seen = np.concatenate([self._seen, np.fromiter(self._counts, np.intp)])
+        # A token that is in both is assigned the same value twice, and so is penalized once.
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
         scores[list(self._ngrams.get(self._ngram_start(), ()))] = _BANNED
         return scores
+
+    def _add_ngram(self, token: int) -> None:
+        if self._asked.no_repeat_ngram_size:
+            self._ngrams[self._ngram_start()].add(token)
+            self._tokens.append(token)
 
     def _ngram_start(self) -> tuple[int, ...]:
         """The tokens that the next would complete an n-gram with."""

@@ -72,7 +72,7 @@ class WindowReader:
 
 def open_reader(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> ByteReader | WindowReader:
     tail = [int(i) for i in prompt_ids[-_LOOK_BACK:]]
-    text = [i for i in tail if 0 <= i < vocabulary.size and i not in vocabulary.special]
+    text = [i for i in tail if 0 <= i < vocabulary.size and i not in vocabulary.hidden]
     if vocabulary.spell is not None:
         return ByteReader(vocabulary, bool(text) or len(prompt_ids) > _LOOK_BACK)
     # Start on the edge of a character: some decoders let one stray byte spoil a whole run.

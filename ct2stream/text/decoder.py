@@ -39,7 +39,7 @@ class UncutDecoder:
     ) -> None:
         self._vocabulary = vocabulary
         self._reader = open_reader(vocabulary, prompt_ids)
-        self.hidden = vocabulary.special if skip_special_tokens else frozenset()
+        self.hidden = vocabulary.hidden if skip_special_tokens else frozenset()
         self.stops = StopFilter(check_stops(stop))
 
     def push(self, token_id: int) -> str:

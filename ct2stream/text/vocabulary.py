@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -86,6 +86,16 @@ class Vocabulary:
                 f"SentencePieceProcessor, not {type(tokenizer).__name__}"
             )
         self.special.update(getattr(tokenizer, "all_special_ids", ()))
+
+    @cached_property
+    def hidden(self) -> frozenset[int]:
+        """What `skip_special_tokens` leaves out.
+
+        `<unk>` stands for text, so it is shown. Some tokenizers give an end token that role.
+        """
+        unknown = self.unknown_id
+        shown = unknown is not None and "unk" in self.token(unknown).lower()
+        return frozenset(self.special - {unknown} if shown else self.special)
 
     def _read_added(self, added: dict[int, Any]) -> None:
         self.added = {i: token.content for i, token in added.items()}

@@ -10,7 +10,6 @@ from ct2stream.core.request import Request
 from ct2stream.core.settings import Settings
 from ct2stream.errors import Error, GenerationError
 from ct2stream.results import Flaw, FlawReason, Result, TranslationResult, Usage
-from ct2stream.text.decoder import TextDecoder
 from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
 from ct2stream.waiting import Signal
@@ -103,15 +102,10 @@ class Job:
             raise result or GenerationError("A sentence ended with no result.")
         self._prompt_tokens += result.usage.prompt_tokens
         self._completion_tokens += result.usage.completion_tokens
-        text, vocabulary = result.text, self._engine.inputs.vocabulary
         reasons: list[FlawReason] = ["length"] if result.finish_reason == "length" else []
-        if vocabulary.unknown_id in result.token_ids:
-            hidden = vocabulary.special - {vocabulary.unknown_id}
-            decoder = TextDecoder(vocabulary, boundary="token", skip_special_tokens=False)
-            text = "".join(decoder.push(i) for i in result.token_ids if i not in hidden)
-            text += decoder.flush()
+        if self._engine.inputs.vocabulary.unknown_id in result.token_ids:
             reasons.append("unknown")
-        self._document.take(sentence, passage, text, reasons)
+        self._document.take(sentence, passage, result.text, reasons)
         sentence.awaited -= 1
         self._ask(sentence, passage.parts)
 
@@ -120,7 +114,7 @@ class Job:
             source, settings = passage.source, self._settings
             if self._sized:
                 most = _GROWTH * len(self._engine.inputs.prompts.encoder.encode(source)) + _SLACK
-                settings = replace(settings, max_tokens=max(most, settings.min_tokens))
+                settings = replace(settings, max_tokens=max(most, settings.min_tokens or 0))
             request = Request(settings, self._engine, self)
             self._running[request] = sentence, passage
             self._unsent.append((request, self._prefix + source))

@@ -1,0 +1,64 @@
+"""A model's own defaults, from its generation_config.json, read as transformers reads them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ct2stream.options import check_integer, check_options
+
+_USUAL = {"temperature": 0.0, "top_p": 1.0, "top_k": 50}
+_OPTIONS = (*_USUAL, "min_p", "repetition_penalty", "no_repeat_ngram_size")
+# What changes transformers' choice of tokens and has no like here, with the value that does not.
+_UNSUPPORTED = {
+    "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "sequence_bias": [],
+    "top_h": None,
+    "typical_p": 1,
+}
+# All that is read. Older models keep these in config.json.
+KEYS = (
+    *("eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "do_sample"),
+    *("suppress_tokens", "bad_words_ids", "min_length", "min_new_tokens"),
+    *_OPTIONS,
+    *_UNSUPPORTED,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    options: Mapping[str, Any] = field(default_factory=_USUAL.copy)
+    suppressed: tuple[int, ...] = ()
+    min_tokens: int = 0
+    min_length: int = 0  # of the reply and what the decoder has read before it, together
+    unsupported: tuple[str, ...] = ()  # the names of the settings that are left out
+
+
+def read_defaults(config: Mapping[str, Any], vocabulary_size: int) -> Defaults:
+    """Raises TypeError or ValueError."""
+    given = {name: value for name, value in config.items() if value is not None}
+    options = check_options({name: given.get(name) for name in _OPTIONS}, vocabulary_size)
+    temperature = options.get("temperature", 1.0) if given.get("do_sample") else 0.0
+    ends = given.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [ends]
+    words = given.get("bad_words_ids", [])
+    banned = [word[0] for word in words if len(word) == 1 and word[0] not in ends]
+    banned = [check_integer("A token id", i) for i in [*given.get("suppress_tokens", []), *banned]]
+    unsupported = [name for name, off in _UNSUPPORTED.items() if given.get(name, off) != off]
+    if any(len(word) > 1 for word in words):
+        unsupported.append("bad_words_ids of several tokens")
+    min_tokens = check_integer("min_new_tokens", given.get("min_new_tokens", 0))
+    min_length = check_integer("min_length", given.get("min_length", 0))
+    return Defaults(
+        {**_USUAL, **options, "temperature": temperature},
+        # Marian bans its padding token, which conversion takes out of the vocabulary.
+        tuple(i for i in banned if i < vocabulary_size),
+        min_tokens,
+        0 if "min_new_tokens" in given else min_length,
+        tuple(unsupported),
+    )
