@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
 from ct2stream.closing import AsyncClosing, SyncClosing
-from ct2stream.embedding.engine import EncoderEngine
+from ct2stream.embedding.engine import EncoderEngine, Job
 from ct2stream.embedding.inputs import Texts
 from ct2stream.errors import PromptError
 from ct2stream.head import Array
-from ct2stream.options import check_integer
+from ct2stream.options import check_flag, check_integer
 from ct2stream.results import Stats
 from ct2stream.waiting import Outcome
 
@@ -92,7 +93,14 @@ class BaseEncoder:
         )
         return self._engine.inputs.count(asked)
 
-    def _texts(self, given: Any, query: Any, prompt_name: str | None, truncate: Truncate) -> Texts:
+    def _texts(
+        self,
+        given: Any,
+        query: Any,
+        prompt_name: str | None,
+        truncate: Truncate,
+        max_length: int | None = None,
+    ) -> Texts:
         if truncate not in (None, "end"):
             raise ValueError(f"truncate must be 'end' or None, not {truncate!r}")
         if not isinstance(query, str | None):
@@ -101,7 +109,10 @@ class BaseEncoder:
         prompt = self._engine.inputs.prompt(prompt_name)
         if prompt_name is not None and not all(isinstance(item, str) for item in items):
             raise PromptError("Token ids are used as given, so they take no prompt_name.")
-        return Texts(items, prompt, query, truncate is not None)
+        if max_length is None:
+            return Texts(items, prompt, query, truncate is not None, self.context_length)
+        check_integer("max_length", max_length, self._engine.inputs.shortest(query is not None))
+        return Texts(items, prompt, query, True, min(max_length, self.context_length))
 
     def _require(self, task: str) -> None:
         if self.task != task:
@@ -109,9 +120,9 @@ class BaseEncoder:
             raise PromptError(f"This is {what}, which cannot {task}. Call {self.task} instead.")
 
     @contextmanager
-    def _running(self, texts: Texts, dimensions: int, on_usage: OnUsage) -> Iterator[Outcome]:
-        job = self._engine.submit(texts, dimensions)
+    def _running(self, job: Job, on_usage: OnUsage) -> Iterator[Outcome]:
         try:
+            self._engine.submit(job)
             yield job.outcome
         finally:
             self._engine.end(job)
@@ -119,19 +130,40 @@ class BaseEncoder:
             on_usage(job.tokens)
 
     def _embedding(
-        self, texts: Inputs, prompt_name: str | None, dimensions: int | None, truncate: Truncate
-    ) -> tuple[Texts, int]:
+        self,
+        texts: Inputs,
+        prompt_name: str | None,
+        dimensions: int | None,
+        truncate: Truncate,
+        max_length: int | None,
+    ) -> Job:
         self._require("embed")
         most = self.dimensions
         size = most if dimensions is None else check_integer("dimensions", dimensions, 1, most)
         given = [texts] if isinstance(texts, str) else texts
-        return self._texts(given, None, prompt_name, truncate), size
+        asked = self._texts(given, None, prompt_name, truncate, max_length)
+        return self._engine.make_job(asked, self._engine.head, size)
 
-    def _reranking(self, query: str, documents: Iterable[str], truncate: Truncate) -> Texts:
+    def _reranking(
+        self,
+        query: str,
+        documents: Iterable[str],
+        truncate: Truncate,
+        max_length: int | None,
+        max_document_length: int | None,
+        raw_scores: bool,
+    ) -> Job:
         self._require("rerank")
         if query is None:
             raise TypeError("query must be a string, not None")
-        return self._texts(documents, query, None, truncate)
+        asked, head = self._texts(documents, query, None, truncate, max_length), self._engine.head
+        if max_document_length is not None:
+            most = check_integer("max_document_length", max_document_length, 1)
+            asked = replace(asked, truncate=True, max_document_length=most)
+        if check_flag("raw_scores", raw_scores):
+            last = replace(head.steps[-1], function="Identity")
+            head = replace(head, steps=[*head.steps[:-1], last])
+        return self._engine.make_job(asked, head, 1)
 
 
 class Encoder(BaseEncoder, AsyncClosing):
@@ -145,10 +177,11 @@ class Encoder(BaseEncoder, AsyncClosing):
         dimensions: int | None = None,
         truncate: Truncate = None,
         on_usage: OnUsage = None,
+        max_length: int | None = None,
     ) -> Array:
         """A row for each text or list of token ids. One string gives one vector."""
-        asked, size = self._embedding(texts, prompt_name, dimensions, truncate)
-        with self._running(asked, size, on_usage) as outcome:
+        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
+        with self._running(job, on_usage) as outcome:
             vectors: Array = await outcome.wait()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -159,9 +192,15 @@ class Encoder(BaseEncoder, AsyncClosing):
         *,
         truncate: Truncate = None,
         on_usage: OnUsage = None,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        raw_scores: bool = False,
     ) -> Array:
         """A score for each document, in their order. Higher is more relevant."""
-        with self._running(self._reranking(query, documents, truncate), 1, on_usage) as outcome:
+        job = self._reranking(
+            query, documents, truncate, max_length, max_document_length, raw_scores
+        )
+        with self._running(job, on_usage) as outcome:
             scores: Array = await outcome.wait()
         return scores[:, 0]
 
@@ -177,10 +216,11 @@ class SyncEncoder(BaseEncoder, SyncClosing):
         dimensions: int | None = None,
         truncate: Truncate = None,
         on_usage: OnUsage = None,
+        max_length: int | None = None,
     ) -> Array:
         """A row for each text or list of token ids. One string gives one vector."""
-        asked, size = self._embedding(texts, prompt_name, dimensions, truncate)
-        with self._running(asked, size, on_usage) as outcome:
+        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
+        with self._running(job, on_usage) as outcome:
             vectors: Array = outcome.block()
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -191,8 +231,14 @@ class SyncEncoder(BaseEncoder, SyncClosing):
         *,
         truncate: Truncate = None,
         on_usage: OnUsage = None,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        raw_scores: bool = False,
     ) -> Array:
         """A score for each document, in their order. Higher is more relevant."""
-        with self._running(self._reranking(query, documents, truncate), 1, on_usage) as outcome:
+        job = self._reranking(
+            query, documents, truncate, max_length, max_document_length, raw_scores
+        )
+        with self._running(job, on_usage) as outcome:
             scores: Array = outcome.block()
         return scores[:, 0]

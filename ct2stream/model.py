@@ -13,7 +13,7 @@ from ct2stream.core.engine import Handle
 from ct2stream.core.feed import Feed
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import Error
-from ct2stream.options import Options, check_integer, check_text
+from ct2stream.options import Options, check_flag, check_integer, check_text
 from ct2stream.results import Result, Stats
 from ct2stream.stream import Cursor, Stream
 from ct2stream.text.chat import check_template_args
@@ -37,12 +37,13 @@ T = TypeVar("T")
 
 
 def _as_chat(
-    template_args: TemplateArgs, truncate: Truncate, toolset: Toolset | None
+    template_args: TemplateArgs, truncate: Truncate, toolset: Toolset | None, separate: bool = False
 ) -> Callable[[Any], Chat]:
     if truncate not in (None, "oldest"):
         raise ValueError(f"For messages, truncate must be 'oldest' or None, not {truncate!r}")
     args, tools = check_template_args(template_args), toolset.specs if toolset else ()
-    return lambda messages: Chat(snapshot(messages), args, truncate is not None, tools)
+    check_flag("separate_reasoning", separate)
+    return lambda messages: Chat(snapshot(messages), args, truncate is not None, tools, separate)
 
 
 def _as_plain(truncate: Truncate) -> Callable[[Any], Plain]:
@@ -143,11 +144,13 @@ class BaseModel(Generic[S, B, T]):
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool | None = None,
         keep_broken_calls: bool = False,
+        separate_reasoning: bool = False,
         **options: Unpack[Options],
     ) -> S:
         """Start a reply to a conversation. A string is one message from the user."""
         toolset = check_tools(tools, tool_choice, parallel_tool_calls, keep_broken_calls)
-        return self._submit(_as_chat(template_args, truncate, toolset)(messages), options, toolset)
+        as_chat = _as_chat(template_args, truncate, toolset, separate_reasoning)
+        return self._submit(as_chat(messages), options, toolset)
 
     def generate_batch(
         self, prompts: Iterable[Prompt], *, truncate: Truncate = None, **options: Unpack[Options]
@@ -165,11 +168,12 @@ class BaseModel(Generic[S, B, T]):
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool | None = None,
         keep_broken_calls: bool = False,
+        separate_reasoning: bool = False,
         **options: Unpack[Options],
     ) -> B:
         """`chat` for any number of conversations."""
         toolset = check_tools(tools, tool_choice, parallel_tool_calls, keep_broken_calls)
-        as_chat = _as_chat(template_args, truncate, toolset)
+        as_chat = _as_chat(template_args, truncate, toolset, separate_reasoning)
         chats = map(as_chat, _several("conversations", conversations))
         return self._submit_batch(chats, options, toolset)
 

@@ -87,7 +87,7 @@ def check_number(name: str, value: Any, low: float = 0, high: float = _LARGEST) 
     return float(number)
 
 
-def _check_flag(name: str, value: Any) -> bool:
+def check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
     return value
@@ -146,7 +146,7 @@ def _check(name: str, value: Any, vocabulary_size: int) -> Any:
         case "boundary":
             return check_boundary(value)
         case "logprobs" | "skip_special_tokens" | "ignore_eos":
-            return _check_flag(name, value)
+            return check_flag(name, value)
         case _:
             return check_text(name, value)
 

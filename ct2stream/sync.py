@@ -11,7 +11,7 @@ from ct2stream.model import BaseModel, Prompt, TemplateArgs, Tools, Truncate
 from ct2stream.results import Chunk, Result
 from ct2stream.stream import BaseStream, only_reader
 from ct2stream.translating import SyncTranslation
-from ct2stream.waiting import Poll
+from ct2stream.waiting import Poll, cancels_on_interrupt
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ T = TypeVar("T")
 class SyncStream(BaseStream):
     """`Stream`, with `with` and `for`."""
 
+    @cancels_on_interrupt
     def _read(self, poll: Poll[T]) -> T:
         self._cursor.claim()
         with only_reader(self._cursor.lock):
@@ -46,10 +47,12 @@ class SyncStream(BaseStream):
         poll = self._want_steps()
         return iter(lambda: self._read(poll), None)
 
+    @cancels_on_interrupt
     def result(self) -> Result:
         """Wait for the end, whether or not the pieces are read."""
         return self._output.signal.block(self._cursor.result)
 
+    @cancels_on_interrupt
     def __enter__(self) -> Self:
         """Wait until the request is in the queue, or raise the reason why it is not."""
         self._output.signal.block(self._cursor.accepted)
@@ -67,9 +70,13 @@ class SyncBatch(BaseBatch[SyncStream]):
     def __iter__(self) -> Self:
         return self
 
+    @cancels_on_interrupt
+    def _block(self, poll: Poll[T]) -> T:
+        return self._feed.signal.block(poll)
+
     def _read(self, poll: Poll[T]) -> T:
         with only_reader(self._reading):
-            return self._feed.signal.block(poll)
+            return self._block(poll)
 
     def __next__(self) -> tuple[int, str]:
         item = self._read(self._next_piece)
@@ -84,12 +91,13 @@ class SyncBatch(BaseBatch[SyncStream]):
     def completed(self) -> Iterator[Ended]:
         """`(index, Result or Error)` for each row, in the order in which they end."""
         poll = self._poll_ended()
-        return iter(lambda: self._feed.signal.block(poll), None)
+        return iter(lambda: self._block(poll), None)
 
     @overload
     def results(self, return_exceptions: Literal[False] = False) -> list[Result]: ...
     @overload
     def results(self, return_exceptions: bool) -> list[Result | Error]: ...
+    @cancels_on_interrupt
     def results(self, return_exceptions: bool = False) -> list[Result] | list[Result | Error]:
         """Wait for every row, and give them in input order, or raise the first row's error."""
         for _ in self.completed():

@@ -8,7 +8,7 @@ from ct2stream.errors import Error
 from ct2stream.results import TranslationResult
 from ct2stream.stream import only_reader
 from ct2stream.translation.job import Job
-from ct2stream.waiting import PENDING, Pending
+from ct2stream.waiting import PENDING, Pending, cancels_on_interrupt
 
 
 class BaseTranslation:
@@ -87,6 +87,7 @@ class SyncTranslation(BaseTranslation):
     def __iter__(self) -> Self:
         return self
 
+    @cancels_on_interrupt
     def __next__(self) -> str:
         with only_reader(self._reading):
             piece = self._job.signal.block(self._piece)
@@ -94,6 +95,7 @@ class SyncTranslation(BaseTranslation):
             raise StopIteration
         return piece
 
+    @cancels_on_interrupt
     def result(self) -> TranslationResult:
         """Wait for the end, whether or not the sentences are read."""
         return self._job.signal.block(self._result)

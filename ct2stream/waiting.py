@@ -10,8 +10,8 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, Final, TypeVar
+from functools import partial, wraps
+from typing import Any, Final, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -19,6 +19,7 @@ import anyio.lowlevel
 from ct2stream.errors import forked_error
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Pending(enum.Enum):
@@ -66,18 +67,36 @@ class Signal:
 
     def block(self, poll: Poll[T]) -> T:
         """`wait`, for a thread."""
-        event = threading.Event()
-        wake = event.set
+        # Not an Event: Ctrl-C could leave its inner lock held, and whoever notifies would hang.
+        asleep = threading.Lock()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # released already
+                asleep.release()
+
         self._wakers.append(wake)
         try:
             while (value := poll()) is PENDING:
                 if self.inherited:
                     raise forked_error()
-                event.wait()
-                event.clear()
+                asleep.acquire()
             return value
         finally:
             self._wakers.remove(wake)
+
+
+def cancels_on_interrupt(method: Method) -> Method:
+    """For a method that blocks. A traceback keeps its object alive, out of the user's reach."""
+
+    @wraps(method)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    return cast(Method, guarded)
 
 
 class _Mailbox:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import re
@@ -51,6 +52,30 @@ def wait_for(condition):
 
 async def until(condition):
     await anyio.to_thread.run_sync(wait_for, condition)
+
+
+def interruptions(function):
+    """Calls it again and again, with Ctrl-C at each place in turn where Python can deliver one."""
+    for place in itertools.count():
+        places = itertools.count()
+
+        def interrupt(frame, event, _, place=place, places=places):
+            is_finalizer = frame.f_code.co_name in (
+                "__del__",
+                "<genexpr>",
+            )  # which would swallow it
+            if event in ("call", "c_return") and not is_finalizer and next(places) == place:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            function()
+            return
+        except KeyboardInterrupt as error:
+            kept = error  # with its frames, as a notebook keeps it
+        finally:
+            sys.setprofile(None)
+        yield kept
 
 
 def runner_of(model):

@@ -49,7 +49,8 @@ class Speller:
         self.grammars = Grammars(self.vocabulary, self.encode, self.vocabulary.size + PADDING)
 
     def matcher(self, prompt_ids=(), end_ids=None, **option):
-        return self.grammars.matcher(lark_of(**option), end_ids or [self.end], prompt_ids)
+        lark, insets = lark_of(**option), check_constraint(**option).insets
+        return self.grammars.matcher(lark, end_ids or [self.end], prompt_ids, insets=insets)
 
     def passes(self, text, **option):
         """Whether the text, in its usual tokens, needs no correction."""
@@ -234,7 +235,7 @@ def test_a_tokenizer_with_no_fixed_spelling_is_refused():
 
 def test_the_cache_of_grammars_is_bounded(smol_text):
     for number in range(CACHED_GRAMMARS + 5):
-        smol_text.matcher(choices=[str(number)])
+        smol_text.matcher(regex=str(number))
     assert len(smol_text.grammars._compiled) == CACHED_GRAMMARS
 
 

@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import ct2stream
-from tests.helpers import PATIENCE, run, wait_for
+from tests.helpers import PATIENCE, interruptions, run, wait_for
 from tests.tiny_encoders import POSITIONS, VOCABULARY, WIDTH, text, write_json, write_tiny_encoder
 
 TEXTS = [text(1 + i % 9, i) for i in range(30)]
@@ -100,6 +100,10 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
+def framed(token, length):
+    return [0, *[token] * (length - 2), 2]
+
+
 def test_shapes_and_order(embedder, reranker):
     vectors = embedder.embed(iter(TEXTS))
     assert (vectors.shape, vectors.dtype) == ((30, WIDTH), np.float32)
@@ -130,9 +134,42 @@ def test_long_texts_are_refused_unless_truncated(embedder, reranker):
     with pytest.raises(ct2stream.ContextLengthError, match="document 0 with the query"):
         reranker.rerank("a", [text(99)])
     with pytest.raises(ct2stream.ContextLengthError):
-        embedder.embed([[5] * 65])
-    cut = embedder.embed([text(99), text(99) * 999, [5] * 64, [5] * 64 + [6]], truncate="end")
+        embedder.embed([framed(5, 65)])
+    rows = [framed(5, 64), framed(5, 65)]
+    cut = embedder.embed([text(99), text(99) * 999, *rows], truncate="end")
     close(cut[::2], cut[1::2])
+
+
+def test_texts_can_be_cut_shorter_than_the_context(embedder, reranker):
+    used, rows = [], [framed(5, 9), framed(5, 4)]
+    close(*embedder.embed(rows, max_length=4))
+    embedder.embed([text(99), "a"], max_length=9, on_usage=used.append)
+    embedder.embed(text(99), max_length=10**6, on_usage=used.append)
+    for limits in ({"max_length": 9}, {"max_document_length": 4}, {"max_document_length": 4096}):
+        reranker.rerank("a", [text(99)], on_usage=used.append, **limits)
+    pair = reranker.count_tokens("", query="a")
+    assert used == [9 + embedder.count_tokens("a"), POSITIONS, 9, pair + 4, POSITIONS]
+    with pytest.raises(ValueError, match="max_length must be from 3"):
+        embedder.embed("a", max_length=2)
+
+
+def test_raw_scores_come_before_the_models_activation(reranker):
+    raw = reranker.rerank("types", TEXTS, raw_scores=True)
+    close(1 / (1 + np.exp(-raw)), reranker.rerank("types", TEXTS))
+
+
+@pytest.mark.parametrize("ids", [[5, 6, 7], [0, 5], [5, 2]])
+def test_another_tokenizers_ids_are_refused(embedder, ids):
+    with pytest.raises(ct2stream.PromptError, match="lack its start and end tokens"):
+        embedder.embed([ids])
+
+
+def test_ctrl_c_at_any_point_leaves_the_encoder_working(embedder):
+    wanted = embedder.embed("a")
+    with ThreadPoolExecutor(1) as other:
+        for _ in interruptions(lambda: embedder.embed("a")):
+            close(other.submit(embedder.embed, "a").result(PATIENCE), wanted)
+    wait_for(lambda: not embedder.stats().running + embedder.stats().waiting)
 
 
 def test_counted_tokens_are_those_that_are_read(embedder, reranker):
@@ -180,7 +217,7 @@ def test_the_wrong_function_names_the_right_one(encoders, tiny):
 
 def test_requests_share_calls_by_length(gated, gate):
     encoder, pool = gated()
-    rows = [[3 + i] * (50 if i % 2 else 4) for i in range(9)]
+    rows = [framed(3 + i, 50 if i % 2 else 4) for i in range(9)]
     futures = [pool.submit(encoder.embed, rows[:1])]
     gate.reached(1)
     futures += [pool.submit(encoder.embed, [row]) for row in rows[1:]]
@@ -195,27 +232,27 @@ def test_requests_share_calls_by_length(gated, gate):
 def test_a_query_goes_ahead_of_a_large_job(gated, gate, monkeypatch):
     monkeypatch.setattr("ct2stream.embedding.engine._BULK_DELAY", PATIENCE)
     encoder, pool = gated()
-    job = pool.submit(encoder.embed, [[5] * 9] * 10_000)
+    job = pool.submit(encoder.embed, [framed(5, 9)] * 10_000)
     gate.reached(1)
-    query = pool.submit(encoder.embed, [[6] * 9])
+    query = pool.submit(encoder.embed, [framed(6, 9)])
     wait_for(lambda: ready_jobs(encoder) == 2)
     gate.permits.release(2)
     query.result()
-    assert gate.calls[2] == [[6] * 9] and not job.done()
+    assert gate.calls[2] == [framed(6, 9)] and not job.done()
 
 
 def test_a_query_goes_ahead_of_a_job_in_many_parts(gated, gate, monkeypatch):
     monkeypatch.setattr("ct2stream.embedding.engine._LONG_DELAY", PATIENCE)
     encoder, pool = gated()
     for _ in range(3):
-        pool.submit(encoder.embed, [[5] * 50] * 30)
+        pool.submit(encoder.embed, [framed(5, 50)] * 30)
     gate.reached(1)
     wait_for(lambda: ready_jobs(encoder) == 3)
-    query = pool.submit(encoder.embed, [[6] * 9])
+    query = pool.submit(encoder.embed, [framed(6, 9)])
     wait_for(lambda: ready_jobs(encoder) == 4)
     gate.permits.release(2)
     query.result()
-    assert gate.calls[2] == [[6] * 9]
+    assert gate.calls[2] == [framed(6, 9)]
 
 
 def test_a_full_queue_refuses_and_a_failure_spares_later_requests(gated, gate):

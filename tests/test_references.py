@@ -79,3 +79,10 @@ def test_an_unknown_token_is_shown(load):
     assert model.detokenize(model.tokenize("x < 5"), skip_special_tokens=True) == "x <unk> 5"
     smol = load(SMOL)  # it calls an end token its unknown one
     assert smol.detokenize([smol.tokenizer.unk_token_id], skip_special_tokens=True) == ""
+
+
+def test_choices_that_share_a_space(load):
+    capitals = {"Portugal": " Lisbon", "Iran": " Tehran", "Kenya": " Nairobi", "Peru": " Lima"}
+    prompts = [f"Question: What is the capital of {country}?\nAnswer:" for country in capitals]
+    batch = load(SMOL, quantization="float32").generate_batch(prompts, choices=capitals.values())
+    assert [result.text for result in batch.results()] == list(capitals.values())

@@ -1,6 +1,7 @@
 """From tokens to a reply's text and events, and the checks of tools."""
 
 import enum
+import json
 import random
 from dataclasses import dataclass
 from typing import Literal
@@ -275,3 +276,36 @@ def opaque(draw: random.Random): ...
 def test_bad_tools(arguments, error, words):
     with pytest.raises(error, match=words):
         check_tools(*arguments)
+
+
+@pytest.mark.parametrize("format", ["mistral-array", "granite3"])
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        '{"port": Oban}}',
+        '{"port": "Oban}}',
+        '{"port": [1, 2}}',
+        '{"port": "Oban"',
+        '{"a": 1}, "b": 2}',
+    ],
+)
+def test_a_broken_call_in_an_array_spares_the_next(format, keeps, broken):
+    opener = "[TOOL_CALLS]" if format == "mistral-array" else "<|tool_call|>"
+    sound = {"all": [{"name": "tide"}, {"name": "tide", "arguments": {}}]}
+    first = f'[{{"name": "tide", "arguments": {broken}'
+    text = f'{opener}{first}, {{"name": "tide", "arguments": {json.dumps(sound)}}}]'
+    toolset = check_tools([tool("tide")], keep_broken=keeps)
+    reply, texts, _ = read(dialect("special", format), encode("special", text), toolset=toolset)
+    assert [call.arguments for call in reply.tool_calls] == [sound]
+    written = [call["function"]["arguments"] for call in reply.message("")["tool_calls"]]
+    assert written == [broken] * keeps + [json.dumps(sound)]
+    assert "".join(texts) == ("" if keeps else first)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_stops_spare_reasoning_that_is_set_apart(kind):
+    ids = encode(kind, "<think>The Task: is easy.</think>It is four. Task: next")
+    reply, texts, _ = read(dialect(kind, "<think>"), ids, stop="Task:", separate_reasoning=True)
+    assert (reply.reasoning, "".join(texts)) == ("The Task: is easy.", "It is four. ")
+    assert reply.stop_string == "Task:"

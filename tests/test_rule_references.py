@@ -50,7 +50,6 @@ def masks_of(tokenizer, lark):
     "constraint",
     [
         {"regex": r"[A-Za-z]{2,9}( the object [a-z]{1,8}){2}\. [^\n]{20}"},
-        {"choices": ["the type of a sequence", "the type of é", "a mapping", "zero"]},
         {"grammar": 'start: "(" item ~ 4 ")"\nitem: /[a-z]{1,6};/ | "<none>"'},
     ],
     ids=lambda constraint: next(iter(constraint)),
@@ -60,6 +59,24 @@ def test_greedy_under_masks(load, logits_after, tokenizer, constraint, logprobs)
     change = masks_of(tokenizer, lark_of(**constraint))
     results = load().generate_batch(PROMPTS, logprobs=logprobs, **constraint).results()
     assert [r.token_ids for r in results] == [greedy(logits_after, p, 99, change) for p in PROMPTS]
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_choice_keeps_to_its_usual_tokens(load, logits_after, tokenizer, logprobs):
+    choices = [" the type of a sequence", " the type of é", " a mapping", " zero"]
+    spellings = list(map(tokenizer.encode, choices))
+
+    def change(logits, reply):
+        allowed = [one[len(reply)] for one in spellings if one[: len(reply)] == reply != one]
+        return (
+            logits.where(torch.isin(torch.arange(len(logits)), torch.tensor(allowed)), -torch.inf)
+            if allowed
+            else None
+        )
+
+    prompts = [ids(5, seed) for seed in range(12)]
+    results = load().generate_batch(prompts, choices=choices, logprobs=logprobs).results()
+    assert [r.token_ids for r in results] == [greedy(logits_after, p, 99, change) for p in prompts]
 
 
 def test_greedy_json(load, logits_after, tokenizer):

@@ -1,13 +1,17 @@
 """`load_sync`."""
 
 import asyncio
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import ct2stream
-from tests.helpers import ids
+from tests.helpers import ids, wait_for
+
+ENDLESS = {"max_tokens": 20_000, "ignore_eos": True}
 
 
 def test_every_view(load, alone):
@@ -63,3 +67,29 @@ def test_inside_a_running_loop(tiny, alone):
 def test_bad_load_options_are_named(load, options, kind):
     with pytest.raises(kind, match=list(options)[-1]):
         load(**options)
+
+
+READS = {
+    "for": lambda model: list(model.generate(ids(9), **ENDLESS)),
+    "result": lambda model: model.generate(ids(9), **ENDLESS).result(),
+    "events": lambda model: list(model.chat("Hi", **ENDLESS).events()),
+    "batch": lambda model: list(model.generate_batch([ids(9)] * 300, **ENDLESS)),
+    "results": lambda model: model.generate_batch([ids(9)] * 300, **ENDLESS).results(),
+}
+
+
+@pytest.mark.parametrize("how", READS)
+def test_ctrl_c_cancels_what_a_notebooks_traceback_would_keep_running(watched, how):
+    model, spy = watched(context_length=30_000)
+    spy.allow(0)
+
+    def interrupt():
+        wait_for(spy.holds)
+        frames = sys._current_frames
+        wait_for(lambda: frames()[threading.main_thread().ident].f_code.co_name == "block")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt) as kept:
+        READS[how](model)
+    assert not model._engine._live and kept.tb

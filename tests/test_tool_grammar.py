@@ -10,8 +10,9 @@ import jsonschema
 import pytest
 from sentencepiece import SentencePieceProcessor
 
+from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import Grammars
-from ct2stream.decoding.tool_grammar import reply_grammar
+from ct2stream.decoding.tool_grammar import placeholders, reply_grammar
 from ct2stream.errors import ConstraintError, PromptError
 from ct2stream.text.dialect import Dialect
 from ct2stream.text.tools import check_tools
@@ -59,13 +60,19 @@ class Request:
         templates = {**TEMPLATES, "magistral": TEMPLATES["mistral"] + "[THINK]"}
         self.dialect = dialect(kind, templates.get(format, "") + "<think>" * thinks)
         self.toolset, self.prompt_ids = check_tools(tools, choice), encode(kind, prompt)
-        self.answer = lark_of(**answer) if answer else None
+        self.answer = check_constraint(**answer)
         known = self.dialect, self.toolset, self.prompt_ids, self.answer
         checked = CHECKER.checked(functools.partial(reply_grammar, *known), "tools")
         self.lark = checked and checked.lark
 
+    def matcher(self):
+        insets = self.answer.insets if self.answer else {}
+        for name, placeholder in placeholders(self.toolset).items() if self.toolset else ():
+            insets[placeholder] = lark_of(**dict([self.toolset.formats[name]]))
+        return grammars(self.kind).matcher(self.lark, {self.end}, insets=insets)
+
     def allows(self, text):
-        matcher = grammars(self.kind).matcher(self.lark, {self.end})
+        matcher = self.matcher()
         for token in encode(self.kind, text):
             if not matcher.allows(token):
                 return False
@@ -79,7 +86,7 @@ class Request:
 
     def wander(self, draw):
         """Any tokens that the grammar allows."""
-        matcher, ids = grammars(self.kind).matcher(self.lark, {self.end}), []
+        matcher, ids = self.matcher(), []
         while not (matcher.finished or (matcher.complete and draw.random() < 0.5)):
             ids.append(int(draw.choice([i for i in matcher.mask().nonzero()[0] if i != self.end])))
             matcher.commit(ids[-1])
@@ -189,7 +196,7 @@ def test_a_constraint_waits_for_the_reasoning(kind):
             assert request.read(encode(kind, text)) == (answer, [])
     assert not may.allows("<think>a</think>\n\nmaybe")
     assert not may.allows("<think>a</think>b</think>\n\nyes")
-    assert closed.lark == closed.answer == Request(kind, "", **options).lark
+    assert closed.lark == lark_of(choices=["a"]) == Request(kind, "", **options).lark
 
 
 @every_kind
@@ -273,3 +280,48 @@ def test_calls_as_mistrals_own_tokenizer_writes_them(version):
         matcher.commit(token)
     reply, texts, _ = read(mistral, ids, toolset=toolset)
     assert (texts, [(call.name, call.arguments) for call in reply.tool_calls]) == ([], [OBAN] * 2)
+
+
+PATCH = r"""start: "Begin" LF line~1..2 "End"
+line: "+" /[a\\"\té]{1,4}/ LF | "\"" /[^"]{0,2}/ "\"" LF
+%import common.LF
+"""
+
+
+def text_tool(name, **format):
+    spec = tool(name, input={"type": "string"})
+    return {**spec, "function": {**spec["function"], **format}}
+
+
+@every_kind
+@every_format
+def test_a_tools_string_keeps_to_its_grammar(kind, format):
+    tools = [text_tool("patch", grammar=PATCH), text_tool("dial", regex=r"\d{0,2}"), TOOLS[0]]
+    request, draw, names = Request(kind, format, "required", tools), random.Random(0), set()
+    assert "grammar" not in request.toolset.specs[0]["function"]
+    patch = r'Begin\n((\+[a\\"\té]{1,4}|"[^"]{0,2}")\n){1,2}End'
+    for _ in range(12):
+        text, calls = request.read(request.wander(draw))
+        assert calls and not text
+        for name, arguments in calls:
+            names.add(name)
+            pattern = {"patch": patch, "dial": r"\d{0,2}", "tide": "Oban|Cork"}[name]
+            assert re.fullmatch(pattern, *arguments.values())
+    assert len(names) > 1
+    good = 'Begin\n+a\\"\t\n"x"\nEnd'
+    assert request.allows(written(format, ("patch", {"input": good}), ("dial", {"input": ""})))
+    for bad in (good[:-1], good + "!", good.replace("x", '"'), "12"):
+        assert not request.allows(written(format, ("patch", {"input": bad})))
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [
+        [text_tool("a", grammar="start: A", regex="a")],
+        [{"function": {**TOOLS[0]["function"], "regex": "a"}}],
+        [text_tool(f"a{number}", regex="a") for number in range(17)],
+    ],
+)
+def test_a_grammar_is_for_a_few_tools_of_one_string(tools):
+    with pytest.raises(ValueError, match="a grammar or a regex"):
+        check_tools(tools)

@@ -13,7 +13,7 @@ import transformers
 import ct2stream
 from ct2stream.server import create_app
 from tests.commands import call, on_terminal
-from tests.helpers import PATIENCE, T5, serving, wait_for
+from tests.helpers import PATIENCE, T5, handed_over, serving, wait_for
 from tests.tiny import write_tiny_t5
 from tests.wire import events
 
@@ -126,6 +126,18 @@ def test_a_long_document_is_bounded_lets_others_by_and_can_be_ended(held, ending
     free.set()
     wait_for(lambda: not model.stats().running)
     assert len(ended) < 100 and not model.stats().waiting
+
+
+def test_the_documents_of_one_request_share_a_window(held):
+    model, free = held
+    options = {"max_tokens": 3, "request_id": "many"}
+    many = [model.translate("An object! " * 10, **options) for _ in range(128)]
+    wait_for(lambda: handed_over(model) >= 16)
+    # Its penalty gives it a call of one row, which is not held.
+    assert model.translate("A type!", max_tokens=3, repetition_penalty=1.1).result().text
+    assert handed_over(model) < 64
+    free.set()
+    assert {translation.result().usage.completion_tokens for translation in many[:20]} == {30}
 
 
 @pytest.mark.parametrize(

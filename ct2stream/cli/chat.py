@@ -218,10 +218,10 @@ class Chat:
         """Stream a reply. What was seen of one that is stopped, or that fails, is kept."""
         view, result = ReplyView(), None
         options = self._options_for(asked) | changes
+        # A pipe gets the text as the model wrote it, reasoning and all.
+        apart = options["separate_reasoning"] = sys.stdout.isatty() or bool(options["tools"])
         with self._model.chat(asked.messages, truncate="oldest", **options) as stream:
             try:
-                # A pipe gets the text as the model wrote it, reasoning and all.
-                apart = sys.stdout.isatty() or options["tools"]
                 for event in stream.events() if apart else map(ct2stream.TextDelta, stream):
                     view.show(event)
                 result = stream.result()

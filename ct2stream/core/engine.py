@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from ct2stream.core.bounds import MB
 from ct2stream.core.executor import Executor
@@ -15,6 +16,7 @@ from ct2stream.core.request import Request
 from ct2stream.core.runner import Runner
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.settings import Settings, resolve
+from ct2stream.core.window import Window
 from ct2stream.decoding.checking import NotCached
 from ct2stream.errors import ClosedError, Error
 from ct2stream.host import free_memory
@@ -44,6 +46,7 @@ class Engine(Lifetime):
         self._live: set[Work] = set()
         self._queued: set[Work] = set()
         self._prefills: set[Request] = set()
+        self._windows: WeakValueDictionary[object, Window] = WeakValueDictionary()
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
         self._grammars, self._compiler = (
             Executor("ct2stream-grammars"),
@@ -82,39 +85,49 @@ class Engine(Lifetime):
         return not full
 
     def submit_batch(self, prompts: list[Any], settings: Settings) -> Feed:
-        def refill(feed: Feed) -> None:
-            self._slow.post(lambda: self.enqueue(feed.take(), feed, feed.bulk))
-
         def make(feed: Feed, index: int) -> Request:
             return Request(settings, self, feed, index)
 
-        feed = Feed(prompts, make, 4 * self._bounds.max_batch_size, refill, self._live.discard)
+        feed = Feed(prompts, make, self.window(settings), self.enqueue, self._live.discard)
         with self._lock:
             self.check_open()
             if prompts:
                 self._live.add(feed)
-        refill(feed)
+        feed.start()
         return feed
+
+    def window(self, settings: Settings) -> Window:
+        """For a batch or a document. Work with the same `request_id` has the same one."""
+        window = Window(self._bounds, self.in_bulk)
+        if not settings.request_id:
+            return window
+        key = settings.cache_salt, settings.request_id, settings.priority
+        with self._lock:
+            return self._windows.setdefault(key, window)
 
     def enqueue(
         self,
         requests: list[tuple[Request, Any]],
-        owner: Work | None = None,
-        bulk: bool = False,
+        window: Window | None = None,
         compiles: bool = False,
     ) -> None:
-        """Tokenize requests and hand them to the runner. `owner` is the batch that they are of."""
+        """Tokenize requests and hand them to the runner. Those of large work have its window."""
+        bulk = bool(window and window.bulk)
+        if window:
+            window.enter([request for request, _ in requests])
         sequences: list[Sequence] = []
         for index, (request, prompt) in enumerate(requests):
             try:
                 sequence = self.inputs.prepare(request, prompt, compiles)
             except NotCached:
-                self._compiler.post(partial(self.enqueue, requests[index:], owner, bulk, True))
+                self._compiler.post(partial(self.enqueue, requests[index:], window, True))
                 break
+            if window and request.done:  # it may have ended before it entered
+                window.leave(request)
             if sequence is not None:
                 settings = request.settings
                 named = settings.request_id and (settings.cache_salt, settings.request_id)
-                sequence.owner = named or owner or request
+                sequence.owner = named or window or request
                 sequence.priority, sequence.bulk = settings.priority + bulk, bulk
                 sequences.append(sequence)
         self.runner.add(sequences)

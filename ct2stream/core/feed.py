@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ct2stream.core.request import Request
+from ct2stream.core.window import Window
 from ct2stream.errors import Error
 from ct2stream.waiting import Signal
 
@@ -18,25 +19,22 @@ class Feed:
         self,
         prompts: list[Any],
         make: Callable[["Feed", int], Request],
-        window: int,
-        refill: Callable[["Feed"], None],
+        window: Window,
+        enqueue: Callable[[list[tuple[Request, Any]], Window], None],
         on_end: Callable[["Feed"], None],
     ) -> None:
         self.size = len(prompts)
-        self.bulk = self.size > window
         self.signal = Signal()
         self.fresh: deque[int] = deque()  # rows with pieces that the batch's reader has not seen
         self.finished: list[int] = []  # rows in the order in which they ended
         self.cancelled = False
         self._prompts, self._make, self._window = prompts, make, window
-        self._refill, self._on_end = refill, on_end
+        self._enqueue, self._on_end = enqueue, on_end
         self._requests: dict[int, Request] = {}
         self._is_fresh: set[int] = set()
-        self._queued: set[int] = set()
         self._unfed: Sequence[int] = range(self.size)
         self._wanted = self.size  # less the rows that were dropped before they were made
         self._dequeued = self._settled = 0
-        self._refilling = True
         self._verdict: Callable[[Request], None] | None = None
         # Requests call in while they hold their own locks, so none is called under this one.
         self._mutex = threading.RLock()
@@ -56,38 +54,32 @@ class Feed:
             if request is not None:
                 return request
             request = self._requests[index] = self._make(self, index)
-            request.output.keeps_steps = not self.bulk
+            request.output.keeps_steps = not self._window.bulk
             request.output.signal.process = self.signal.process
             verdict = self._verdict
         if verdict is not None:
             verdict(request)
         return request
 
-    def take(self) -> list[tuple[Request, Any]]:
-        """The next rows for which the window has room."""
-        with self._lock:
-            self._refilling = False
-            room = self._window - len(self._queued)
-            indexes, self._unfed = self._unfed[:room], self._unfed[room:]
-            self._queued.update(indexes)
-        rows = [(self.request(index), self._prompts[index]) for index in indexes]
-        for request, _ in rows:
-            if request.done:
-                self._vacate(request.index)
-        return [row for row in rows if not row[0].done]
+    def start(self) -> None:
+        self._window.count(self.size)
+        self._window.ask(self._feed)
 
-    def _vacate(self, index: int) -> None:
+    def _feed(self) -> None:
         with self._lock:
-            self._queued.discard(index)
-            low = len(self._queued) <= self._window * 3 // 4
-            if low and self._unfed and not self._refilling and self._verdict is None:
-                self._refilling = True
-                self._refill(self)
+            if self._verdict is not None:
+                return
+            room = self._window.size
+            indexes, self._unfed = self._unfed[:room], self._unfed[room:]
+            requests = list(map(self.request, indexes))
+        self._enqueue([(one, self._prompts[one.index]) for one in requests], self._window)
+        if self._unfed:
+            self._window.ask(self._feed)
 
     def dequeued(self, request: Request) -> None:
         with self._lock:
             self._dequeued += 1
-        self._vacate(request.index)
+        self._window.leave(request)
 
     def produced(self, request: Request) -> None:
         self.mark_fresh(request.index)
@@ -147,7 +139,7 @@ class Feed:
             kept = sorted(index for index in indexes if index in self._unfed)
             self._wanted -= len(self._unfed) - len(kept)
             self._unfed = kept
-            others = (self._requests.keys() | self._queued) - indexes
+            others = self._requests.keys() - indexes
             over = len(self.finished) >= self._wanted
         for index in others:
             self.request(index).cancel()

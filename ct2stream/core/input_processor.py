@@ -1,7 +1,7 @@
 """From a caller's prompt to a sequence, off the caller's thread."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ct2stream.config import ModelConfig, ModelKind
@@ -9,12 +9,14 @@ from ct2stream.core.prefixes import PrefixKeys
 from ct2stream.core.request import Request
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.settings import Settings
-from ct2stream.decoding.checking import Check, Checker, NotCached
-from ct2stream.decoding.grammars import Grammars, Matcher
-from ct2stream.decoding.tool_grammar import reply_grammar
+from ct2stream.decoding.checking import Checker, NotCached
+from ct2stream.decoding.constraints import Constraint
+from ct2stream.decoding.grammars import Grammars
+from ct2stream.decoding.matcher import Matcher
+from ct2stream.decoding.tool_grammar import placeholders, reply_grammar
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter
-from ct2stream.errors import Error, PromptError
+from ct2stream.errors import ConstraintError, Error, PromptError
 from ct2stream.host import find_python
 from ct2stream.sampling.logits_processor import LogitsProcessor
 from ct2stream.text.dialect import Dialect
@@ -145,6 +147,7 @@ class InputProcessor:
             skip_special_tokens=settings.skip_special_tokens,
             toolset=settings.toolset,
             constrained=settings.constraint is not None,
+            separate_reasoning=isinstance(prompt, Chat) and prompt.separate_reasoning,
         )
         rules = self._rules(settings, self._matcher(request, before, follows, compiles), before)
         drafter = None if rules.constrained or not before else self._drafter(settings, before)
@@ -163,17 +166,27 @@ class InputProcessor:
         self, request: Request, ids: list[int], follows: bool, compiles: bool
     ) -> Matcher | None:
         settings, constraint = request.settings, request.settings.constraint
-
-        def write(check: Check) -> str | None:
-            answer = constraint.lark(check) if constraint else None
-            return reply_grammar(self._dialect, settings.toolset, ids, answer, check)
-
+        write = partial(reply_grammar, self._dialect, settings.toolset, ids, constraint)
         name = constraint.option if constraint else "The grammar of the tools"
         if settings.needs_grammar and (checked := self._checker.checked(write, name, compiles)):
             lark, request.postconditions = checked
             request.validation = self._checker.validation
-            return self._grammars.matcher(lark, request.end_ids, ids if follows else (), compiles)
+            before, insets = ids if follows else (), self._insets(settings, compiles)
+            return self._grammars.matcher(lark, request.end_ids, before, compiles, insets)
         return None
+
+    def _insets(self, settings: Settings, compiles: bool) -> dict[str, str | tuple[str, ...]]:
+        insets = settings.constraint.insets if settings.constraint else {}
+        if toolset := settings.toolset:
+            for tool, placeholder in placeholders(toolset).items():
+                own = Constraint(*toolset.formats[tool])
+                try:
+                    checked = self._checker.checked(own.lark, own.option, compiles)
+                except ConstraintError as error:
+                    raise ConstraintError(f"Tool {tool!r}: {error}") from None
+                assert checked is not None
+                insets[placeholder] = checked.lark
+        return insets
 
     def _rules(
         self, settings: Settings, matcher: Matcher | None = None, before: Iterable[int] = ()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 CACHED_GRAMMARS = 32
 LONE_SURROGATE = "it has a lone surrogate, which is half of a character. Remove it."
 _WARNINGS = 1_024  # that are remembered
-_LONGEST = 200_000
+LONGEST = 200_000
 _LONGEST_UNTRIED = 5_000
 _SECONDS = 2
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
@@ -153,7 +153,7 @@ class Checker:
     def _judge(self, write: Writer, name: str, whole: str, parts: list[Part]) -> _Written:
         """Try the whole, and only if that fails each part, all within one budget."""
         risky = len(whole) > _LONGEST_UNTRIED or any(part.has_regex for part in parts)
-        longest = _LONGEST if self._trial else _LONGEST_UNTRIED
+        longest = LONGEST if self._trial else _LONGEST_UNTRIED
         seconds: float = _SECONDS
         faults: dict[str, str] = {}
         passed: list[Part] = []

@@ -8,9 +8,12 @@ from enum import Enum, EnumType
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from ct2stream.decoding.checking import Check, Part
+from ct2stream.decoding.checking import LONE_SURROGATE, LONGEST, Check, Part
 from ct2stream.decoding.schemas import json_expression
+from ct2stream.decoding.spelling import CHOICES
 from ct2stream.errors import ConstraintError
+
+ONLY_CHOICES = f"start: {CHOICES}\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +36,20 @@ class Constraint:
                 except UnicodeEncodeError:
                     lark = self.value  # the check says what is wrong with it
             case "choices":
-                # As one terminal, the parser's limit on alternatives does not apply.
-                spelled = (json.dumps(choice, ensure_ascii=False) for choice in self.value)
-                lark = f"start: CHOICE\nCHOICE: {' | '.join(spelled)}\n"
+                _check_spellable(self.value)
+                return ONLY_CHOICES
             case _:
                 lark = f"{self.value}\n"
                 if lark.lstrip().startswith("{"):
                     raise ConstraintError("grammar must be Lark. Pass a schema as json_schema.")
         option = self.option
-        check(Part(lark, option, has_regex=option != "choices", as_written=option == "grammar"))
+        check(Part(lark, option, has_regex=True, as_written=option == "grammar"))
         return lark
+
+    @property
+    def insets(self) -> dict[str, str | tuple[str, ...]]:
+        """What the placeholders in its grammar stand for."""
+        return {CHOICES: tuple(self.value)} if self.option == "choices" else {}
 
     def _schema(self) -> Any:
         if isinstance(self.value, dict):
@@ -140,6 +147,17 @@ def _check_choices(choices: Any) -> dict[str, Any]:
     if not spelled:
         raise ValueError("choices must hold at least one string")
     return spelled
+
+
+def _check_spellable(choices: Iterable[str]) -> None:
+    if len(text := ",".join(choices)) > LONGEST:
+        raise ConstraintError(
+            f"choices is too large: it has {len(text):,} characters, and the limit is {LONGEST:,}."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ConstraintError(f"choices: {LONE_SURROGATE}") from None
 
 
 def _members(kind: Any) -> Iterator[Any]:

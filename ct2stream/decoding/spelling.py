@@ -6,9 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from ct2stream.errors import ConstraintError
+from ct2stream.text.tools import MOST_FORMATS
 from ct2stream.text.vocabulary import Vocabulary
 
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text matches
+# Tokens that no model writes. In a grammar, each stands for an inset.
+CHOICES = "<|ct2stream_choices|>"
+TOOL_INPUTS = [f"<|ct2stream_input_{number}|>" for number in range(MOST_FORMATS)]
 
 
 class Spelling:
@@ -24,7 +28,7 @@ class Spelling:
                 "This model's tokenizer spells a token differently by its neighbours, so its "
                 "replies cannot be constrained. Use a byte-level or SentencePiece model."
             )
-        self._encode = encode
+        self._encode, self.size = encode, size
         self.tokens = [
             _SPECIAL * (i in vocabulary.special) + vocabulary.bytes(i) for i in range(size)
         ]
@@ -35,6 +39,8 @@ class Spelling:
         # Each request has its own end tokens, so llguidance's is one that no model can write.
         self.eos_token_id = size
         self.tokens.append(_SPECIAL + b"[end]")
+        self.placeholders = {name: i for i, name in enumerate([CHOICES, *TOOL_INPUTS], size + 1)}
+        self.tokens += [_SPECIAL + name.encode() for name in self.placeholders]
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens that the model would know `text` by, in the middle of a reply."""

@@ -4,6 +4,7 @@ llguidance's lexer takes the longest match and never goes back. So free text and
 spelled after it make one terminal, and so does each run of a call's fixed text.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -11,7 +12,9 @@ from typing import Any
 
 from ct2stream.decoding.canonical import Node, Schema, shown
 from ct2stream.decoding.checking import Check
+from ct2stream.decoding.constraints import Constraint
 from ct2stream.decoding.schemas import check_has_keyword, json_expression
+from ct2stream.decoding.spelling import TOOL_INPUTS
 from ct2stream.errors import ConstraintError, PromptError
 from ct2stream.text.dialect import Dialect
 from ct2stream.text.formats import FORMATS
@@ -27,10 +30,11 @@ def reply_grammar(
     dialect: Dialect,
     toolset: Toolset | None,
     prompt_ids: Sequence[int],
-    answer: str | None,
+    constraint: Constraint | None,
     check: Check,
 ) -> str | None:
-    """`answer` is the grammar of the answer's text. None if nothing has to be enforced."""
+    """`constraint` is on the answer's text. None if nothing has to be enforced."""
+    answer = constraint.lark(check) if constraint else None
     reasoning = dialect.reasoning_after(prompt_ids)
     free = answer is None and not (toolset and toolset.required)
     if free and not (toolset and toolset.enforced):
@@ -54,12 +58,20 @@ def reply_grammar(
     think, end_think = dialect.think
     thought = grammar.up_to(grammar.text_without(end_think), end_think)
     if not free:
-        thought += r" /\n{1,2}/"  # the parser drops two at most, so the answer loses none
+        # The parser drops two line feeds at most, and none of them may be the answer's own.
+        choices = constraint.value if constraint and constraint.option == "choices" else ()
+        needs_two = any(choice.startswith("\n") for choice in choices)
+        thought += r" /\n\n/" if needs_two else r" /\n{1,2}/"
     if reasoning == "open":
         body = f"{thought} {body}"
     elif reasoning == "likely" or free:
         body = f"({grammar.pieces([think])} {thought})? {body}"
     return "\n".join([f"start: {body}", *grammar.lines, ""])
+
+
+def placeholders(toolset: Toolset) -> dict[str, str]:
+    """What stands for the string of each tool that has a grammar or a regex."""
+    return dict(zip(toolset.formats, TOOL_INPUTS, strict=False))
 
 
 def _escape(text: str) -> str:
@@ -85,6 +97,12 @@ def _arguments(function: Mapping[str, Any], required: bool, check: Check) -> str
                 raise
             warning = f"Tool {name!r} may be called with any object: {shown(str(error))}"
     return json_expression({"type": "object"}, lambda part: check(part._replace(warning=warning)))
+
+
+def _one_string(function: Mapping[str, Any], placeholder: str) -> str:
+    (name,) = function["parameters"]["properties"]
+    key = _escape(json.dumps(name, ensure_ascii=False))
+    return rf'/\{{{_SPACE}{key}{_SPACE}:{_SPACE}"/ {placeholder} /"{_SPACE}\}}/'
 
 
 def _call_as_json(function: Mapping[str, Any], key: str, check: Check) -> str:
@@ -162,7 +180,8 @@ class _Grammar:
             return only_calls
         if answer is not None:
             key = format.bare
-            bare = [_call_as_json(f, key, self._check) for f in toolset.allowed] if key else []
+            plain = [f for f in toolset.allowed if f["name"] not in toolset.formats]
+            bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
             return self._define(
                 " | ".join([self.nest(answer), only_calls, *map(self._define, bare)])
             )
@@ -180,11 +199,13 @@ class _Grammar:
     def _calls(self, format: Format, toolset: Toolset) -> str:
         """All that follows one opener."""
         layout = format.layout(self._dialect.template)
-        each = [
-            self.pieces(layout.call, f["name"], self._define(arguments))
-            for f in toolset.allowed
-            for arguments in [_arguments(f, toolset.required, self._check)]
-        ]
+        strings, each = placeholders(toolset), []
+        for function in toolset.allowed:
+            if (name := function["name"]) in strings:
+                arguments = _one_string(function, strings[name])
+            else:
+                arguments = _arguments(function, toolset.required, self._check)
+            each.append(self.pieces(layout.call, name, self._define(arguments)))
         call = self._define(" | ".join(each))
         more = f"({self.pieces(layout.between)} {call})*" if layout.between else ""
         return self._define(

@@ -18,6 +18,7 @@ from ct2stream.core.executor import Executor
 from ct2stream.core.lifetime import Lifetime, overloaded
 from ct2stream.core.runner import failure
 from ct2stream.core.totals import Totals
+from ct2stream.core.window import Window
 from ct2stream.embedding.backend import EncoderBackend
 from ct2stream.embedding.inputs import EncoderInputs, Row, Texts
 from ct2stream.errors import ClosedError, Error
@@ -28,24 +29,27 @@ from ct2stream.waiting import Outcome
 _BULK_DELAY = 1.0  # seconds for which others go ahead of a bulk job's next call
 _LONG_DELAY = 0.1  # and for which short jobs go ahead of all the longer ones
 _SHORT = 1024  # characters, which are about one call's
-_LOW_ROWS = 64  # a job with fewer that are ready has its next window tokenized
 _PADDING = 16  # tokens that a call's rows may differ by, or a quarter of the first if that is more
 
 
 @dataclass(eq=False, slots=True)
 class Job:
     texts: Texts
+    head: Head
     result: Array
-    bulk: bool
+    window: Window
     long: bool  # it takes several calls
     unpooled: int
     due: float = 0  # the job for which this is earliest leads the next call
     rows: deque[Row] = field(default_factory=deque)  # ready, and by length within each window
     tokenized: int = 0
-    tokenizing: bool = False
     finished: int = 0
     tokens: int = 0
     outcome: Outcome = field(default_factory=Outcome)
+
+    @property
+    def bulk(self) -> bool:
+        return self.window.bulk
 
 
 class EncoderEngine(Lifetime):
@@ -57,7 +61,9 @@ class EncoderEngine(Lifetime):
         self._waiting: set[Job] = set()  # those of which no row has been in a call
         self._long_due = self._rest_until = 0.0
         self._totals, self._stopping = Totals(), False
-        self._changed = threading.Condition()
+        # Callers take the lock itself: Ctrl-C inside a Condition's `with` could leave it held.
+        self._mutex = threading.RLock()
+        self._changed = threading.Condition(self._mutex)
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
         self._workers = [
             threading.Thread(target=self._work, args=(i,), name="ct2stream-encoder", daemon=True)
@@ -67,29 +73,34 @@ class EncoderEngine(Lifetime):
             worker.start()
         super().__init__()
 
-    def submit(self, texts: Texts, dimensions: int) -> Job:
-        self.check_open()  # first with no lock, which a forked child may never get
-        result = np.empty((len(texts.items), dimensions), np.float32)
-        bulk = len(result) > 4 * self._bounds.max_batch_size
+    def make_job(self, texts: Texts, head: Head, dimensions: int) -> Job:
+        count = len(texts.items)
         sizes = (len(item) + len(texts.query or "") for item in texts.items)
-        long = bulk or (len(result) > 1 and sum(sizes) > _SHORT)
-        job = Job(texts, result, bulk, long, self.inputs.unpooled(texts.prompt), time.monotonic())
-        if not texts.items:
-            job.outcome.set(result)
-            return job
-        with self._lock, self._changed:
+        long = count > self._bounds.max_batch_size or (count > 1 and sum(sizes) > _SHORT)
+        window = Window(self._bounds, (self._slow if long else self._quick).post)
+        window.count(count)
+        result, unpooled = (
+            np.empty((count, dimensions), np.float32),
+            self.inputs.unpooled(texts.prompt),
+        )
+        return Job(texts, head, result, window, long, unpooled, time.monotonic())
+
+    def submit(self, job: Job) -> None:
+        self.check_open()  # first with no lock, which a forked child may never get
+        if not job.texts.items:
+            return job.outcome.set(job.result)
+        with self._lock, self._mutex:
             self.check_open()
             if len(self._waiting) >= self._bounds.max_queue:
                 raise overloaded(self._bounds.max_queue)
             self._jobs[job] = None
             self._waiting.add(job)
-            self._refill(job)
-        return job
+        job.window.ask(partial(self._tokenize, job))
 
     def end(self, job: Job, outcome: Array | Error | None = None) -> None:
         """With no outcome, the job is cancelled. Its rows that are in calls still run."""
         if not job.outcome.done and not self._inherited:
-            with self._changed:
+            with self._mutex:
                 self._jobs.pop(job, None)
                 self._waiting.discard(job)
             job.outcome.set(outcome)
@@ -101,25 +112,21 @@ class EncoderEngine(Lifetime):
             waiting, running, totals["prompt_tokens"], 0, totals["engine_calls"], 0, 0, 0, 0
         )
 
-    def _refill(self, job: Job) -> None:
-        items = job.texts.items
-        if not job.tokenizing and job.tokenized < len(items) and len(job.rows) < _LOW_ROWS:
-            job.tokenizing = True
-            (self._slow if job.long else self._quick).post(partial(self._tokenize, job))
-
     def _tokenize(self, job: Job) -> None:
         if job.outcome.done:
             return
         try:
-            rows = self.inputs.window(job.texts, job.tokenized)
+            rows = self.inputs.rows(job.texts, job.tokenized, job.window.size)
         except BaseException as error:  # a panic of the tokenizer is no Exception
             return self.end(job, failure(error))
+        job.window.enter([row.place for row in rows])
         with self._changed:
             job.rows += sorted(rows, key=lambda row: -len(row.ids))
             job.tokens += sum(len(row.ids) for row in rows)
-            job.tokenized, job.tokenizing = job.tokenized + len(rows), False
-            self._refill(job)
+            job.tokenized += len(rows)
             self._changed.notify_all()
+        if job.tokenized < len(job.result):
+            job.window.ask(partial(self._tokenize, job))
 
     def _work(self, worker: int) -> None:
         while self._call(worker):
@@ -165,12 +172,12 @@ class EncoderEngine(Lifetime):
                 size = len(job.rows[0].ids)
                 if batch and (size > room or abs(size - length) > max(_PADDING, length // 4)):
                     break
+                job.window.leave(job.rows[0].place)
                 batch.append((job, job.rows.popleft()))
                 room -= size
             if len(batch) > before:
                 job.due = time.monotonic() + _BULK_DELAY * job.bulk
                 self._waiting.discard(job)
-                self._refill(job)
         return batch
 
     def _run(self, batch: list[tuple[Job, Row]], worker: int) -> None:
@@ -179,7 +186,7 @@ class EncoderEngine(Lifetime):
         states = self._backend.forward(ids, types or None, worker)
         self._totals.add(prompt_tokens=sum(map(len, ids)), engine_calls=1)
         for (job, row), own in zip(batch, states, strict=True):
-            vector = self.head.apply(own[: len(row.ids)], job.unpooled, job.result.shape[1])
+            vector = job.head.apply(own[: len(row.ids)], job.unpooled, job.result.shape[1])
             job.result[row.place] = vector
         with self._changed:
             for job, _ in batch:

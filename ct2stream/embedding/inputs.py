@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.errors import ContextLengthError, PromptError
 
 _CHARACTERS_PER_TOKEN = 100  # a text with more than this for the whole context is not tokenized
-_WINDOW, _WINDOW_CHARACTERS = 256, 2**17  # what is tokenized, and sorted by length, at once
+_CHARACTERS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,8 @@ class Texts:
     prompt: str
     query: str | None
     truncate: bool
+    max_length: int  # tokens, of a text or a pair
+    max_document_length: int | None = None
     unlimited: bool = False  # they are only to be counted
 
 
@@ -43,6 +46,14 @@ class EncoderInputs:
         if self.settings.lowercase:
             own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        # The tokens that the tokenizer puts around every text.
+        sample = tokenizer.encode("a")
+        places = [i for i, side in enumerate(sample.sequence_ids) if side is not None] or [0]
+        self._start, self._end = sample.ids[: places[0]], sample.ids[places[-1] + 1 :]
+
+    def shortest(self, is_pair: bool) -> int:
+        """The fewest tokens that anything can be cut to."""
+        return int(self._tokenizer.num_special_tokens_to_add(is_pair)) + 1 + is_pair
 
     def prompt(self, name: str | None) -> str:
         prompts = self.settings.prompts
@@ -58,10 +69,10 @@ class EncoderInputs:
         special = self._tokenizer.encode(prompt).special_tokens_mask
         return len(special) - sum(special[-1:])
 
-    def window(self, texts: Texts, start: int) -> list[Row]:
+    def rows(self, texts: Texts, start: int, most: int = 256) -> list[Row]:
         """The rows of the next few items. An item that cannot be one raises PromptError."""
         rows, places, inputs, characters = [], [], [], 0
-        for place, item in enumerate(texts.items[start : start + _WINDOW], start):
+        for place, item in enumerate(texts.items[start : start + most], start):
             if isinstance(item, str):
                 parts = [item] if texts.query is None else [texts.query, item]
                 parts = [self._text(part, place, texts) for part in parts]
@@ -72,7 +83,7 @@ class EncoderInputs:
             else:
                 rows.append(self._given(item, place, texts))
                 characters += len(rows[-1].ids)
-            if characters >= _WINDOW_CHARACTERS:
+            if characters >= _CHARACTERS_AT_ONCE:
                 break
         # Unlike `encode`, this lets go of the GIL.
         encodings = self._tokenizer.encode_batch(inputs)
@@ -80,7 +91,7 @@ class EncoderInputs:
 
     def count(self, texts: Texts) -> int:
         texts, done, tokens = replace(texts, unlimited=not texts.truncate), 0, 0
-        while rows := self.window(texts, done):
+        while rows := self.rows(texts, done):
             done, tokens = done + len(rows), tokens + sum(len(row.ids) for row in rows)
         return tokens
 
@@ -100,22 +111,28 @@ class EncoderInputs:
 
     def _row(self, encoding: Any, place: int, texts: Texts) -> Row:
         ids, types = encoding.ids, encoding.type_ids
-        if (excess := len(ids) - self.context_length) > 0 and not texts.unlimited:
-            if not texts.truncate:
-                raise self._too_long(len(ids), place, texts)
-            kept = _kept(encoding.special_tokens_mask, encoding.sequence_ids, excess)
+        if len(ids) > texts.max_length and not (texts.truncate or texts.unlimited):
+            raise self._too_long(len(ids), place, texts)
+        if texts.truncate and len(ids) > min(texts.max_length, texts.max_document_length or inf):
+            kept = _kept(encoding.special_tokens_mask, encoding.sequence_ids, texts)
             ids, types = [ids[i] for i in kept], [types[i] for i in kept]
         return Row(place, self._checked(ids, place), types if self.settings.token_types else None)
 
     def _given(self, ids: Sequence[int], place: int, texts: Texts) -> Row:
-        if len(ids) > self.context_length and not texts.unlimited:
-            if not texts.truncate:
-                raise self._too_long(len(ids), place, texts)
-            ids = ids[: self.context_length]
         for i in ids:
             if type(i) is not int and (isinstance(i, bool) or not isinstance(i, Integral)):
                 raise PromptError(f"Text {place} holds a {type(i).__name__}, not a token id.")
-        return Row(place, self._checked(list(map(int, ids)), place))
+        ids, start, end = self._checked(list(map(int, ids)), place), self._start, self._end
+        if ids[: len(start)] != start or ids[len(ids) - len(end) :] != end:
+            raise PromptError(
+                f"The token ids of text {place} are not this model's: they lack its start and end "
+                f"tokens, {start} and {end}. Give text, or ids from this model's own tokenizer."
+            )
+        if len(ids) > texts.max_length and not texts.unlimited:
+            if not texts.truncate:
+                raise self._too_long(len(ids), place, texts)
+            ids = ids[: texts.max_length - len(end)] + end
+        return Row(place, ids)
 
     def _checked(self, ids: list[int], place: int) -> list[int]:
         if not ids:
@@ -140,14 +157,15 @@ class EncoderInputs:
         return error
 
 
-def _kept(special: list[int], sides: list[int | None], excess: int) -> list[int]:
+def _kept(special: list[int], sides: list[int | None], texts: Texts) -> list[int]:
     """The places that stay when the longer text of a pair, or the only one, loses its end."""
     first, second = (
         [i for i, side in enumerate(sides) if side == wanted and not special[i]]
         for wanted in (0, 1)
     )
-    shorter, longer = sorted([first, second], key=len)
-    room = len(first) + len(second) - excess
+    room = texts.max_length - (len(sides) - len(first) - len(second))
+    document = second[: texts.max_document_length]
+    shorter, longer = sorted([first, document], key=len)
     few = min(len(shorter), room // 2)
-    dropped = {*shorter[few:], *longer[room - few :]}
+    dropped = {*shorter[few:], *longer[room - few :], *second[len(document) :]}
     return [i for i in range(len(sides)) if i not in dropped]

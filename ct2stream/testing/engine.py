@@ -7,6 +7,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ct2stream.backend.opening import Engines
 from ct2stream.batched.runner import BatchedRunner
 from ct2stream.config import ModelConfig
@@ -14,10 +16,11 @@ from ct2stream.core.bounds import Bounds
 from ct2stream.core.engine import Engine
 from ct2stream.core.input_processor import InputProcessor
 from ct2stream.core.request import Request
-from ct2stream.decoding.grammars import Matcher
+from ct2stream.decoding.matcher import Matcher
 from ct2stream.errors import Error, GenerationError
 from ct2stream.testing.script import Line
 from ct2stream.testing.tokenizer import WordTokenizer
+from ct2stream.text.vocabulary import Vocabulary
 
 # What a runner reads of a Generator that it never calls.
 _IDLE = SimpleNamespace(num_generators=1, num_active_batches=0)
@@ -76,7 +79,7 @@ class ScriptedEngine(Engine):
                 if self._delay:
                     time.sleep(self._delay)
                 if matcher is not None:
-                    _follow(matcher, token, line)
+                    _follow(matcher, token, self.inputs.vocabulary, line)
                 if request.commit(token, 0.0, {token: 0.0}):
                     return
                 request.announce()
@@ -89,11 +92,21 @@ class ScriptedEngine(Engine):
             self.runner.started.discard(request)
 
 
-def _follow(matcher: Matcher, token: int, line: Line) -> None:
-    if not matcher.allows(token):
-        raise GenerationError(
-            f"No model could give the scripted reply {line.text[:200]!r}: this request's "
-            "constraint or tool_choice forbids it. Change the script; its keys must be in "
-            "their schema's order."
-        )
-    matcher.commit(token)
+def _follow(matcher: Matcher, token: int, vocabulary: Vocabulary, line: Line) -> None:
+    """A grammar may need a word in smaller tokens, as where a quote is a part of it."""
+    if matcher.allows(token):
+        return matcher.commit(token)
+    rest = b"" if token in vocabulary.special else vocabulary.bytes(token)
+    while starts := {
+        piece: i
+        for i in np.flatnonzero(matcher.mask()).tolist()
+        if (piece := vocabulary.bytes(i)) and rest.startswith(piece)
+    }:
+        matcher.commit(starts[longest := max(starts, key=len)])
+        if not (rest := rest.removeprefix(longest)):
+            return None
+    raise GenerationError(
+        f"No model could give the scripted reply {line.text[:200]!r}: this request's "
+        "constraint or tool_choice forbids it. Change the script; its keys must be in "
+        "their schema's order."
+    )

@@ -1,13 +1,18 @@
 """The shapes that tool calls come in, for formats to put their markers around."""
 
 import json
+import re
 import secrets
 import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ct2stream.events import Event, ToolCall, ToolCallDelta
 from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink
+
+NEXT = ","
+# Text that is, or may grow into, the start of an array's next call.
+_MAYBE_NEXT = re.compile(r',\s*(\Z|\{\s*(\Z|"(n|na|nam|name)?\Z|(?P<key>"name")))')
 
 
 def new_call_id() -> str:
@@ -43,6 +48,7 @@ class Calls:
         keep_broken: bool = False,
     ) -> None:
         self.unfinished: Sink | None = None  # takes the rest of a broken call that is kept
+        self.in_array = False  # so that more calls may follow a broken one
         self._keep_broken = keep_broken
         self._scanner = scanner
         self._names = names
@@ -80,7 +86,24 @@ class Calls:
         if (yield from self._scanner.peek()) != "{":
             return self._whole(name, _load((yield from self._scanner.json())))
         call_id, send = self._begin(name)
-        return ToolCall(call_id, name, _load((yield from self._scanner.json(send))))
+        if not self.in_array:
+            return ToolCall(call_id, name, _load((yield from self._scanner.json(send))))
+        # Broken arguments may run on into the next call, so what may be that waits for their end.
+        held, is_likely = "", False
+
+        def send_own(piece: str) -> None:
+            nonlocal held, is_likely
+            held += piece
+            if is_likely or (found := _MAYBE_NEXT.search(held)):
+                is_likely = is_likely or bool(found and found["key"])
+            else:
+                send(held)
+                held = ""
+
+        arguments = _load((yield from self._scanner.json(send_own)))
+        if held:
+            send(held)
+        return ToolCall(call_id, name, arguments)
 
     def arguments(self, name: str) -> Read[None]:
         """The arguments of a call whose name has been read."""
@@ -124,6 +147,9 @@ class Calls:
             yield from scanner.spaces()
             if not (yield from scanner.take(",")):
                 break
+            yield from scanner.spaces()
+            if call and self.in_array and (yield from scanner.peek()) == "{":
+                break
         # Small models often leave out the last brace. Whole arguments make the call all the same.
         closed = yield from scanner.take("}")
         if not call:
@@ -135,10 +161,32 @@ class Calls:
     def array(self) -> Read[None]:
         """A JSON array of objects."""
         yield from self._scanner.expect("[")
+        yield from self.rest_of_array()
+
+    def rest_of_array(self) -> Read[None]:
+        scanner, self.in_array = self._scanner, True
         while True:
             yield from self.object()
-            yield from self._scanner.spaces()
-            if not (yield from self._scanner.take(",")):
+            yield from scanner.spaces()
+            if not (yield from scanner.take(",")) and (yield from scanner.peek()) != "{":
                 break
-            self._scanner.commit()
-        yield from self._scanner.expect("]")
+            scanner.commit()
+        self.in_array = False
+        yield from scanner.expect("]")
+
+    def until_next(self, markers: Sequence[str], sink: Sink) -> Read[str]:
+        """Pass on the rest of an array's broken call. Returns the marker that ends it, or NEXT."""
+        scanner = self._scanner
+        while (marker := (yield from scanner.until([*markers, NEXT], sink))) == NEXT:
+            try:
+                for literal in ("{", '"name"', ":"):
+                    yield from scanner.expect(literal)
+                yield from scanner.spaces()
+                name = yield from scanner.json()
+            except Mismatch:
+                name = ""
+            scanner.rewind()
+            if name[1:-1] in self._names:
+                break
+            sink(NEXT)
+        return marker

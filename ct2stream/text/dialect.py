@@ -78,6 +78,7 @@ class Dialect:
         skip_special_tokens: bool,
         toolset: Toolset | None,
         constrained: bool,
+        separate_reasoning: bool = False,
     ) -> Reply:
         """`continues` says that the text continues the prompt's, as it does not in a chat."""
         parser, spellings = self._parser(prompt_ids, toolset, constrained)
@@ -85,7 +86,7 @@ class Dialect:
             self.special[s]: s for s in spellings if skip_special_tokens and s in self.special
         }
         vocabulary, before = self._vocabulary, prompt_ids if continues else ()
-        if not toolset and not constrained:
+        if not (toolset or constrained or separate_reasoning):
             decoder = UncutDecoder(vocabulary, before, stop, skip_special_tokens)
             return WholeReply(decoder, parser, markers, boundary)
         decoder = UncutDecoder(vocabulary, before, (), skip_special_tokens)

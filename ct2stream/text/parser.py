@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.calls import Calls
+from ct2stream.text.calls import NEXT, Calls
 from ct2stream.text.formats import format_named
 from ct2stream.text.formats.base import Format
-from ct2stream.text.scanner import Mismatch, Read, Scanner
+from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink
 from ct2stream.text.tags import MISTRAL_THINK, RESPONSE, THINK, Tags
 from ct2stream.text.tools import Tool, check_tools
 
@@ -199,14 +199,25 @@ class Parser:
 
     def _read_calls(self, format: Format, markers: Sequence[str]) -> Read[str]:
         """Returns the marker that has ended a broken call, if any."""
-        try:
-            yield from format.read(self._scanner, self._calls)
-            self._scanner.commit()
-        except Mismatch:
-            self._scanner.rewind()
-        send, self._calls.unfinished = self._calls.unfinished, None
-        if send is None:
-            return ""
+        calls, reading = self._calls, format.read(self._scanner, self._calls)
+        while True:
+            try:
+                yield from reading
+                self._scanner.commit()
+            except Mismatch:
+                self._scanner.rewind()
+            send, calls.unfinished = calls.unfinished, None
+            sink = self._on_text if send is None else self._rest_of_call(send)
+            # Where a call was cut off, what looks like another is a part of its arguments.
+            may_go_on, calls.in_array = calls.in_array and not self._cut, False
+            if not may_go_on:
+                return (yield from self._scanner.until(markers, sink)) if send else ""
+            if (marker := (yield from calls.until_next(markers, sink))) != NEXT:
+                return marker
+            reading = calls.rest_of_array()
+
+    def _rest_of_call(self, send: Sink) -> Sink:
+        """For a broken call that is kept."""
         self._called = True
         self._answer.interrupt()
         rest = Trimmer(trim_start=False)
@@ -215,7 +226,7 @@ class Parser:
             if text := rest.push(text):
                 send(text)
 
-        return (yield from self._scanner.until(markers, on_rest))
+        return on_rest
 
     def _on_text(self, text: str) -> None:
         if text := self._answer.push(text):

@@ -34,6 +34,7 @@ class Chat:
     template_args: Mapping[str, Any] = field(default_factory=dict)
     truncate: bool = False
     tools: tuple[dict[str, Any], ...] = ()
+    separate_reasoning: bool = False
 
     @property
     def variables(self) -> Mapping[str, Any]:

@@ -12,6 +12,8 @@ ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 # A name goes into prompts, JSON and grammars as it is.
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+MOST_FORMATS = 16  # tools with a grammar or a regex, in one request
+_FORMATS = ("grammar", "regex")
 _SHAPE = '{"type": "function", "function": {"name": ...}}'
 
 
@@ -32,7 +34,13 @@ class Toolset:
     @property
     def enforced(self) -> bool:
         """Whether it takes a grammar to keep the reply to what was asked."""
-        return self.required or not self.allowed or any(f.get("strict") for f in self.allowed)
+        strict = self.formats or any(function.get("strict") for function in self.allowed)
+        return self.required or not self.allowed or bool(strict)
+
+    @property
+    def formats(self) -> dict[str, tuple[str, str]]:
+        """For each tool whose one string has a "grammar" or a "regex": which of those, and it."""
+        return {f["name"]: (key, f[key]) for f in self.allowed for key in _FORMATS if key in f}
 
 
 def check_tools(
@@ -50,6 +58,13 @@ def check_tools(
     if len(functions) < len(specs):
         [(name, _)] = Counter(spec["function"]["name"] for spec in specs).most_common(1)
         raise ValueError(f"Two tools are named {name!r}. Give each a name of its own")
+    if sum(key in function for function in functions.values() for key in _FORMATS) > MOST_FORMATS:
+        raise ValueError(f"At most {MOST_FORMATS} tools may have a grammar or a regex. Offer fewer")
+    # The template is not shown those.
+    specs = tuple(
+        {**spec, "function": {k: v for k, v in spec["function"].items() if k not in _FORMATS}}
+        for spec in specs
+    )
     parallel = parallel_tool_calls is not False
     match tool_choice:
         case None | "auto" | "none" if not specs:
@@ -82,15 +97,30 @@ def _check_tool(tool: Any, index: int) -> dict[str, Any]:
             f"The name of tool {index} must be 1 to 128 letters, digits and any of _-.:/, "
             f"not {name[:140]!r}"
         )
-    for key, kind in (("description", str), ("parameters", dict), ("strict", bool)):
+    kinds = {"description": str, "parameters": dict, "strict": bool, "grammar": str, "regex": str}
+    for key, kind in kinds.items():
         if not isinstance(given.get(key), kind | None):
             raise TypeError(f"The {key!r} of tool {name!r} must be a {kind.__name__}")
     if (given.get("parameters") or {}).get("type", "object") != "object":
         raise ValueError(f"The 'parameters' of tool {name!r} must be a schema of type 'object'")
     # SDKs write None for what was left out, and templates would print it.
     function = {key: value for key, value in given.items() if value is not None}
+    if formats := [key for key in _FORMATS if key in function]:
+        _check_one_string(function, formats)
     try:
         text = json.dumps(function, ensure_ascii=False, allow_nan=False).encode()
         return {"type": "function", "function": json.loads(text)}
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"Tool {name!r} must hold only JSON values: {error}") from None
+
+
+def _check_one_string(function: Mapping[str, Any], formats: list[str]) -> None:
+    match function, formats:
+        case {"parameters": {"properties": dict(properties)}}, [_]:
+            match list(properties.values()):
+                case [{"type": "string"}]:
+                    return
+    raise ValueError(
+        f"Tool {function['name']!r} may have either a grammar or a regex, and only if its one "
+        "parameter is a string"
+    )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -14,7 +15,6 @@ from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
 from ct2stream.waiting import Signal
 
-_WINDOW = 8  # batches' worth of sentences that may be under way, so that rows find their like
 _GROWTH, _SLACK = 3, 32  # a translation with more tokens than this allows is going round in circles
 
 
@@ -34,7 +34,7 @@ class Job:
         self.cancelled = False
         self.size = len(document.text)
         self._engine, self._document, self._sentences = engine, document, document.sentences()
-        self._batch_size = engine.runner.bounds.max_batch_size
+        self._window = engine.window(settings)
         self._prefix, self._settings, self._sized = prefix, settings, sized
         self._under_way: deque[Sentence] = deque()
         self._running: dict[Request, tuple[Sentence, Passage]] = {}
@@ -42,7 +42,7 @@ class Job:
         self._ended: deque[Request] = deque()
         self._flaws: list[Flaw] = []
         self._sent = self._prompt_tokens = self._completion_tokens = 0
-        self._is_posted = self._has_begun = False
+        self._is_posted = self._is_asking = self._has_begun = self._is_read = False
 
     def wake(self) -> None:
         if not self._is_posted:
@@ -50,6 +50,7 @@ class Job:
             self._engine.in_bulk(self._advance)
 
     def dequeued(self, request: Request) -> None:
+        self._window.leave(request)
         self._engine.dequeued(self)
 
     def produced(self, request: Request) -> None:
@@ -80,15 +81,16 @@ class Job:
         text = "".join(text for text, _ in self.pieces.copy())
         return TranslationResult(text, reason, self._flaws.copy(), usage)
 
-    def _advance(self) -> None:
+    def _advance(self, has_room: bool = False) -> None:
         self._is_posted = False
         try:
             while self._ended and self.outcome is None:
                 self._take(self._ended.popleft())
-            self._deliver()
-            if self.outcome is None:
+            if has_room and self.outcome is None:
                 self._read_on()
+            self._deliver()
             self._send()
+            self._go_on()
         except Error as error:
             self._end(error)
         except Exception as error:
@@ -133,24 +135,28 @@ class Job:
             self.signal.notify()
 
     def _read_on(self) -> None:
-        """The first sentence has the cores to itself. The rest go in a batch or more at a time."""
-        batch = self._batch_size
-        room = _WINDOW * batch - len(self._under_way) if self._has_begun else 1
-        if self._under_way and room < max(batch, 2):
-            return
-        for sentence in islice(self._sentences, room):
+        room = self._window.size if self._has_begun else 1
+        sentences = list(islice(self._sentences, room))
+        self._is_asking, self._is_read = False, len(sentences) < room
+        for sentence in sentences:
             self._under_way.append(sentence)
             self._ask(sentence, sentence.parts)
-        if not self._under_way:
-            self._end(self._result("stop"))
-        elif not self._under_way[0].awaited:
-            self.wake()
 
     def _send(self) -> None:
-        """As with a batch, a long document gives way to other requests."""
         requests, self._unsent = self._unsent, []
         self._sent += len(requests)
         if self.outcome is not None:  # it may have ended too early to cancel these
             self._end(self.outcome)
         elif requests:
-            self._engine.enqueue(requests, self, self._sent > 4 * self._batch_size)
+            self._window.count(len(requests))
+            self._engine.enqueue(requests, self._window)
+
+    def _go_on(self) -> None:
+        """The first sentence has the cores to itself. The rest go in a window at a time."""
+        if self.outcome is not None or self._is_asking:
+            return
+        if self._is_read and not self._under_way:
+            self._end(self._result("stop"))
+        elif not self._is_read and (self._has_begun or not self._under_way):
+            self._is_asking = True
+            self._window.ask(partial(self._advance, has_room=True))

@@ -34,7 +34,11 @@ class Blocks(Exchange[B]):
     """A protocol gives the events of each step. The last holds what `final` gives unstreamed."""
 
     def __init__(self, site: Site, body: B, conversation: Conversation, truncate: Any) -> None:
-        arguments = {"truncate": truncate, **conversation.chat_arguments()}
+        arguments = {
+            "truncate": truncate,
+            "separate_reasoning": True,
+            **conversation.chat_arguments(),
+        }
         super().__init__(site, body, site.model.chat, [conversation.messages], **arguments)
         self.blocks: list[Block] = []
         self._held: list[ct2stream.ToolCallDelta] = []
