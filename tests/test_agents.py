@@ -226,6 +226,7 @@ def test_what_claude_code_sends(speaking):
         )
         post(CHAT, messages=[{"role": "system", "content": system}, *HI])  # through a gateway
     first, relayed, second, again = model.requests
+    assert len({one.options.pop("request_id") for one in (first, second, relayed, again)}) == 4
     assert first == second and relayed == again and len(first.tools) == 1
     contents = ["Be brief.", "Hi", "Mind.", "", "Error: The tool save is available.", "And?"]
     assert [message["content"] for message in first.messages] == contents

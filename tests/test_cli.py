@@ -32,7 +32,8 @@ def test_a_pipe_gets_exact_text_in_order(tiny, load):
     done = run(*COMMAND, "generate", tiny, "--max-tokens", 30, *prompts, encoding=None)
     first, last = load().generate_batch(prompts[::2], max_tokens=30).results()
     assert done.stdout.decode() == f"{first.text}\n\n{last.text}\n"
-    assert (done.returncode, done.stderr[:40]) == (1, b"ct2stream: prompt 2: The prompt is empty")
+    assert done.returncode == 1 and done.stderr.startswith(b"ct2stream: prompt 1: cut off: the")
+    assert b"\nct2stream: prompt 2: The prompt is empty" in done.stderr
 
 
 def test_json_chat_and_sampling(tiny, load):
@@ -42,7 +43,7 @@ def test_json_chat_and_sampling(tiny, load):
     expected = load().chat_batch(["Hi", "Ho"], max_tokens=9, temperature=0.8, seed=3).results()
     assert [record["text"] for record in found] == [result.text for result in expected]
     assert len(found[0]["logprobs"]) == found[0]["usage"]["completion_tokens"]
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr.count("cut off"), done.stderr.count("\n")) == (0, 2, 2)
 
 
 @pytest.mark.parametrize(

@@ -91,3 +91,19 @@ def test_ctrl_c(tiny, program):
         _, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == -signal.SIGINT
     assert errors.strip().endswith("KeyboardInterrupt")
+
+
+TWO_LOADS = """
+import asyncio, sys, ct2stream
+
+async def main():
+    for model in await asyncio.gather(*(ct2stream.load(sys.argv[1]) for _ in range(3))):
+        print(len((await model.chat("Hi", max_tokens=2).result()).token_ids))
+
+asyncio.run(main())
+"""
+
+
+def test_a_fresh_process_loads_several_models_at_once(tiny):
+    done = run(sys.executable, "-c", TWO_LOADS, tiny)
+    assert done.stdout.split() == ["2"] * 3, done.stderr

@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import signal
+import sys
 import zipfile
 from contextlib import closing
 
@@ -115,6 +116,15 @@ def test_utf_8_is_never_misread(read, capsys, text):
 def test_windows_1252_is_read_and_named(read, capsys, text):
     assert prompts(read(text.encode("cp1252"))) == [(1, text)]
     assert capsys.readouterr().err.count("is read as Windows-1252") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Что такое дождь", "cp1251"), ("今天天气怎么样", "gbk"), ("Καλημέρα", "cp1253")],
+)
+def test_another_script_is_not_taken_for_windows_1252(read, text, encoding):
+    with pytest.raises(ValueError, match="Save it as"):
+        read(text.encode(encoding))
 
 
 def zipped(*names):
@@ -251,3 +261,25 @@ def test_openais_batch_format(answer, load):
     assert chat["text"] == load().chat(HI, max_tokens=4).result().text
     assert (text["token_ids"], len(text["top_logprobs"][0]), shaped["parsed"]) == ([70, 70], 2, 4)
     assert all(re.search(rf"\b{r['custom_id']}\b", r["error"]) for r in refused)
+
+
+def test_a_batch_line_is_read_as_the_server_reads_it(answer, puppet):
+    thinks = {"chat_template_kwargs": {"enable_thinking": True}}
+    bodies = [
+        ("/v1/responses", {"input": "Hi", "reasoning": {"effort": "low"}, "max_output_tokens": 20}),
+        ("/v1/chat/completions", {"messages": HI, "reasoning_effort": "low", "seed": -1}),
+        (None, {"messages": HI, "Max-Tokens": 20.0, **thinks}),
+        ("/v1/chat/completions", {"messages": HI, "max_token": 1}),
+    ]
+    lines = [{"custom_id": "a", "url": url, "body": body} for url, body in bodies]
+    *good, bad = answer(lines, model=puppet)
+    assert {record["reasoning"] for record in good} == {"Let me see."}
+    assert "Did you mean max_tokens?" in bad["error"]
+
+
+def test_batch_lines_need_no_server_extra(tiny):
+    line = json.dumps({"url": "/v1/responses", "body": {"input": "Hi", "max_output_tokens": 2}})
+    code = "import sys; sys.modules['starlette'] = None; import ct2stream.cli as c; c.main()"
+    done = run(sys.executable, "-c", code, "generate", tiny, "--input", "-", input=line)
+    assert json.loads(done.stdout)["finish_reason"] == "length"
+    assert done.returncode == 0 and "1 cut off" in done.stderr

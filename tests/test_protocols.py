@@ -1,6 +1,7 @@
 """What each protocol makes of a request, and of a reply that reasons or calls a tool."""
 
 import json
+import re
 
 import httpx
 import jsonschema
@@ -8,6 +9,8 @@ import pytest
 
 import ct2stream
 from ct2stream.server import create_app
+from ct2stream.server.app import _POSTS
+from ct2stream.server.generation import Generation
 from tests.helpers import PATIENCE, serving
 from tests.puppet import GREETING, THOUGHT, served_puppet
 from tests.wire import ASKS, CHAT, HI, MESSAGES, RESPONSES, TEXT, events, named_events
@@ -383,3 +386,96 @@ def test_the_openapi_document_describes_what_is_taken(http):
     fields = document["components"]["schemas"]["ChatRequest"]["properties"]
     assert ct2stream.Options.__annotations__.keys() <= fields.keys()
     assert {"/tokenize", "/health", "/v1/models"} <= document["paths"].keys()
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cure"),
+    [
+        (CHAT, {"max_token": 1}, "Did you mean max_tokens?"),
+        (CHAT, {"maxTokens": 1}, "Did you mean max_tokens?"),
+        (TEXT, {"temprature": 1}, "Did you mean temperature?"),
+        (CHAT, {"stream_options": {"includeUsage": True}}, "stream_options.include_usage?"),
+        (CHAT, {"instructions": "Be brief."}, "the role system"),
+        (CHAT, {"extra_body": {"top_k": 1}}, "at the top"),
+        (RESPONSES, {"n": 2}, "/v1/chat/completions"),
+        (MESSAGES, {"response_format": {"type": "json_object"}}, "output_config.format"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": CITY}}, "as 'schema'"),
+        (CHAT, {"response_format": {**CITY, "type": "json_object"}}, "as 'schema'"),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_schema", "json_schema": {}}}},
+            "as 'schema'",
+        ),
+        (CHAT, {"tools": nested({"name": "a", "input_schema": CITY})}, "as parameters"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_near_miss_is_refused_by_name(ask, path, fields, cure):
+    response = ask(path, **fields)
+    message = response.json()["error"]["message"]
+    assert response.status_code == 400 and message.startswith(*fields) and cure in message
+
+
+def test_no_protocol_drops_a_field_of_another():
+    kinds = [kind for kind, _ in _POSTS.values() if issubclass(kind, Generation)]
+    labels = {"cache_control", "include", "separate_reasoning", "stream_options"}
+    fields = {name for kind in kinds for name in kind.model_fields} - labels
+    for kind in kinds:
+        assert not fields - kind.model_fields.keys() - kind.refused.keys(), kind
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_each_protocols_way_to_ask_for_reasoning_or_a_limit_works_in_all(ask, path):
+    for fields in [
+        {"enable_thinking": True},
+        {"thinking": {"type": "enabled"}},
+        {"reasoning": {"effort": "low"}},
+        {"reasoning_effort": "low"},
+        {"template_args": {"enable_thinking": True}},
+    ]:
+        assert THOUGHT in ask(path, **fields).text
+    assert THOUGHT not in ask(path, enable_thinking=False, reasoning_effort="low").text
+    for name in ("max_tokens", "max_output_tokens", "max_completion_tokens"):
+        text = ask(path, **{name: 1}).text
+        assert "Hello" in text and "there" not in text
+
+
+def test_a_chats_system_field_is_its_system_message(prompt_of):
+    wanted = prompt_of(CHAT, messages=[{"role": "system", "content": "Be brief."}, *HI])
+    assert prompt_of(CHAT, system="Be brief.") == wanted
+
+
+def test_stops_spare_reasoning_wherever_it_is_set_apart(ask, chat):
+    stops = [" see", "wörld"]
+    content = ask(MESSAGES, stop_sequences=stops, **THINK).json()["content"]
+    assert [content[0]["thinking"], content[1]["text"]] == [THOUGHT, "Hello there, "]
+    output = ask(RESPONSES, stop=stops, **THINK).json()["output"]
+    assert [item["content"][0]["text"] for item in output] == [THOUGHT, "Hello there, "]
+    assert chat(stop=stops, separate_reasoning=True, **THINK)["content"] == "Hello there, "
+    assert chat(stop=stops, **THINK)["content"] == "<think>Let me"
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("regex", r'"[0-9]{3}"\n'), ("lark", r'start: /"[0-9]{3}"/ "\n"')]
+)
+def test_a_required_custom_tool_keeps_to_its_grammar(ask, syntax, definition):
+    def answer(definition):
+        format = {"type": "grammar", "syntax": syntax, "definition": definition}
+        tools = [{"type": "custom", "name": "dial", "format": format}]
+        return ask(RESPONSES, tools=tools, tool_choice="required", parallel_tool_calls=False)
+
+    (call,) = answer(definition).json()["output"]
+    assert call["type"] == "custom_tool_call" and re.fullmatch(r'"\d{3}"\n', call["input"])
+    error = answer("(").json()["error"]
+    assert error["param"] == "tools" and error["message"].startswith("Tool 'dial'")
+
+
+@pytest.mark.parametrize("path", ASKS)
+def test_on_result_is_told_the_requests_id(served, http, path):
+    heard = []
+    stop = served[0].on_result(heard.append)
+    made = http.post(path, json=ASKS[path] | {"max_tokens": 1}).headers["x-request-id"]
+    http.post(path, json=ASKS[path] | {"max_tokens": 1}, headers={"x-request-id": "mine"})
+    http.post(path, json=ASKS[path] | {"regex": "("}, headers={"x-request-id": "bad"})
+    stop()
+    assert [end.request_id for end in heard] == [made, "mine", "bad"]

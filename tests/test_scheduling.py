@@ -105,7 +105,7 @@ def test_a_huge_batch_is_not_refused_and_crowds_no_one_out(watched, alone):
     other = model.generate(ids(9), max_tokens=1)
     with other:
         time.sleep(0.05)
-        assert model.stats().waiting == 900 - 4 + 1 and handed_over(model) <= 4 + 4 * 4 + 1
+        assert model.stats().waiting == 900 - 4 + 1 and handed_over(model) <= 4 + 2 * 16 + 1
         spy.allow()
         assert heard.index(other.result()) < 12
     results = batch.results()

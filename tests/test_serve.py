@@ -11,7 +11,9 @@ import httpx
 import pytest
 
 from ct2stream.cli.draining import DrainingServer
-from tests.helpers import COMMAND, PATIENCE, address, run, started, wait_for
+from ct2stream.server import create_app
+from ct2stream.testing import scripted
+from tests.helpers import COMMAND, PATIENCE, address, run, serving, started, wait_for
 from tests.wire import CHAT, HI, TEXT
 
 # The command, over an engine whose calls never come back, once the model has loaded.
@@ -111,3 +113,26 @@ def test_the_drain_counts_from_the_first_signal():
         asyncio.run(server.shutdown())
     (left_for_replies,) = server._models["m"].aclose.call_args.args
     assert 0 < left_for_replies <= 599.4
+
+
+def test_with_no_key_it_answers_only_to_its_own_names(tiny):
+    flags = ["--port", 0, "--allowed-host", "LLM.example", "--allowed-host", "*.team.example"]
+    with started(*COMMAND, "serve", tiny, *flags) as process:
+        url = address(process.stderr)
+
+        def status(host):
+            return httpx.get(f"{url}/v1/models", headers={"host": host}).status_code
+
+        own = ["localhost:1", "127.0.0.1", "[::1]:80", "a.localhost", "llm.example.:443"]
+        assert set(map(status, [*own, "a.team.example"])) == {200}
+        others = ["other.example", "localhost.example", "127.0.0.1.example", "a@localhost", ""]
+        assert set(map(status, others)) == {403}
+        assert "--allowed-host" in httpx.get(url, headers={"host": "other.example"}).text
+
+
+def test_an_app_of_ones_own_checks_names_only_if_asked():
+    for options, status in [({}, 200), ({"allowed_hosts": []}, 403)]:
+        with serving(create_app(scripted([]), **options)) as url:
+            assert httpx.get(url, headers={"host": "other.example"}).status_code == status
+    with pytest.raises(ValueError, match="a name alone"):
+        create_app(scripted([]), allowed_hosts=["https://llm.example"])

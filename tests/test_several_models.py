@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import re
+import shutil
 import threading
 from contextlib import ExitStack
 
@@ -12,12 +13,13 @@ import numpy as np
 import pytest
 
 import ct2stream
+from ct2stream.convert.files import ENCODER
 from ct2stream.server import create_app
 from ct2stream.testing import scripted
 from tests.commands import call
 from tests.helpers import PATIENCE, serving, wait_for
 from tests.test_serve import serve
-from tests.tiny_encoders import WIDTH, text, write_tiny_encoder
+from tests.tiny_encoders import POSITIONS, WIDTH, text, write_tiny_encoder
 from tests.wire import ASKS, CHAT, HI, MESSAGES, send_raw
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -136,6 +138,41 @@ def test_reranking(client_of, encoders):
     assert best == {"index": order[0], "relevance_score": pytest.approx(scores.max(), abs=1e-5)}
 
 
+def test_scores_are_from_0_to_1_whatever_the_model_ends_in(client_of, folders, tmp_path):
+    folder = shutil.copytree(folders["scores"], tmp_path / "logits")
+    (folder / ENCODER).write_text((folder / ENCODER).read_text().replace("Sigmoid", "Identity"))
+    http = client_of(encoder := asyncio.run(opened(folder)))
+    logits = np.sort(asyncio.run(encoder.rerank("types", TEXTS)))[::-1]
+
+    def scores(**fields):
+        reply = http.post(RERANK, json={"query": "types", "documents": TEXTS, **fields})
+        return pytest.approx([one["relevance_score"] for one in reply.json()["results"]], abs=1e-5)
+
+    assert scores() == 1 / (1 + np.exp(-logits))
+    assert scores(raw_scores=True) == logits == scores(use_activation=False)
+
+
+def test_each_way_to_ask_for_truncation(client_of, encoders):
+    bodies = {EMBED: {"input": text(200)}, RERANK: {"query": "a", "documents": [text(200)]}}
+    plain, cutting = client_of(encoders), client_of(encoders, truncate=True)
+
+    def tokens(http, path, **fields):
+        return (
+            http.post(path, json=bodies[path] | fields).json().get("usage", {}).get("total_tokens")
+        )
+
+    for path in bodies:
+        for fields in [{"truncate": True}, {"truncate": "END"}, {"truncate_prompt_tokens": -1}]:
+            assert tokens(plain, path, **fields) == POSITIONS
+        assert tokens(plain, path, truncate_prompt_tokens=20) == 20
+        assert (tokens(cutting, path), tokens(cutting, path, truncate=False)) == (POSITIONS, None)
+    pair = encoders["scores"].count_tokens("", query="a")
+    assert tokens(plain, RERANK, max_tokens_per_doc=9) == pair + 9
+    assert tokens(plain, RERANK, max_tokens_per_doc=4096) == POSITIONS
+    with pytest.raises(ValueError, match="truncate is for embeddings"):
+        create_app(scripted([]), truncate=True)
+
+
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
@@ -145,7 +182,9 @@ def test_reranking(client_of, encoders):
         (EMBED, {"dimensions": WIDTH + 1, "input": "a"}, "dimensions"),
         (EMBED, {"prompt_name": "query", "input": "a"}, "prompt_name"),
         (RERANK, {"documents": [text(200)], "query": "a"}, "truncate"),
-        (RERANK, {"max_tokens_per_doc": 9, "documents": [], "query": "a"}, "Send truncate"),
+        (RERANK, {"max_tokens_per_doc": 0, "documents": [], "query": "a"}, "max_tokens_per_doc"),
+        (EMBED, {"input": [[7, 8, 9]]}, "check_embedding_ctx_length=False"),
+        (EMBED, {"truncate_prompt_tokens": 1, "input": "a"}, "from 3"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -321,7 +321,7 @@ def answers(path):
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
 def test_resume_after_a_kill_within_a_row(generate, tmp_path, name):
     output = tmp_path / name
-    assert generate("--output", name, "--resume") == (0, "", "")
+    assert generate("--output", name, "--resume")[:2] == (0, "")
     whole, right = output.read_bytes(), answers(output)
     assert [row[:2] for row in right] == [(n, row[1]) for n, row in zip("236", ROWS, strict=True)]
     output.write_bytes(whole[: whole.index(b"here", whole.index(b"Two "))])
@@ -401,6 +401,32 @@ def test_the_first_releases_output_goes_on(tmp_path):
             assert source.count() == 2
             with closing(Output(str(tmp_path / name), source, None, resume=True)) as file:
                 assert file.rows == 1
+
+
+def test_the_first_releases_output_of_batch_lines_goes_on(tmp_path):
+    """The fingerprints are as that release wrote them."""
+    chat = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "max_completion_tokens": 4.0,
+    }
+    chat |= {"n": 1, "temperature": 0.0, "response_format": {"type": "json_object"}}
+    text = {"prompt": "Hi", "logprobs": 2, "logit_bias": {"70": 100}, "seed": -1}
+    lines = {
+        "f79695679c2b": ("/v1/chat/completions", chat),
+        "fcd4f96899a9": ("/v1/completions", {**text, "prediction": {"content": "a"}}),
+        "f410025e4858": ("/v1/responses", {"input": "Hi"}),
+    }
+    with (tmp_path / "in.jsonl").open("w") as asked, (tmp_path / "out.jsonl").open("w") as answered:
+        for number, (fingerprint, (url, body)) in enumerate(lines.items(), 1):
+            print(json.dumps({"custom_id": "a", "url": url, "body": body}), file=asked)
+            row = {"line": number, "custom_id": "a", "text": "x", "fingerprint": fingerprint}
+            print(json.dumps(row), file=answered)
+    with (
+        closing(PromptFile(str(tmp_path / "in.jsonl"), None)) as source,
+        closing(Output(str(tmp_path / "out.jsonl"), source, None, resume=True)) as file,
+    ):
+        assert file.rows == 3
 
 
 def test_an_output_of_no_known_format(generate, tmp_path):

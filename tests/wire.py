@@ -37,6 +37,6 @@ def send_raw(http, body, path=TEXT):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect((http.base_url.host, http.base_url.port))
-    connection.sendall(b"POST %s HTTP/1.1\r\nHost: x\r\n" % path.encode())
+    connection.sendall(b"POST %s HTTP/1.1\r\nHost: localhost\r\n" % path.encode())
     connection.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
     return connection

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 import ct2stream
-from ct2stream.cli import arguments, records
+from ct2stream.cli import arguments, batch_lines, records
 from ct2stream.cli.entries import Entry, is_option
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
@@ -58,18 +58,23 @@ def _settings(args: Namespace) -> Any:
     return [model, flags, arguments.request_options(args)]
 
 
-def _start(model: ct2stream.Model, args: Namespace, entry: Entry) -> ct2stream.Stream:
+def _start(
+    model: ct2stream.Model, args: Namespace, entry: Entry, lines: batch_lines.Reader
+) -> ct2stream.Stream:
     """What an entry says overrides the flags."""
     if entry.problem:
         raise ValueError(entry.problem)
+    is_chat, prompt, own = entry.is_chat, entry.prompt, entry.options
+    if entry.request:
+        is_chat, prompt, own = lines.read(*entry.request)
     options = arguments.request_options(args)
-    if not entry.options.keys().isdisjoint(arguments.CONSTRAINTS):
+    if not own.keys().isdisjoint(arguments.CONSTRAINTS):
         options = {k: v for k, v in options.items() if k not in arguments.CONSTRAINTS}
-    options |= entry.options
-    if not (entry.is_chat or args.chat or arguments.needs_chat(options)):
-        return model.generate(entry.prompt, **options)
-    system = None if arguments.has_system(entry.prompt) else args.system
-    return model.chat(arguments.conversation(system, entry.prompt), **options)
+    options |= own
+    if not (is_chat or args.chat or arguments.needs_chat(options)):
+        return model.generate(prompt, **options)
+    system = None if arguments.has_system(prompt) else args.system
+    return model.chat(arguments.conversation(system, prompt), **options)
 
 
 def _warn_of_options(file: PromptFile) -> None:
@@ -91,7 +96,7 @@ async def _answer_all(
         nonlocal status, cuts
         outcome: ct2stream.Result | Exception
         try:
-            outcome = await _start(model, args, entry).result()
+            outcome = await _start(model, args, entry, lines).result()
             cuts += outcome.finish_reason == "length"
         except (ct2stream.Error, TypeError, ValueError) as error:
             outcome, status = error, 1
@@ -107,6 +112,7 @@ async def _answer_all(
         room.release()
 
     async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
+        lines = batch_lines.Reader(model)
         # A bad flag is one error, not one a line.
         start = model.chat_batch if args.chat else model.generate_batch
         start([], **arguments.request_options(args))

@@ -26,7 +26,8 @@ _FOREIGN = {
 }
 _NEAR = 0.81  # "max_token" is a near miss, and "tokens", "source" and "topic" are data
 _NUMBERS = {name: kind for name, (kind, _) in SAMPLING.items() if kind is int or kind is float}
-_BATCH_URLS = ("/chat/completions", "/completions")
+# OpenAI's ways to give an option, which the server knows how to read.
+_ON_THE_WIRE = ("max_completion_tokens", "response_format", "prediction")
 # Fields of OpenAI's requests that change nothing in a reply.
 _LABELS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier"}
 
@@ -39,6 +40,8 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # the user's own keys, for the output
     problem: str | None = None
+    # The url and body of a line in OpenAI's batch format. They alone decide its reply.
+    request: tuple[Any, dict[str, Any]] | None = None
 
     @property
     def where(self) -> str:
@@ -65,7 +68,12 @@ class Entry:
             ["prompt", "messages"]
         ):
             self.extra = {k: v for k, v in fields.items() if k not in ("method", "url", "body")}
-            fields = _batch_body(fields)
+            body = {name: _plain(name, v) for name, v in _respell(fields["body"]).items()}
+            self.request = fields.get("url"), body
+            # The rest is for its fingerprint, and for the prompt's column.
+            fields = {k: v for k, v in body.items() if k not in _LABELS}
+            if "input" in fields:
+                fields["prompt"] = fields.pop("input")
         else:
             asked = {"prompt", "messages", *_OPTIONS}
             self.extra = {k: v for k, v in fields.items() if k not in asked}
@@ -114,41 +122,27 @@ def _refuse_near_miss(key: str) -> None:
         )
 
 
-def _batch_body(line: dict[str, Any]) -> dict[str, Any]:
-    """The request in a line of OpenAI's batch format. An unknown key in it is a bad option."""
-    if not str(line.get("url") or _BATCH_URLS[0]).strip().rstrip("/").endswith(_BATCH_URLS):
-        raise ValueError("Its url must be /v1/chat/completions or /v1/completions.")
-    return {k: v for k, v in _respell(line["body"]).items() if k not in _LABELS}
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name in _NUMBERS:  # as from a CSV file
+        with suppress(ValueError):
+            value = _NUMBERS[name](value)
+    # A data frame writes 20 as 20.0 when its column has gaps.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _as_options(fields: dict[str, Any]) -> dict[str, Any]:
-    """Turn JSON's and OpenAI's ways to say a thing into the library's, which checks the rest."""
-    options = {}
-    for name, value in fields.items():
-        if isinstance(value, str) and name in _NUMBERS:  # as from a CSV file
-            with suppress(ValueError):
-                value = _NUMBERS[name](value)
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)  # a data frame writes 20 as 20.0 when its column has gaps
-        match name, value:
-            case ("n", 1) | ("response_format", {"type": "text"}):
-                pass
-            case "n", _:
-                raise ValueError("n must be 1. For several replies, repeat the prompt.")
-            case "max_completion_tokens", _:
-                options["max_tokens"] = value
-            case "logprobs", int() if not isinstance(value, bool):
-                options |= {"logprobs": True, "top_logprobs": value or None}
-            case "logit_bias", dict():
-                options[name] = {int(k) if k.isdecimal() else k: v for k, v in value.items()}
-            case "prediction", {"content": content}:
-                options[name] = content
-            case "response_format", {"type": "json_object"}:
-                options["json_schema"] = {"type": "object"}
-            case "response_format", {"type": "json_schema", "json_schema": {"schema": schema}}:
-                options["json_schema"] = schema
-            case "response_format", _:
-                raise ValueError("response_format must be text, json_object or a json_schema.")
-            case _:
-                options[name] = value
+    """The library's options, which it checks itself."""
+    options: dict[str, Any] = {}
+    for name, given in fields.items():
+        value = _plain(name, given)
+        if name in _ON_THE_WIRE:
+            from ct2stream.cli.batch_lines import options_of  # pydantic takes a while to import
+
+            options |= options_of(name, value)
+        elif name == "logprobs" and type(value) is int:
+            options |= {"logprobs": True, "top_logprobs": value or None}
+        elif name != "n":
+            options[name] = value
+        elif value != 1:
+            raise ValueError("n must be 1. For several replies, repeat the prompt.")
     return options

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ import filetype
 from ct2stream.cli.terminal import complain
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Any bytes can be read as Windows-1252, but none of its languages has such a run of accents.
+_GARBLED = re.compile("[\u00b0-\u00ff]{5}")
 _CURES = dict.fromkeys(["xlsx", "xls", "ods"], "Save its sheet as CSV UTF-8.")
 _CURES |= dict.fromkeys(["gz", "bz2", "xz", "zst", "zip", "7z", "tar"], "Unpack it.")
 
@@ -39,6 +42,8 @@ def decode(data: bytes, name: str, keep_line_ends: bool = False) -> str:
         cure = _CURES.get(kind, "Save it as plain text in UTF-8.")
         raise ValueError(f"{name} is not plain text: it looks like {kind}. {cure}")
     if match.encoding == "cp1252":
+        if _GARBLED.search(text):
+            raise ValueError(f"{name} is neither UTF-8 nor Windows-1252. Save it as UTF-8.")
         complain(f"{name} is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
     text = text.lstrip("\ufeff")
     return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")

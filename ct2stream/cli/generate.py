@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import ct2stream
-from ct2stream.cli import answering, arguments, records
+from ct2stream.cli import arguments, records
 from ct2stream.cli.terminal import complain, write
 
 _FORMATS = ["text", "jsonl", "json", "csv", "tsv"]
@@ -42,6 +42,8 @@ def run(args: Namespace) -> int:
     if args.json and (args.output or "").lower().endswith((".csv", ".tsv")):
         raise ValueError("For JSON, let --output end in .jsonl. For a table, leave out --json.")
     if args.input is not None:
+        from ct2stream.cli import answering  # pydantic takes a while to import
+
         return answering.run(args)
     for flag in ("format", "template", "output"):
         if getattr(args, flag) is not None:

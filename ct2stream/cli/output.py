@@ -94,6 +94,11 @@ class Output:
         while row := self._read_row():
             if (entry := next(entries, None)) is None:
                 raise self._foreign("it has more rows than the input")
+            # Release 0.2.0 read nothing of a batch line for /v1/responses, and wrote its error.
+            if entry.request and row.endswith(
+                self._ending(unread := Entry(entry.place, extra=entry.extra))
+            ):
+                entry = unread
             opening, ending = layout.opening(entry), self._ending(entry)
             # Only the end of the file can cut a row short.
             torn = not self._is_whole(row) and ending not in row

@@ -33,11 +33,13 @@ def add_commands(commands: Any) -> None:
         help="require this key; may repeat; CT2STREAM_API_KEY sets one unseen",
     )
     add("--cors-origin", metavar="URL", action="append", help="let its pages call; may repeat")
+    add("--allowed-host", metavar="NAME", action="append", help="answer to it too; may repeat")
     add("--drain", metavar="SECONDS", type=float, default=30, help="on SIGTERM (default: 30)")
     add("--corpus", metavar="FILE", action="append", help="text to draft from; may repeat")
     add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="default: info")
     add("--system", metavar="TEXT", help="a system prompt for conversations that have none")
     add("--separate-reasoning", action="store_true", help="give chats reasoning_content unasked")
+    add("--truncate", dest="cuts_texts", action="store_true", help="fit long texts to an encoder")
     defaults = {name: flag for name, flag in arguments.SAMPLING.items() if name in _DEFAULTS}
     arguments.add_flags(parser, "defaults, for requests that leave them out", defaults)
     arguments.add_flags(parser, "model", arguments.LOADING)
@@ -45,13 +47,16 @@ def add_commands(commands: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from ct2stream.server import create_app, sources  # it says what to install, at once
+    from ct2stream.server import create_app, hosts, sources  # the first says what to install
 
     if not 0 <= args.drain < 10**6:
         raise ValueError(f"--drain must be a number of seconds, not {args.drain}.")
     corpora = {name: files.read_text(name) for name in args.corpus or ()}
     args.speculate |= bool(corpora)
     named = sources.named(args.models, vars(args))
+    api_key = os.environ.get("CT2STREAM_API_KEY") if args.api_key is None else args.api_key
+    allowed_hosts = args.allowed_host
+    hosts.check_names(allowed_hosts or ())
     _start_logging(args.log_level)
 
     async def prepare(models: Mapping[str, ct2stream.Model | ct2stream.Encoder]) -> Any:
@@ -60,16 +65,22 @@ def run(args: Namespace) -> int:
                 await model.add_corpus(name, text)
         return create_app(
             models,
-            api_key=os.environ.get("CT2STREAM_API_KEY") if args.api_key is None else args.api_key,
+            api_key=api_key,
             cors_origins=args.cors_origin or (),
             defaults=arguments.request_options(args),
             system=args.system,
             separate_reasoning=args.separate_reasoning,
+            allowed_hosts=allowed_hosts,
+            truncate=args.cuts_texts,
         )
 
     from ct2stream.cli.draining import DrainingServer
 
     with _bind(args.host, args.port) as listener:
+        # Only its address protects such a server, and a web page can get round that.
+        if api_key is None and hosts.is_loopback(listener.getsockname()[0]):
+            own = [] if hosts.is_loopback(args.host) else [args.host]
+            allowed_hosts = [*own, *(allowed_hosts or ())]
         loading = sources.opened(named, arguments.load_options(args))
         DrainingServer(loading, prepare, args.drain).run([listener])
     return 0

@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import shutil
+import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +37,8 @@ _FILES = (
     "*.tiktoken",
 )
 _SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "chat_template.*", f"{TEMPLATES}/*.jinja")
+# transformers imports its parts on first use, and a second thread can find one half made.
+_one_at_a_time = threading.RLock()
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -65,8 +69,9 @@ def _import_transformers() -> Any:
     warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
     # That torch is absent is no news worth printing: it is meant to be.
     with _unsaid("transformers", "PyTorch"):
-        import transformers
-    return transformers
+        import transformers  # noqa: F401
+    # It replaces its own module, so a thread that waited for another's import has a stale one.
+    return sys.modules["transformers"]
 
 
 def _for_transformers_4(transformers: Any, folder: Path) -> dict[str, Any]:
@@ -186,7 +191,8 @@ def with_template(tokenizer: Any, template: str | None) -> Any:
     if "{{" not in template:
         raise ValueError("chat_template must be the template's Jinja text, not a name or a path")
     if backend_of(tokenizer) is tokenizer:
-        tokenizer = _import_transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+        with _one_at_a_time:
+            tokenizer = _import_transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     if not hasattr(tokenizer, "apply_chat_template"):
         raise ValueError("chat_template needs a tokenizer from transformers or tokenizers")
     from jinja2 import TemplateSyntaxError
@@ -208,7 +214,13 @@ def open_tokenizer(
 
     Then the plain class will do. AutoTokenizer takes seconds longer, as it imports torch.
     """
-    transformers = _import_transformers()
+    with _one_at_a_time:
+        return _open(_import_transformers(), name, trust_remote_code, saved)
+
+
+def _open(
+    transformers: Any, name: str | os.PathLike[str], trust_remote_code: bool, saved: bool
+) -> Any:
     try:
         if saved:
             with _unsaid("transformers.tokenization_utils_base", "not the same type as the class"):

@@ -24,6 +24,7 @@ CLIENT_LEFT = 499  # as nginx logs it
 class Record:
     """What an endpoint adds to its request's line."""
 
+    request_id: str
     api_key: int = 0  # which of them was sent
     status: int = CLIENT_LEFT
     error_event: int | None = None  # the status that a failure after the headers would have had
@@ -62,9 +63,9 @@ class AccessLog:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began = time.monotonic()
-        record = scope["ct2stream.record"] = Record()
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+        record = scope["ct2stream.record"] = Record(request_id)
         names = [b"x-request-id", b"request-id"] if is_anthropic(scope) else [b"x-request-id"]
 
         async def send_with_id(message: Message) -> None:
@@ -81,9 +82,9 @@ class AccessLog:
                 record.error_event = 500
             raise
         finally:
-            self._note(scope, request_id, record, time.monotonic() - began)
+            self._note(scope, record, time.monotonic() - began)
 
-    def _note(self, scope: Scope, request_id: str, record: Record, seconds: float) -> None:
+    def _note(self, scope: Scope, record: Record, seconds: float) -> None:
         status = record.error_event or record.status
         if route_path(scope).startswith(_POLLED) and status in (200, 503):
             level = logging.DEBUG
@@ -95,4 +96,4 @@ class AccessLog:
             facts = "".join(f" {name}={value}" for name, value in record.facts().items())
             where = quote(scope["method"][:20]), quote(scope["path"][:200], errors="replace")
             line = "%s %s id=%s status=%d%s total=%.3fs"
-            logger.log(level, line, *where, request_id, record.status, facts, seconds)
+            logger.log(level, line, *where, record.request_id, record.status, facts, seconds)

@@ -17,11 +17,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 import ct2stream
-from ct2stream.server import guards, openapi, page
+from ct2stream.server import guards, hosts, openapi, page
 from ct2stream.server.access import CLIENT_LEFT, AccessLog, Record
-from ct2stream.server.body import CONSTRAINTS, LOGPROBS, Body, Generation
+from ct2stream.server.body import Body
 from ct2stream.server.catalog import Catalog, Served, can
 from ct2stream.server.errors import ApiError, Json, route_path
+from ct2stream.server.generation import CONSTRAINTS, LOGPROBS, Generation
 from ct2stream.server.metrics import Metrics
 from ct2stream.server.offloading import SMALL_BODY_BYTES, Offloader
 from ct2stream.server.protocols import (
@@ -33,14 +34,15 @@ from ct2stream.server.protocols import (
     tokens,
     translate,
 )
+from ct2stream.server.protocols.choice_requests import ChatRequest, CompletionRequest
 from ct2stream.server.protocols.response_request import ResponseRequest
 from ct2stream.server.site import LANGUAGES, EncoderSite, Site, Skipped
 from ct2stream.sse import json_response
 
 Handler = Callable[[Any, Any], Response]  # of a site and a body
 _POSTS: dict[str, tuple[type[Body], Handler]] = {
-    "/v1/chat/completions": (chat.ChatRequest, chat.ChatCompletion),
-    "/v1/completions": (completions.CompletionRequest, completions.Completion),
+    "/v1/chat/completions": (ChatRequest, chat.ChatCompletion),
+    "/v1/completions": (CompletionRequest, completions.Completion),
     "/v1/responses": (ResponseRequest, responses.Response),
     "/v1/messages": (messages.MessageRequest, messages.create),
     "/v1/messages/count_tokens": (messages.CountRequest, messages.count_tokens),
@@ -63,14 +65,18 @@ def create_app(
     defaults: ct2stream.Options | None = None,
     system: str | None = None,
     separate_reasoning: bool = False,
+    allowed_hosts: Sequence[str] | None = None,
+    truncate: bool = False,
 ) -> Starlette:
     """Serve a model or an encoder as `name`, or a dict of them. The caller still closes them.
 
     Of several API keys, each has a prefix cache of its own. `defaults` are options for requests
     that leave them out, and `system` is a system prompt for conversations that have none.
-    `separate_reasoning` is the default of that field of a chat.
+    `separate_reasoning` is the default of that field of a chat, and `truncate` of an encoder's.
+    With `allowed_hosts`, it answers only to those names and to loopback's.
     """
     origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
+    names = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts or ())
     keys: list[Any] = list(api_key) if isinstance(api_key, list | tuple) else [api_key]
     if api_key is None:
         keys = []
@@ -80,6 +86,8 @@ def create_app(
         ("defaults", defaults, dict | None, "a dict of options"),
         ("system", system, str | None, "a string"),
         ("separate_reasoning", separate_reasoning, bool, "True or False"),
+        ("truncate", truncate, bool, "True or False"),
+        *(("allowed_hosts", host, str, "strings") for host in names),
         *(("cors_origins", origin, str, "strings") for origin in origins),
     ]:
         if not isinstance(value, kind):
@@ -99,12 +107,16 @@ def create_app(
             usual = _checked(one, given, languages)
             sites[key] = Site(one, key, usual, languages, system, separate_reasoning, skip)
         else:
-            sites[key] = EncoderSite(one, key, functools.partial(metrics.observe_encoding, key))
+            observe = functools.partial(metrics.observe_encoding, key)
+            sites[key] = EncoderSite(one, key, observe, truncate)
     generators = [site for site in sites.values() if isinstance(site, Site)]
     if not generators and (defaults or system is not None or separate_reasoning):
         raise ValueError(
             "No model here generates text, so none can take defaults or a system prompt."
         )
+    if truncate and len(generators) == len(sites):
+        raise ValueError("truncate is for embeddings and reranking, and no model here does those.")
+    host_check = Middleware(hosts.HostCheck, hosts.check_names(names))
     cors = Middleware(
         CORSMiddleware,
         allow_origins=origins,
@@ -121,7 +133,7 @@ def create_app(
     known = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = App(
         routes=_routes(catalog, sites, skip, metrics, keys),
-        middleware=[cors] if origins else [],
+        middleware=([] if allowed_hosts is None else [host_check]) + ([cors] if origins else []),
         exception_handlers=dict.fromkeys(known, _refuse),
     )
     for site in generators:
@@ -183,6 +195,8 @@ def _routes(
             body = kind.parse(fields)
             for field in body.unknown():
                 skip("the field", field)
+            if isinstance(body, Generation | translate.TranslateRequest):
+                body.request_id = body.request_id or record.request_id
             if isinstance(body, Generation) and len(keys) > 1:
                 body.cache_salt = json.dumps([record.api_key, body.cache_salt])
             return handle(sites[name], body)

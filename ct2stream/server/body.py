@@ -1,14 +1,13 @@
-"""What the bodies of all protocols share: how they are checked, and the library's options."""
+"""What the bodies of all protocols share: how they are checked."""
 
+import difflib
 import functools
-import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_type_hints
+from itertools import islice
+from typing import Any, ClassVar, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
 
 import ct2stream
 from ct2stream.server.catalog import Task
@@ -55,13 +54,10 @@ REFUSED: Refusals = {
     "include_stop_str_in_output": ((False,), _OMIT),
     "prompt_logprobs": ((), _OMIT),
 }
-
-
-@dataclass(frozen=True)
-class Means:
-    """Marks a field as another name of one of the library's options."""
-
-    option: str
+# Labels and hints, which change no reply.
+_LABELS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
+_NEAR = 0.88  # "max_token" is a slip, and "reasoning_format" is not one for "reasoning_effort"
+_MOST_COMPARED = 64  # of a part's unknown fields, since each comparison is slow
 
 
 def _fail_fast(schema: Any) -> None:
@@ -93,10 +89,28 @@ class Part(pydantic.BaseModel):
 
     def unknown(self) -> Iterator[str]:
         """The fields that were sent and mean nothing here."""
-        yield from self.model_extra or ()
+        for path, part in self._parts():
+            yield from (path + name for name in part.model_extra or ())
+
+    def _parts(self, path: str = "") -> Iterator[tuple[str, "Part"]]:
+        """It and the objects within it, except those in lists."""
+        yield path, self
         for name in self.model_fields_set:
             if isinstance(part := self.__dict__.get(name), Part):
-                yield from (f"{name}.{inner}" for inner in part.unknown())
+                yield from part._parts(f"{path}{name}.")
+
+    @classmethod
+    @functools.lru_cache(1024)
+    def _meant(cls, name: str) -> str | None:
+        """The field for which an unknown one is a slip, or another way to spell it."""
+        known = (field.alias or own for own, field in cls.model_fields.items())
+        by_letters = {_letters(own): own for own in known if own not in _LABELS}
+        close = difflib.get_close_matches(_letters(name), by_letters, 1, _NEAR)
+        return by_letters[close[0]] if close else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
 
 
 class Body(Part):
@@ -107,7 +121,6 @@ class Body(Part):
     task: ClassVar[Task] = "generate"
 
     model: Any = None
-    # Labels and hints, which change no reply.
     user: Any = None
     metadata: Any = None
     service_tier: Any = None
@@ -123,6 +136,10 @@ class Body(Part):
         for name, value in (body.model_extra or {}).items():
             if name in cls.refused and value not in cls.refused[name][0]:
                 raise ApiError.unsupported(name, cls.refused[name][1])
+        for path, part in body._parts():
+            for name in islice(part.model_extra or (), _MOST_COMPARED):
+                if path + name not in cls.refused and (meant := part._meant(name[:80])):
+                    raise ApiError.unsupported(path + name[:80], f"Did you mean {path}{meant}?")
         return body
 
     def unknown(self) -> Iterator[str]:
@@ -160,128 +177,5 @@ def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
     return ApiError(f"{'.'.join(where) or 'The body'}: {reasons}.", where[0] if where else None)
 
 
-def _from_json_text(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except RecursionError:
-        raise ValueError("It nests too deep") from None
-
-
-def _seed(seed: int) -> int | None:
-    return None if seed == -1 else seed % 2**64
-
-
-def unlimited(count: int) -> int:
-    """llama.cpp's -1. The library ends a reply where the context does."""
-    return 2**31 - 1 if count == -1 else count
-
-
-def _not_ahead(priority: int) -> int:
-    if priority < 0:
-        raise ValueError("It cannot be negative: a client may not jump the queue")
-    return priority
-
-
 class TextPart(Part):
     text: str
-
-
-class Prediction(Part):
-    type: Any = None
-    content: str | list[TextPart]
-
-
-def _predicted(value: str | Prediction) -> str:
-    content = value if isinstance(value, str) else value.content
-    return content if isinstance(content, str) else "".join(part.text for part in content)
-
-
-Schema = Annotated[Json, BeforeValidator(_from_json_text)]
-# How JSON, or other servers' habits, make an option differ from the library's own.
-_ON_THE_WIRE: dict[str, Any] = {
-    "seed": Annotated[int, AfterValidator(_seed)],
-    "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],
-    "max_tokens": Annotated[int, AfterValidator(unlimited)],
-    "priority": Annotated[int, AfterValidator(_not_ahead)],
-    "prediction": Annotated[str | Prediction, AfterValidator(_predicted)],
-    "logit_bias": dict[Annotated[int, Field(strict=False)], float],
-    "json_schema": Schema,
-    "grammar": Annotated[str, AfterValidator(lambda text: text or None)],
-}
-# Each protocol has its own way to ask for these, and to give them.
-LOGPROBS = ("logprobs", "top_logprobs")
-CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
-_TOOL_FIELDS = {"tool": "tools", "tools": "tools", "tool_choice": "tool_choice"}
-
-if TYPE_CHECKING:
-
-    class _Options(Body):
-        cache_salt: str | None
-
-else:
-    _Options = pydantic.create_model(
-        "Options",
-        __base__=Body,
-        **{
-            name: (_ON_THE_WIRE.get(name, kind) | None, None)
-            for name, kind in get_type_hints(ct2stream.Options).items()
-            if name not in LOGPROBS
-        },
-    )
-
-
-class Generation(_Options):
-    """A request for a reply. It takes every option of the library under the library's name."""
-
-    stream: bool = False
-
-    @classmethod
-    @functools.cache
-    def _meanings(cls) -> dict[str, str]:
-        """The option that each field sets. Of two fields for one option, the later wins."""
-        names = ct2stream.Options.__annotations__.keys() - LOGPROBS
-        own = {name: name for name in cls.model_fields if name in names}
-        return own | {
-            name: mark.option
-            for name, field in cls.model_fields.items()
-            for mark in field.metadata
-            if isinstance(mark, Means)
-        }
-
-    def given(self) -> Iterator[tuple[str, str, Any]]:
-        """(field, option, value) for what was sent. Protocols add what they spell otherwise."""
-        for name, option in self._meanings().items():
-            yield name, option, getattr(self, name)
-
-    def options(self) -> Json:
-        options: Json = {}
-        constraint: str | None = None
-        for name, option, value in self.given():
-            if value is None:
-                continue
-            if option in CONSTRAINTS:
-                if constraint is not None:
-                    raise ApiError(f"{name} and {constraint} both shape the reply. Send one.", name)
-                constraint = name
-            options[option] = value
-        if options.get("top_p") == 0:  # only the likeliest token is left
-            options.update(top_p=None, top_k=1)
-        return options
-
-    def constraint_field(self) -> str | None:
-        return self._field_of(*CONSTRAINTS)
-
-    def _field_of(self, *options: str) -> str | None:
-        sent = [n for n, option, value in self.given() if option in options and value is not None]
-        return sent[-1] if sent else None
-
-    def blame(self, error: Exception) -> str | None:
-        if isinstance(error, ct2stream.ConstraintError):
-            return self.constraint_field() or "tools"
-        if isinstance(error, ct2stream.Error):
-            return self.prompt_field
-        # The library's TypeErrors and ValueErrors name the argument before any other.
-        for word in re.findall(r"\w+", str(error).lower()):
-            if field := _TOOL_FIELDS.get(word) or self._field_of(word):
-                return field
-        return None

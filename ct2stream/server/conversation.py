@@ -1,21 +1,61 @@
 """A conversation in the library's terms, which every chat protocol translates its own into."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Self
+
+from pydantic import AliasChoices, Field, model_validator
 
 from ct2stream.server.body import Part
 from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.generation import Call
+from ct2stream.server.site import Site
+
+
+class Reasoning(Part):
+    effort: str | None = None
+    enabled: bool | None = None
+
+
+class Thinking(Part):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
 
 
 class TemplateFields(Part):
-    """vLLM's ways to steer the template."""
+    """The ways to steer the template: vLLM's, and each protocol's to ask for reasoning."""
 
-    chat_template_kwargs: Json = {}  # noqa: RUF012  (pydantic copies it)
+    chat_template_kwargs: Json = Field(
+        {}, validation_alias=AliasChoices("chat_template_kwargs", "template_args")
+    )
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking: Thinking | bool | None = None
+    enable_thinking: bool | None = None
 
-    def template_args(self) -> Json:
-        args = dict(self.chat_template_kwargs)
+    def effort(self) -> tuple[str, str] | None:
+        """The field that decides how much the model is to reason, and what it says."""
+        thinking = self.thinking
+        if isinstance(thinking, Thinking):
+            thinking = thinking.type in ("enabled", "adaptive")
+        switches = {
+            "thinking": thinking,
+            "enable_thinking": self.enable_thinking,
+            "reasoning.enabled": self.reasoning.enabled,
+        }
+        efforts = {
+            **{name: "none" for name, is_on in switches.items() if is_on is False},
+            **self._levels(),
+            **{name: "auto" for name, is_on in switches.items() if is_on},
+        }
+        return next(((name, effort) for name, effort in efforts.items() if effort), None)
+
+    def _levels(self) -> dict[str, str | None]:
+        return {"reasoning_effort": self.reasoning_effort, "reasoning": self.reasoning.effort}
+
+    def template_args(self, site: Site) -> Json:
+        name, effort = self.effort() or ("", None)
+        args = site.reasoning_args(effort, name) | self.chat_template_kwargs
         for name in ("continue_final_message", "add_generation_prompt"):
             if (value := getattr(self, name)) is not None:
                 args[name] = value
@@ -36,10 +76,11 @@ class Conversation:
         """Beside the messages, for `tokenize` and `count_tokens`."""
         return {"template_args": self.template_args, "tools": self.tools or None}
 
-    def chat_arguments(self) -> Json:
+    def call(self, n: int = 1, **arguments: Any) -> Call:
         choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
         # What a client has had as a call's arguments, it must not get again as text.
-        return self.prompt_arguments() | choice | {"keep_broken_calls": True}
+        arguments |= self.prompt_arguments() | choice | {"keep_broken_calls": True}
+        return Call(True, [self.messages], arguments, n)
 
     def allow_only(self, names: set[str], mode: str) -> None:
         """OpenAI's `allowed_tools`."""
@@ -47,6 +88,20 @@ class Conversation:
         if not self.tools or len(self.tools) < len(names):
             raise ApiError("tool_choice must allow some of the tools, by name.", "tool_choice")
         self.tool_choice = mode
+
+
+class Definition(Part):
+    """Of a function, in OpenAI's protocols."""
+
+    name: str
+
+    @model_validator(mode="after")
+    def _check_schema_name(self) -> Self:
+        extra = self.model_extra or {}
+        for name in ("input_schema", "inputSchema", "schema", "params", "parameter", "properties"):
+            if name in extra and not getattr(self, "parameters", None):
+                raise ValueError(f"It has {name}. Send a function's schema as parameters")
+        return self
 
 
 def is_hosted(tool: Any, kinds: tuple[str, ...]) -> bool:

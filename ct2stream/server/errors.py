@@ -1,16 +1,18 @@
 """Failures, in the shapes that OpenAI's and Anthropic's clients read."""
 
-from typing import Any
-
-from starlette.responses import Response
-from starlette.types import Scope
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import ct2stream
-from ct2stream.sse import json_response, status_of
+
+# To read a request takes no Starlette, so only what answers one imports it.
+if TYPE_CHECKING:
+    from starlette.responses import Response
 
 Json = dict[str, Any]
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -29,6 +31,8 @@ class ApiError(Exception):
     @classmethod
     def of(cls, error: ct2stream.Error, param: str | None = None) -> "ApiError":
         """`param` is the field to blame, if the fault is the request's."""
+        from ct2stream.sse import status_of
+
         message, status, code = str(error), status_of(error), None
         match error:
             case ct2stream.ContextLengthError():
@@ -59,7 +63,9 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
-    def response(self, scope: Scope) -> Response:
+    def response(self, scope: Mapping[str, Any]) -> "Response":
+        from ct2stream.sse import json_response
+
         body = self.for_anthropic() if is_anthropic(scope) else self.for_openai()
         if route_path(scope) in ("/translate", "/languages"):  # as LibreTranslate has it
             body = {"error": str(self)}
@@ -69,10 +75,10 @@ class ApiError(Exception):
         return response
 
 
-def route_path(scope: Scope) -> str:
+def route_path(scope: Mapping[str, Any]) -> str:
     """The path within this app, wherever it is mounted."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
-def is_anthropic(scope: Scope) -> bool:
+def is_anthropic(scope: Mapping[str, Any]) -> bool:
     return route_path(scope).startswith("/v1/messages")

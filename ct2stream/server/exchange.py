@@ -1,9 +1,7 @@
 """One request for a reply, from its acceptance to its last byte or its client's leaving."""
 
-import secrets
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import anyio
 from starlette.responses import Response
@@ -11,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 
 import ct2stream
 from ct2stream.server.access import Record
-from ct2stream.server.body import Generation
 from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.generation import Generation
 from ct2stream.server.site import Site, blaming
 from ct2stream.sse import StreamsResponse, json_response
 
@@ -20,22 +18,13 @@ B = TypeVar("B", bound=Generation)
 
 
 class Exchange(StreamsResponse, Generic[B]):
-    """A protocol starts the streams, and gives `reply`, `send_events` and `error_events`."""
+    """It starts the streams. A protocol gives `reply`, `send_events` and `error_events`."""
 
-    def __init__(
-        self,
-        site: Site,
-        body: B,
-        method: Callable[..., ct2stream.Stream],
-        prompts: Sequence[Any],
-        n: int = 1,
-        **arguments: Any,
-    ) -> None:
-        """Call `method` n times for each prompt, with the body's options and `arguments`."""
-        self.site, self.asked = site, body
+    def __init__(self, site: Site, body: B) -> None:
+        self.site, self.asked, self.call = site, body, body.call(site)
         self.options = site.with_defaults(body.options())
-        if n * len(prompts) > 1:  # so that they take their turns as one
-            self.options["request_id"] = self.options.get("request_id") or secrets.token_hex(12)
+        is_chat, prompts, arguments, n = self.call
+        method = site.model.chat if is_chat else site.model.generate
         seed = self.options.get("seed")
         each = [{**self.options, "seed": None if seed is None else seed + i} for i in range(n)]
         with blaming(body):

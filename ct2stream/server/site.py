@@ -1,6 +1,7 @@
 """One model of an app, with what its routes need beside it, such as the server's defaults."""
 
 import functools
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ct2stream
-from ct2stream.server.access import logger
 from ct2stream.server.body import Body
 from ct2stream.server.errors import ApiError, Json
 
@@ -36,7 +36,9 @@ class Skipped:
         if name[:80] not in self._names and len(self._names) < _MOST_SKIPPED:
             self._names.add(name[:80])
             line = "Ignoring %s %a, here and in later requests.%s"
-            logger.warning(line, kind, name[:80], reason and f" {reason}")
+            logging.getLogger("ct2stream.server").warning(
+                line, kind, name[:80], reason and f" {reason}"
+            )
 
 
 @dataclass
@@ -44,6 +46,7 @@ class EncoderSite:
     model: ct2stream.Encoder
     name: str
     observe: Callable[[tuple[int, float] | ct2stream.Error], None]  # tokens and seconds
+    truncate: bool  # for requests that do not say
 
 
 @dataclass

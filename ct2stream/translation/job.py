@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Literal
 
 from ct2stream.core.engine import Engine
@@ -15,6 +14,7 @@ from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
 from ct2stream.waiting import Signal
 
+_CHARACTERS_AT_ONCE = 2**15  # of the source, as other requests wait for the thread that reads it
 _GROWTH, _SLACK = 3, 32  # a translation with more tokens than this allows is going round in circles
 
 
@@ -135,12 +135,17 @@ class Job:
             self.signal.notify()
 
     def _read_on(self) -> None:
-        room = self._window.size if self._has_begun else 1
-        sentences = list(islice(self._sentences, room))
-        self._is_asking, self._is_read = False, len(sentences) < room
-        for sentence in sentences:
+        self._is_asking = False
+        room, first = self._window.size if self._has_begun else 1, None
+        for _ in range(room):
+            if (sentence := next(self._sentences, None)) is None:
+                self._is_read = True
+                break
             self._under_way.append(sentence)
             self._ask(sentence, sentence.parts)
+            first = first or sentence
+            if sentence.end - first.end > _CHARACTERS_AT_ONCE:
+                break
 
     def _send(self) -> None:
         requests, self._unsent = self._unsent, []

@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import ct2stream
-from ct2stream.server.body import Generation
-from ct2stream.server.conversation import Conversation
 from ct2stream.server.errors import Json
 from ct2stream.server.exchange import Exchange
+from ct2stream.server.generation import Generation
 from ct2stream.server.site import Site
 from ct2stream.sse import event
 
@@ -33,13 +32,8 @@ class Block:
 class Blocks(Exchange[B]):
     """A protocol gives the events of each step. The last holds what `final` gives unstreamed."""
 
-    def __init__(self, site: Site, body: B, conversation: Conversation, truncate: Any) -> None:
-        arguments = {
-            "truncate": truncate,
-            "separate_reasoning": True,
-            **conversation.chat_arguments(),
-        }
-        super().__init__(site, body, site.model.chat, [conversation.messages], **arguments)
+    def __init__(self, site: Site, body: B) -> None:
+        super().__init__(site, body)
         self.blocks: list[Block] = []
         self._held: list[ct2stream.ToolCallDelta] = []
 

@@ -1,100 +1,18 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
-
-from pydantic import Field
-
 import ct2stream
-from ct2stream.server.body import Part
-from ct2stream.server.conversation import Conversation, TemplateFields
 from ct2stream.server.errors import Json
 from ct2stream.server.logprobs import Describer
-from ct2stream.server.protocols.choices import Choices, ChoicesBody, choice, usage
+from ct2stream.server.protocols.choice_requests import ChatRequest
+from ct2stream.server.protocols.choices import Choices, choice, usage
 from ct2stream.server.site import Site
-
-
-class Message(Part):
-    """Its other fields, such as tool_calls and reasoning_content, go to the template too."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Json] | None = None
-
-
-class Function(Part):
-    name: str
-
-
-class Tool(Part):
-    type: Literal["function"]
-    function: Function
-
-
-class AllowedTools(Part):
-    mode: Literal["auto", "required"]
-    tools: list[Tool]
-
-
-class AllowedToolsChoice(Part):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-class ChatFields(TemplateFields):
-    """What makes the prompt, here and in /tokenize."""
-
-    tools: list[Tool] = []  # noqa: RUF012  (pydantic copies it)
-    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedToolsChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-
-    def conversation(self, site: Site, messages: list[Message]) -> Conversation:
-        reasoning = site.reasoning_args(self.reasoning_effort, "reasoning_effort")
-        conversation = Conversation(
-            site.with_system([message.model_dump() for message in messages]),
-            reasoning | self.template_args(),
-            [tool.model_dump() for tool in self.tools],
-            parallel_tool_calls=self.parallel_tool_calls,
-        )
-        match self.tool_choice:
-            case AllowedToolsChoice(allowed_tools=allowed):
-                conversation.allow_only({t.function.name for t in allowed.tools}, allowed.mode)
-            case Tool():
-                conversation.tool_choice = self.tool_choice.model_dump()
-            case _:
-                conversation.tool_choice = self.tool_choice
-        return conversation
-
-
-class ChatRequest(ChatFields, ChoicesBody):
-    """Reply to a conversation."""
-
-    prompt_field = "messages"
-
-    messages: list[Message]
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0)
-    truncate: Literal["oldest"] | None = None
-    separate_reasoning: bool | None = None
-
-    def given(self) -> Iterator[tuple[str, str, Any]]:
-        yield from super().given()
-        if self.logprobs or self.top_logprobs:
-            yield "logprobs", "logprobs", True
-            yield "top_logprobs", "top_logprobs", self.top_logprobs or None
 
 
 class ChatCompletion(Choices[ChatRequest]):
     def __init__(self, site: Site, body: ChatRequest) -> None:
-        conversation = body.conversation(site, body.messages)
-        arguments = {"truncate": body.truncate, **conversation.chat_arguments()}
-        super().__init__(site, body, site.model.chat, [conversation.messages], body.n, **arguments)
+        super().__init__(site, body)
         self.open("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-        # A client that asks for none of these may know no reasoning_content, and would lose text.
-        separate = body.separate_reasoning
-        if separate is None:
-            separate = site.separate_reasoning or body.reasoning_effort is not None
-        self._split = separate or bool(body.tools) or body.constraint_field() is not None
+        self._split: bool = self.call.arguments["separate_reasoning"]
 
     async def whole_choice(self, index: int, result: ct2stream.Result) -> Json:
         tokens, items = Describer(self.site.model), []

@@ -1,49 +1,18 @@
 """OpenAI's completions."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 import ct2stream
-from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.errors import Json
 from ct2stream.server.logprobs import Describer
-from ct2stream.server.protocols.choices import Choices, ChoicesBody, choice
+from ct2stream.server.protocols.choice_requests import CompletionRequest
+from ct2stream.server.protocols.choices import Choices, choice
 from ct2stream.server.site import Site
-
-MAX_CHOICES = 128  # n times the number of prompts
-
-
-class CompletionRequest(ChoicesBody):
-    """Continue a text, token ids, or each of a list of them."""
-
-    prompt_field = "prompt"
-
-    prompt: str | list[int] | list[str | list[int]]
-    logprobs: bool | Annotated[int, Field(ge=0)] = False
-    truncate: Literal["oldest", "end"] | None = None
-    suffix: str = ""
-
-    def blame(self, error: Exception) -> str | None:
-        return "suffix" if str(error).startswith("suffix") else super().blame(error)
-
-    def given(self) -> Iterator[tuple[str, str, Any]]:
-        yield from super().given()
-        if self.logprobs is not False:
-            yield "logprobs", "logprobs", True
-            yield "logprobs", "top_logprobs", (self.logprobs is not True and self.logprobs) or None
 
 
 class Completion(Choices[CompletionRequest]):
     def __init__(self, site: Site, body: CompletionRequest) -> None:
-        prompts: Any = body.prompt
-        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
-            prompts = [prompts]
-        if len(prompts) * body.n > MAX_CHOICES:
-            message = f"prompt and n may ask for at most {MAX_CHOICES} choices in all."
-            raise ApiError(message, "prompt")
-        arguments = {"truncate": body.truncate, "suffix": body.suffix or None}
-        super().__init__(site, body, site.model.generate, prompts, body.n, **arguments)
+        super().__init__(site, body)
         self.open("cmpl", "text_completion")
 
     async def whole_choice(self, index: int, result: ct2stream.Result) -> Json:

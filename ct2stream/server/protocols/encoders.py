@@ -5,11 +5,11 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import anyio
 import numpy as np
-from pydantic import Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -21,51 +21,80 @@ from ct2stream.server.site import EncoderSite, blaming
 from ct2stream.sse import StreamsResponse, to_json
 
 _FEW = 4096  # numbers, which take less time to write out than to hand to a thread
-_TRUNCATE = 'Send truncate: "end", which fits each text to the model.'
 _TIKTOKEN = "LangChain sends tiktoken's ids unless it has check_embedding_ctx_length=False."
 _REFUSED = {
     **REFUSED,
-    **dict.fromkeys(["truncate_prompt_tokens", "max_tokens_per_doc"], ((), _TRUNCATE)),
-    "max_chunks_per_doc": ((1,), _TRUNCATE),
+    "max_chunks_per_doc": ((1,), "Send truncate: true, which fits each text to the model."),
+    "truncation_side": (("right",), "Only a text's end can be cut."),
     "rank_fields": ((["text"],), "Send each document as one text."),
+    "top_k": ((), "Send top_n."),
     "normalize": ((), "The model's own settings decide that."),
     "add_special_tokens": ((True,), "Send token ids, which are used as given."),
     "input_type": ((), "Send prompt_name."),
 }
 
 
-class EmbeddingRequest(Body):
+def _as_switch(truncate: Any) -> Any:
+    """Cohere writes these in capitals."""
+    return (
+        {"end": True, "none": False}.get(truncate.lower(), truncate)
+        if isinstance(truncate, str)
+        else truncate
+    )
+
+
+class EncoderRequest(Body):
+    refused = _REFUSED
+
+    truncate: Annotated[Literal["end"] | bool | None, BeforeValidator(_as_switch)] = Field(
+        None, validation_alias=AliasChoices("truncate", "truncation")
+    )
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # vLLM's, where -1 is the context
+
+    def limits(self, site: EncoderSite) -> Json:
+        most = self.truncate_prompt_tokens
+        truncate = site.truncate if self.truncate is None else self.truncate
+        return {
+            "truncate": "end" if truncate else None,
+            "max_length": site.model.context_length if most == -1 else most,
+        }
+
+    def blame(self, error: Exception) -> str | None:
+        return "truncate_prompt_tokens" if "max_length" in str(error) else self.prompt_field
+
+
+class EmbeddingRequest(EncoderRequest):
     """Embed a text, token ids, or each of a list of them."""
 
     task = "embed"
     prompt_field = "input"
-    refused = _REFUSED
 
     input: str | list[int] | list[str | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
-    truncate: Literal["end"] | None = None
 
     def blame(self, error: Exception) -> str | None:
         text = str(error)
         if "dimensions" in text:
             return "dimensions"
-        return "prompt_name" if self.prompt_name is not None and "prompt" in text else "input"
+        is_named = self.prompt_name is not None and "prompt" in text
+        return "prompt_name" if is_named else super().blame(error)
 
 
-class RerankRequest(Body):
+class RerankRequest(EncoderRequest):
     """Order documents by their relevance to a query."""
 
     task = "rerank"
     prompt_field = "documents"
-    refused = _REFUSED
 
     query: str
     documents: list[str | TextPart]
     top_n: int = Field(0, ge=0)  # 0 is all
     return_documents: bool = True
-    truncate: Literal["end"] | None = None
+    max_tokens_per_doc: int | None = Field(None, ge=1)  # Cohere's
+    raw_scores: bool = False
+    use_activation: bool = True  # vLLM's way to ask for those
 
 
 class _Encoding(StreamsResponse):
@@ -94,7 +123,7 @@ class _Encoding(StreamsResponse):
                 array = await self._encode(on_usage=self._tokens.append)
             except ct2stream.Error as error:
                 self._site.observe(error)
-                if "out of range" in str(error):
+                if "own tokenizer" in str(error):
                     raise ApiError(f"{error} {_TIKTOKEN}", "input") from None
                 raise
         (tokens,) = self._tokens
@@ -109,7 +138,7 @@ def embed(site: EncoderSite, body: EmbeddingRequest) -> Response:
     texts: Any = body.input
     if isinstance(texts, str) or (texts and isinstance(texts[0], int)):
         texts = [texts]
-    options: Json = {"prompt_name": body.prompt_name, "truncate": body.truncate}
+    options: Json = {"prompt_name": body.prompt_name, **body.limits(site)}
 
     def row(index: int, vector: Any) -> bytes:
         if body.encoding_format == "base64":
@@ -130,13 +159,17 @@ def embed(site: EncoderSite, body: EmbeddingRequest) -> Response:
 def rerank(site: EncoderSite, body: RerankRequest) -> Response:
     texts = [one if isinstance(one, str) else one.text for one in body.documents]
 
-    def write(scores: Any, envelope: Json) -> bytes:
+    def write(logits: Any, envelope: Json) -> bytes:
+        """Clients compare scores with a threshold, so they are from 0 to 1 for every model."""
+        is_raw = body.raw_scores or not body.use_activation
+        scores = logits if is_raw else np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if body.return_documents else {})
-            for index in np.argsort(-scores, kind="stable")[: body.top_n or None].tolist()
+            for index in np.argsort(-logits, kind="stable")[: body.top_n or None].tolist()
         ]
         return to_json({"id": f"rerank-{secrets.token_hex(12)}", **envelope, "results": results})
 
-    encode = partial(site.model.rerank, body.query, texts, truncate=body.truncate)
+    limits = {"max_document_length": body.max_tokens_per_doc, **body.limits(site)}
+    encode = partial(site.model.rerank, body.query, texts, raw_scores=True, **limits)
     return _Encoding(site, body, encode, write)

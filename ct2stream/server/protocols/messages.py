@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field
 from starlette.responses import Response
 
 import ct2stream
-from ct2stream.server.body import Body, Generation, Means, Part, TextPart
+from ct2stream.server.body import Body, Part, TextPart
 from ct2stream.server.conversation import (
     Conversation,
     TemplateFields,
@@ -18,6 +18,7 @@ from ct2stream.server.conversation import (
 )
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.exchange import Exchange
+from ct2stream.server.generation import Call, Generation, Means
 from ct2stream.server.protocols.blocks import Block, Blocks, Delta
 from ct2stream.server.site import Site, blaming
 from ct2stream.sse import event, json_response
@@ -126,10 +127,6 @@ class ToolChoice(Part):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Part):
-    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-
-
 class OutputFormat(Part):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
@@ -149,7 +146,6 @@ class CountRequest(TemplateFields, Body):
     system: Texts = ""
     tools: list[Annotated[ClientTool, BeforeValidator(_declared)]] = []  # noqa: RUF012
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     cache_control: Any = None  # prefixes are cached unasked
 
@@ -163,14 +159,14 @@ class CountRequest(TemplateFields, Body):
                 last["content"] += "\n\n" + message["content"]
             else:
                 messages.append(message)
-        args = self._reasoning_args(site)
+        args: Json = {}
         if messages and messages[-1]["role"] == "assistant":  # the reply is to go on from it
             args["continue_final_message"] = True
         choice = self.tool_choice
         choices: Json = {"any": "required", "tool": function(name=choice.name)}
         return Conversation(
             site.with_system(messages),
-            args | self.template_args(),
+            args | self.template_args(site),
             [
                 function(
                     name=tool.name,
@@ -194,20 +190,26 @@ class CountRequest(TemplateFields, Body):
                 site.skip_tool(tool.type)
         return own
 
-    def _reasoning_args(self, site: Site) -> Json:
-        effort = self.output_config.effort
-        if self.thinking is None:
-            return site.reasoning_args(effort, "output_config.effort")
-        is_off = self.thinking.type in ("disabled", "between_tools")
-        return site.reasoning_args("none" if is_off else effort or "auto", "thinking")
+    def _levels(self) -> dict[str, str | None]:
+        return {"output_config.effort": self.output_config.effort, **super()._levels()}
 
 
 class MessageRequest(CountRequest, Generation):
     """Reply to a conversation."""
 
+    refused = Generation.refused
+
     stop_sequences: Annotated[list[str] | None, Means("stop")] = None
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
     truncate: Literal["oldest"] | None = None
+
+    def call(self, site: Site) -> Call:
+        call = self.conversation(site).call(truncate=self.truncate, separate_reasoning=True)
+        return call._replace(n=0) if self.only_caches else call
+
+    @property
+    def only_caches(self) -> bool:
+        return self.options().get("max_tokens") == 0
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
@@ -233,7 +235,7 @@ _DELTAS = {
 
 class Message(Blocks[MessageRequest]):
     def __init__(self, site: Site, body: MessageRequest) -> None:
-        super().__init__(site, body, body.conversation(site), body.truncate)
+        super().__init__(site, body)
         self._envelope = _envelope(site)
 
     def holds(self, name: str) -> bool:
@@ -278,7 +280,7 @@ class Prewarm(Exchange[MessageRequest]):
     def __init__(self, site: Site, body: MessageRequest) -> None:
         if body.stream:
             raise ApiError("max_tokens: 0 gives no reply to stream. Leave stream out.", "stream")
-        super().__init__(site, body, site.model.chat, [])
+        super().__init__(site, body)
         conversation = body.conversation(site)
         self._messages, self._arguments = conversation.messages, conversation.prompt_arguments()
         with blaming(body):
@@ -301,7 +303,7 @@ class Prewarm(Exchange[MessageRequest]):
 
 
 def create(site: Site, body: MessageRequest) -> Response:
-    return (Prewarm if body.options().get("max_tokens") == 0 else Message)(site, body)
+    return (Prewarm if body.only_caches else Message)(site, body)
 
 
 def _envelope(site: Site) -> Json:

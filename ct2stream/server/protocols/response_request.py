@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
-from ct2stream.server.body import REFUSED, Generation, Means, Part, TextPart
+from ct2stream.server.body import Part, TextPart
 from ct2stream.server.conversation import Conversation, TemplateFields, tool_call
 from ct2stream.server.errors import Json
-from ct2stream.server.protocols.choices import ANY_OBJECT, Limit, NamedSchema
+from ct2stream.server.generation import ELSEWHERE, Call, Generation
+from ct2stream.server.protocols.choice_requests import ANY_OBJECT, NamedSchema
 from ct2stream.server.protocols.response_tools import INPUT, Tool, Toolbox, ToolChoice, qualified
 from ct2stream.server.site import Site
 
@@ -95,10 +96,6 @@ class TextOptions(Part):
     format: TextFormat = TextFormat(type="text")
 
 
-class Reasoning(Part):
-    effort: str | None = None
-
-
 Item = Annotated[
     InputMessage | FunctionCall | CustomCall | CallOutput | ReasoningItem | AdditionalTools,
     Discriminator("type"),
@@ -111,22 +108,17 @@ class ResponseRequest(TemplateFields, Generation):
 
     prompt_field = "input"
     refused = {  # noqa: RUF012  (a ClassVar of Body)
-        **REFUSED,
-        "previous_response_id": ((), _STATELESS),
-        "conversation": ((), _STATELESS),
+        **ELSEWHERE,
         "prompt": ((), _STATELESS),
         "background": ((False,), "This server stores nothing, so wait for the reply."),
-        "response_format": ((), "Send text.format."),
     }
 
     input: str | list[Item]
     instructions: str | None = None
-    max_output_tokens: Annotated[Limit | None, Means("max_tokens")] = None
     tools: list[Tool] = []  # noqa: RUF012
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: Reasoning = Reasoning()
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = []  # noqa: RUF012  (pydantic copies it)
     top_logprobs: int = Field(0, ge=0)
@@ -134,9 +126,9 @@ class ResponseRequest(TemplateFields, Generation):
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
-        wanted = self.text.format
-        if wanted.type != "text":
-            schema = wanted.definition if wanted.type == "json_schema" else ANY_OBJECT
+        format = self.text.format
+        if format.type != "text":
+            schema = format.wanted() if format.type == "json_schema" else ANY_OBJECT
             yield "text", "json_schema", schema
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             yield "include", "logprobs", True
@@ -148,14 +140,15 @@ class ResponseRequest(TemplateFields, Generation):
         items = [item for item in given if isinstance(item, AdditionalTools)]
         return Toolbox([*self.tools, *(tool for item in items for tool in item.tools)])
 
-    def conversation(self, site: Site) -> Conversation:
+    def call(self, site: Site) -> Call:
         conversation = Conversation(
             site.with_system(self._messages()),
-            site.reasoning_args(self.reasoning.effort, "reasoning") | self.template_args(),
+            self.template_args(site),
             parallel_tool_calls=self.parallel_tool_calls,
         )
         self.toolbox.offer(conversation, self.tool_choice, site)
-        return conversation
+        truncate = "oldest" if self.truncation == "auto" else None
+        return conversation.call(truncate=truncate, separate_reasoning=True)
 
     def _messages(self) -> list[Json]:
         """One turn of the assistant is several items here, and one message to a template."""

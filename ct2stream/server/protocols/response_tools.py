@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Discriminator
 
 from ct2stream.server.body import Part
-from ct2stream.server.conversation import Conversation, function, is_hosted
+from ct2stream.server.conversation import Conversation, Definition, function, is_hosted
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.site import Site
 
@@ -19,9 +19,8 @@ _HOSTED = (
 )
 
 
-class FunctionTool(Part):
+class FunctionTool(Definition):
     type: Literal["function"]
-    name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -29,7 +28,7 @@ class FunctionTool(Part):
 
 class InputFormat(Part):
     type: Literal["text", "grammar"] = "text"
-    syntax: str = "lark"
+    syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
@@ -130,10 +129,15 @@ class Toolbox:
             description = tool.description
             if namespace and namespace.description and namespace.tools[0] is tool:  # said once
                 description = f"{namespace.description}\n{description or ''}".rstrip()
-            definition = {"parameters": tool.parameters, "strict": tool.strict}
-            conversation.tools.append(function(name=name, description=description, **definition))
+            definition: Json = {"parameters": tool.parameters, "strict": tool.strict}
             if isinstance(tool, CustomTool) and tool.format.definition:
-                site.skip("the field", "format", "A custom tool's grammar is shown, not enforced.")
+                if tool.strict or _requires_a_call(choice):  # as a function's schema is enforced
+                    key = "grammar" if tool.format.syntax == "lark" else "regex"
+                    definition[key] = tool.format.definition
+                else:
+                    reason = "A custom tool's grammar is only shown, unless a call is required."
+                    site.skip("the field", "format", reason)
+            conversation.tools.append(function(name=name, description=description, **definition))
         match choice:
             case Allowed():
                 own = [one for one in choice.tools if not one.type.startswith(_HOSTED)]
@@ -176,6 +180,11 @@ class Toolbox:
         if tool is None or namespace is None:
             return {"name": name}
         return {"name": tool.name, "namespace": namespace.name}
+
+
+def _requires_a_call(choice: ToolChoice) -> bool:
+    mode = choice.mode if isinstance(choice, Allowed) else choice
+    return mode not in ("auto", "none")
 
 
 def _cannot_run(kind: str) -> ApiError:

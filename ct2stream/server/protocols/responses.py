@@ -25,8 +25,7 @@ _NAMES = {
 
 class Response(Blocks[ResponseRequest]):
     def __init__(self, site: Site, body: ResponseRequest) -> None:
-        truncate = "oldest" if body.truncation == "auto" else None
-        super().__init__(site, body, body.conversation(site), truncate)
+        super().__init__(site, body)
         self._id, self._created = secrets.token_hex(12), int(time.time())
         self._numbers = itertools.count()
         self._tokens = Describer(site.model)

@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from ct2stream.server.body import Body
 from ct2stream.server.errors import ApiError
-from ct2stream.server.protocols.chat import ChatFields, Message
+from ct2stream.server.protocols.choice_requests import ChatFields, Message
 from ct2stream.server.site import Site, blaming
 from ct2stream.sse import json_response
 

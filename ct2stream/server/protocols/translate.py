@@ -40,6 +40,7 @@ class TranslateRequest(Body):
     prefix: str | None = None
     beam_size: int = 1
     stream: bool = False
+    request_id: str | None = None
 
 
 def fields_of(request: Request, data: bytes | bytearray) -> Json:
@@ -103,6 +104,7 @@ class Translate(StreamsResponse):
             usual = site.languages.get(name) if body.prefix is None else None
             options[name] = usual if code in (None, "auto") else code
         options |= {"prefix": body.prefix, "format": body.format, "beam_size": body.beam_size}
+        options["request_id"] = body.request_id  # so that its texts take their turns as one
         with blaming(body):
             self._translations = [site.model.translate(text, **options) for text in texts]
 

@@ -1,0 +1,69 @@
+"""A line of OpenAI's batch format, which is read as the server would read its request."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ct2stream
+from ct2stream.server.errors import ApiError
+from ct2stream.server.generation import Generation
+from ct2stream.server.protocols.choice_requests import ChatRequest, CompletionRequest
+from ct2stream.server.protocols.response_request import ResponseRequest
+from ct2stream.server.site import Site, Skipped
+
+_ROUTES: dict[str, type[Generation]] = {
+    "/chat/completions": ChatRequest,
+    "/completions": CompletionRequest,
+    "/responses": ResponseRequest,
+}
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise ValueError(str(error)) from None
+
+
+def options_of(name: str, value: Any) -> dict[str, Any]:
+    """The library's options for one field of a request."""
+    with _as_value_error():
+        return CompletionRequest.parse({"prompt": "", name: value}).options()
+
+
+class Reader:
+    def __init__(self, model: ct2stream.Model) -> None:
+        self._site = Site(model, "", {}, {}, None, False, Skipped())
+
+    def read(self, url: Any, fields: dict[str, Any]) -> tuple[bool, Any, dict[str, Any]]:
+        """Whether it is a chat, its prompt, and the arguments that it sets. Raises ValueError."""
+        if url:
+            kinds = (
+                k for path, k in _ROUTES.items() if str(url).strip().rstrip("/").endswith(path)
+            )
+        else:
+            kinds = (kind for kind in _ROUTES.values() if kind.prompt_field in fields)
+        if (kind := next(kinds, None)) is None:
+            raise ValueError(
+                f"Its url must be one of {', '.join('/v1' + path for path in _ROUTES)}."
+            )
+        with _as_value_error():
+            body = kind.parse(fields)
+            is_chat, prompts, arguments, n = body.call(self._site)
+            arguments |= body.options()
+        if n * len(prompts) != 1:
+            raise ValueError(
+                "It must have one prompt, and n must be 1. For several, repeat the line."
+            )
+        for name in body.unknown():
+            self._site.skip("the field", name)
+        # What it leaves to the protocol's defaults is for the flags to decide.
+        usual = {"tool_choice", "parallel_tool_calls"} - body.model_fields_set
+        if not arguments.get("template_args"):
+            usual.add("template_args")
+        return (
+            is_chat,
+            prompts[0],
+            {k: v for k, v in arguments.items() if v is not None and k not in usual},
+        )

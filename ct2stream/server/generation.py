@@ -1,0 +1,211 @@
+"""What the requests for a reply share: the library's options, under each name that they go by."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+import ct2stream
+from ct2stream.server.body import REFUSED, Body, Part, Refusals, TextPart
+from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.site import Site
+
+_IN_CHAT = "It belongs to /v1/chat/completions."
+_STATELESS = "This server stores nothing, so send the whole conversation."
+_SCHEMA = (
+    "Send response_format in chat completions, text.format in Responses, and output_config.format "
+    "in Messages."
+)
+# Fields of one protocol, or of another server's, for the protocols that do not declare them.
+ELSEWHERE: Refusals = {
+    **REFUSED,
+    **dict.fromkeys(
+        ["system", "system_prompt", "instructions"], (("",), "Send a message with the role system.")
+    ),
+    **dict.fromkeys(["messages", "input", "prompt"], ((), "It belongs to another route.")),
+    **dict.fromkeys(["previous_response_id", "conversation"], ((), _STATELESS)),
+    **dict.fromkeys(
+        ["response_format", "text", "output_config", "output_format"], (({},), _SCHEMA)
+    ),
+    **dict.fromkeys(["n", "best_of"], ((1,), _IN_CHAT)),
+    **dict.fromkeys(["logprobs", "top_logprobs"], ((False,), _IN_CHAT)),
+    **dict.fromkeys(["enable_thinking", "thinking"], ((False,), _IN_CHAT)),
+    **dict.fromkeys(["reasoning", "chat_template_kwargs", "template_args"], (({},), _IN_CHAT)),
+    "reasoning_effort": (("none",), _IN_CHAT),
+    "think": ((), "Send reasoning_effort."),
+    "structured_outputs": (({},), _IN_CHAT),
+    "parallel_tool_calls": ((True,), "Send tool_choice.disable_parallel_tool_use."),
+    "truncate": ((), 'Send truncation: "auto".'),
+    "truncation": (("disabled",), "Send truncate."),
+    "temp": ((), "Send temperature."),
+    **dict.fromkeys(
+        ["options", "parameters", "extra_body", "generation_config", "generationConfig"],
+        (({},), "Put its fields at the top of the body."),
+    ),
+}
+
+
+class Call(NamedTuple):
+    """What a request asks of the library, beside its options."""
+
+    is_chat: bool
+    prompts: list[Any]
+    arguments: Json
+    n: int = 1  # replies to each prompt
+
+
+@dataclass(frozen=True)
+class Means:
+    """Marks a field as another name of one of the library's options."""
+
+    option: str
+
+
+def _from_json_text(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("It nests too deep") from None
+
+
+def _seed(seed: int) -> int | None:
+    return None if seed == -1 else seed % 2**64
+
+
+def _unlimited(count: int) -> int:
+    """llama.cpp's -1. The library ends a reply where the context does."""
+    return 2**31 - 1 if count == -1 else count
+
+
+def _at_least_one(count: int) -> int:
+    if count < 1:
+        raise ValueError("It must be 1 or more, or -1 for no limit")
+    return count
+
+
+def _not_ahead(priority: int) -> int:
+    if priority < 0:
+        raise ValueError("It cannot be negative: a client may not jump the queue")
+    return priority
+
+
+class Prediction(Part):
+    type: Any = None
+    content: str | list[TextPart]
+
+
+def _predicted(value: str | Prediction) -> str:
+    content = value if isinstance(value, str) else value.content
+    return content if isinstance(content, str) else "".join(part.text for part in content)
+
+
+Schema = Annotated[Json, BeforeValidator(_from_json_text)]
+_Limit = Annotated[int, AfterValidator(_unlimited), AfterValidator(_at_least_one)]
+# How JSON, or other servers' habits, make an option differ from the library's own.
+_ON_THE_WIRE: dict[str, Any] = {
+    "seed": Annotated[int, AfterValidator(_seed)],
+    "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],
+    "max_tokens": Annotated[int, AfterValidator(_unlimited)],
+    "priority": Annotated[int, AfterValidator(_not_ahead)],
+    "prediction": Annotated[str | Prediction, AfterValidator(_predicted)],
+    "logit_bias": dict[Annotated[int, Field(strict=False)], float],
+    "json_schema": Schema,
+    "grammar": Annotated[str, AfterValidator(lambda text: text or None)],
+}
+# Each protocol has its own way to ask for these, and to give them.
+LOGPROBS = ("logprobs", "top_logprobs")
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+_TOOL_FIELDS = {"tool": "tools", "tools": "tools", "tool_choice": "tool_choice"}
+
+if TYPE_CHECKING:
+
+    class _Options(Body):
+        cache_salt: str | None
+        request_id: str | None
+
+else:
+    _Options = pydantic.create_model(
+        "Options",
+        __base__=Body,
+        **{
+            name: (_ON_THE_WIRE.get(name, kind) | None, None)
+            for name, kind in get_type_hints(ct2stream.Options).items()
+            if name not in LOGPROBS
+        },
+    )
+
+
+class Generation(_Options):
+    """A request for a reply. It takes every option of the library under the library's name."""
+
+    refused = ELSEWHERE
+
+    stream: bool = False
+    # The protocols' and other servers' names for our options.
+    guided_json: Annotated[Schema | None, Means("json_schema")] = None
+    guided_regex: Annotated[str | None, Means("regex")] = None
+    guided_choice: Annotated[list[str] | None, Means("choices")] = None
+    guided_grammar: Annotated[str | None, Means("grammar")] = None
+    repeat_penalty: Annotated[float | None, Means("repetition_penalty")] = None
+    n_predict: Annotated[_Limit | None, Means("max_tokens")] = None
+    max_output_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
+    max_completion_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
+
+    def call(self, site: Site) -> Call:
+        raise NotImplementedError
+
+    @classmethod
+    @functools.cache
+    def _meanings(cls) -> dict[str, str]:
+        """The option that each field sets. Of two fields for one option, the later wins."""
+        names = ct2stream.Options.__annotations__.keys() - LOGPROBS
+        own = {name: name for name in cls.model_fields if name in names}
+        return own | {
+            name: mark.option
+            for name, field in cls.model_fields.items()
+            for mark in field.metadata
+            if isinstance(mark, Means)
+        }
+
+    def given(self) -> Iterator[tuple[str, str, Any]]:
+        """(field, option, value) for what was sent. Protocols add what they spell otherwise."""
+        for name, option in self._meanings().items():
+            yield name, option, getattr(self, name)
+
+    def options(self) -> Json:
+        options: Json = {}
+        constraint: str | None = None
+        for name, option, value in self.given():
+            if value is None:
+                continue
+            if option in CONSTRAINTS:
+                if constraint is not None:
+                    raise ApiError(f"{name} and {constraint} both shape the reply. Send one.", name)
+                constraint = name
+            options[option] = value
+        if options.get("top_p") == 0:  # only the likeliest token is left
+            options.update(top_p=None, top_k=1)
+        return options
+
+    def constraint_field(self) -> str | None:
+        return self._field_of(*CONSTRAINTS)
+
+    def _field_of(self, *options: str) -> str | None:
+        sent = [n for n, option, value in self.given() if option in options and value is not None]
+        return sent[-1] if sent else None
+
+    def blame(self, error: Exception) -> str | None:
+        if isinstance(error, ct2stream.ConstraintError):
+            return self.constraint_field() or "tools"
+        if isinstance(error, ct2stream.Error):
+            return self.prompt_field
+        # The library's TypeErrors and ValueErrors name the argument before any other.
+        for word in re.findall(r"\w+", str(error).lower()):
+            if field := _TOOL_FIELDS.get(word) or self._field_of(word):
+                return field
+        return None
