@@ -112,7 +112,9 @@ def test_utf_8_is_never_misread(read, capsys, text):
     assert prompts(read(text)) == [(1, text)] and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("text", ["é", "“5 €” – ½", "Lisäasetukset eivät pääty", "a " * 9999 + "ß"])
+@pytest.mark.parametrize(
+    "text", ["é", "“5 €” – ½", "«\xa0été\xa0»\xa0?", "Lisäasetukset eivät pääty", "a " * 9999 + "ß"]
+)
 def test_windows_1252_is_read_and_named(read, capsys, text):
     assert prompts(read(text.encode("cp1252"))) == [(1, text)]
     assert capsys.readouterr().err.count("is read as Windows-1252") == 1
@@ -120,11 +122,17 @@ def test_windows_1252_is_read_and_named(read, capsys, text):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Что такое дождь", "cp1251"), ("今天天气怎么样", "gbk"), ("Καλημέρα", "cp1253")],
+    [("Что такое", "cp1251"), ("今天天气", "gbk"), ("Καλημέρα", "cp1253"), ("晴れ、", "sjis")],
 )
 def test_another_script_is_not_taken_for_windows_1252(read, text, encoding):
-    with pytest.raises(ValueError, match="Save it as"):
+    with pytest.raises(ValueError, match=r"Line 1 .* Save the file as UTF-8"):
         read(text.encode(encoding))
+
+
+@pytest.mark.parametrize("text", ["naïve", "it’s", "今天", "\ufeffa"])
+def test_one_bad_byte_does_not_garble_the_rest_of_utf_8(read, text):
+    with pytest.raises(ValueError, match=r"Line 2 .* is not UTF-8"):
+        read(text.encode() + b"\ncaf\xe9")
 
 
 def zipped(*names):
@@ -143,7 +151,6 @@ NOT_TEXT = {
     "rtf. Save it as plain text": b"{\\rtf1\\ansi\nHello\\par\n}",
     "pdf. Save it as plain text": b"%PDF-1.4\n1 0 obj\n",
     "zero bytes. Save it": "no mark".encode("utf-16-le"),
-    "another encoding. Save": "今日は、晴れ。".encode("shift-jis"),
 }
 
 
@@ -172,7 +179,8 @@ def test_text_that_starts_like_something_else(read, first):
 def test_lines_of_json_under_any_name(read):
     assert prompts(read('"a"\n"b"', "in.json")) == [(1, "a"), (2, "b")]
     assert prompts(read('{"prompt": "a"\n"b"', "in.json")) == [(1, None), (2, "b")]
-    assert prompts(read(f"{json.dumps(HI)}\n" * 2, "in.jsonl")) == [(1, HI), (2, HI)]
+    for name in "in.jsonl", "in.txt":
+        assert prompts(read(f"{json.dumps(HI)}\n" * 2, name)) == [(1, HI), (2, HI)]
 
 
 def test_a_broken_array_is_never_taken_for_text(read):

@@ -113,8 +113,20 @@ def test_a_table_under_any_name(read):
     assert prompts(read("a,b\tc\n1,2\t3", "{a,b}", kind="tsv")) == ["1,2"]
     assert prompts(read("id,prompt\n1,a", kind="text")) == ["id,prompt", "1,a"]
     assert prompts(read("id, prompt\n1, a", name="rows.txt")) == ["a"]
-    for lines in (["Be brief, prompt, and kind", "more"], ['"Hi"', "a\tb", "---", "The prompt"]):
-        assert prompts(read("\n".join(lines), name="rows.txt")) == lines
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Be brief, prompt, and kind", "more"],
+        ['"Hi"', "a\tb", "---", "The prompt"],
+        ["Translate:\tgood morning", "Translate:\tgood night"],
+        ["Q: What is rain?\tA:", "Q: What is snow?\tA:"],
+        ["Hello,world", "How are you?"],
+    ],
+)
+def test_plain_prompts_are_no_table(read, lines):
+    assert prompts(read("\n".join(lines), name="rows.txt")) == lines
 
 
 @pytest.mark.parametrize("title", [[], [["Report"], []]])
@@ -131,6 +143,7 @@ def test_excels_unicode_text(read, title, columns):
         ("Report\n\nprompt\na", "header, 'prompt'.*--format csv.*--format text"),
         ("Report\nid,prompt\n1,a", "header, 'id,prompt'"),
         ("id\treview\n1\ta", "no column 'prompt'.*--format text"),
+        ("Report\nBy Ann\nDraft\nid\treview\n1\ta", "no column 'prompt'. Line 4"),
         ("id,Review text\n1,a", "no column 'prompt'"),
         ('review\n"Say ""hi"""', "no column 'prompt'"),
         ("<html>\n<td>a</td>", "HTML or XML"),
@@ -146,7 +159,8 @@ def test_a_text_file_that_may_be_a_table(read, text, message):
 @pytest.mark.parametrize("form", ["| {} | {} |", "{}|{}", " {:<3} | {:<20}"])
 @pytest.mark.parametrize("rule", ["---", ":-:"])
 def test_a_markdown_table(read, title, form, rule):
-    rows = [("id", "prompt"), (rule, rule), (1, '"Good film'), (2, r"a \| C:\b"), (3, '5"')]
+    rows = [("id", "prompt"), (rule, rule), (1, '"Good film'), (2, r"a \| C:\b")]
+    rows += [*rows[:2], (3, '5"')]
     found = read(title + "\n".join(form.format(*row) for row in rows), name="rows.md")
     assert prompts(found) == ['"Good film', r"a | C:\b", '5"']
     assert found[0].extra == {"id": "1", "prompt": '"Good film'}
@@ -157,7 +171,9 @@ def test_a_markdown_table(read, title, form, rule):
     [
         'id\tprompt\na\t"Good film\nb\tok\nc\tA nail of 5"\nd\tlast',
         'prompt\tid\n"Good film\ta\nok\n5"\tc\nlast\td',
-        'id,prompt\n1,"Good film\n2,ok\n3,A nail of 5"\n4,last',
+        'id\tprompt\n\t"Good film\nb\tok\nc\tA nail of 5"\nd\tlast',
+        'id,prompt\n1,"Good film\n20,ok\n7,A nail of 5"\n4,last',
+        'id,prompt\n1,"Good film\n\n2,A nail of 5"\n4,last',
     ],
 )
 def test_stray_quotes_do_not_join_rows(read, rows):
@@ -166,7 +182,9 @@ def test_stray_quotes_do_not_join_rows(read, rows):
 
 
 @pytest.mark.parametrize("delimiter", ",\t")
-@pytest.mark.parametrize("cell", ["def f():\n\treturn 1", "Hello\nDear Bob, thanks", "a\n\n2\n"])
+@pytest.mark.parametrize(
+    "cell", ["def f():\n\treturn 1", "Hello\nDear Bob, thanks", "a\n\n2\n", "It was\n12,000 m"]
+)
 def test_a_cell_of_several_lines_may_hold_delimiters(read, delimiter, cell):
     assert prompts(read(sheet([["id", "prompt"], [1, cell]], delimiter))) == [cell]
 
@@ -178,7 +196,11 @@ def test_a_cell_of_several_lines_may_hold_delimiters(read, delimiter, cell):
         (0, "Unit,(kg),[EUR]", "units"),
         (0, ",-,$", "units"),
         (2, 'Total,5.5,"$1,215"', "totals"),
+        (2, "total,5.5,1215", "totals"),
         (1, "Subtotal:,2.5,", "totals"),
+        (1, "sum,4,7", None),
+        (0, "[INST] Hi [/INST],-,kg", None),
+        (0, "😀,n/a,-", None),
         (1, "4,7", "fewer cells"),
         (2, "Exported on Monday", "fewer cells"),
         (0, "fig,n/a,n/a", None),
@@ -206,6 +228,7 @@ def test_tables_that_were_typed_or_not_quoted(read):
     assert prompts(read('id\tprompt\n1\t"Good" film\n2\t5" nail')) == ['"Good" film', '5" nail']
     for rows in (["Add these numbers", "2+2", "3+3"], ["Hi", "12"]):  # and not a row of units
         assert prompts(read("\n".join(["prompt", *rows]))) == rows
+    assert prompts(read("prompt\n==\n!=")) == ["==", "!="]
     assert prompts(read(f"prompt\n{'x' * 200_000}")) == ["x" * 200_000]
 
 

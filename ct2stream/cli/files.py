@@ -12,8 +12,8 @@ import filetype
 from ct2stream.cli.terminal import complain
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# Any bytes can be read as Windows-1252, but none of its languages has such a run of accents.
-_GARBLED = re.compile("[\u00b0-\u00ff]{5}")
+# Nearly any bytes decode as Windows-1252, but these are another script, or UTF-8 with a bad byte.
+_GARBLED = re.compile(rb"[\xb0-\xff]{5}|[\x80-\xff]{6}|\xc3[\xa0-\xbf]|\xe2\x80|\xef\xbb")
 _CURES = dict.fromkeys(["xlsx", "xls", "ods"], "Save its sheet as CSV UTF-8.")
 _CURES |= dict.fromkeys(["gz", "bz2", "xz", "zst", "zip", "7z", "tar"], "Unpack it.")
 
@@ -35,15 +35,16 @@ def decode(data: bytes, name: str, keep_line_ends: bool = False) -> str:
     match = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
-    text = str(match)
-    if match is None or "\0" in text or text.startswith(("{\\rtf", "%PDF-")):
-        unnamed = "binary data, with zero bytes" if match is not None else "another encoding"
-        kind = filetype.guess_extension(data) or unnamed
+    text, kind = str(match), filetype.guess_extension(data)
+    # Some signatures are plain letters, and a prompt may start with those.
+    if "\0" in text or kind in ("rtf", "pdf") or (kind and match is None):
+        kind = kind or "binary data, with zero bytes"
         cure = _CURES.get(kind, "Save it as plain text in UTF-8.")
         raise ValueError(f"{name} is not plain text: it looks like {kind}. {cure}")
+    if match is None or (match.encoding == "cp1252" and _GARBLED.search(data)):
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise ValueError(f"Line {line} of {name} is not UTF-8 text. Save the file as UTF-8.")
     if match.encoding == "cp1252":
-        if _GARBLED.search(text):
-            raise ValueError(f"{name} is neither UTF-8 nor Windows-1252. Save it as UTF-8.")
         complain(f"{name} is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
     text = text.lstrip("\ufeff")
     return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")

@@ -7,6 +7,7 @@ import re
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from ct2stream.cli import files
@@ -14,7 +15,7 @@ from ct2stream.cli.entries import Entry
 from ct2stream.cli.table import TEXT_HINT, Table, looks_like_table
 from ct2stream.cli.template import Template
 
-_LIKE_JSON_LINES = re.compile(r'\s*\{\s*"')
+_LIKE_JSON_LINES = re.compile(r'[\s\[]*\{\s*"')
 _LIKE_JSON = re.compile(r'\s*(\[\s*(["\]]|\[*\{\s*("|$)|$)|\{\s*$)')  # but not "[INST]"
 _LIKE_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
 
@@ -64,27 +65,24 @@ class PromptFile:
             yield entry
 
     def entries(self) -> Iterator[Entry]:
-        for kind, number, value in self._items():
-            if kind == "table":
-                yield value
-                continue
-            entry = Entry({"index" if kind == "json" else "line": number})
-            try:
-                if kind == "jsonl":
-                    value = files.parse_json(value, "The line, which must be one whole value,")
-                if self.template:
-                    entry.fill_through(self.template, value)
-                else:
-                    entry.fill(value)
-            except ValueError as error:
-                entry.problem = str(error)
-            yield entry
+        for item in self._items():
+            yield item if isinstance(item, Entry) else self._entry(*item)
 
-    def _texts(self) -> Iterator[str]:
-        """A file's text, or a pipe's in parts of whole lines, each as soon as it has come."""
-        if self._text is not None:
-            yield self._text
-            return
+    def _entry(self, kind: str, number: int, value: Any) -> Entry:
+        entry = Entry({"index" if kind == "json" else "line": number})
+        try:
+            if kind == "jsonl":
+                value = files.parse_json(value, "The line, which must be one whole value,")
+            if self.template:
+                entry.fill_through(self.template, value)
+            else:
+                entry.fill(value)
+        except ValueError as error:
+            entry.problem = str(error)
+        return entry
+
+    def _parts(self) -> Iterator[str]:
+        """A pipe's text in parts of whole lines, each as soon as it has come."""
         part: list[bytes] = []
         while data := self._file.read(2**16):
             part.append(data)
@@ -93,28 +91,24 @@ class PromptFile:
                 part.clear()
         yield files.decode(b"".join(part), self._name)
 
-    def _items(self) -> Iterator[tuple[str, int, Any]]:
-        """The format, and each line with its number, each item with its index, or each row."""
-        texts, start = self._texts(), ""
+    def _items(self) -> Iterator[Entry | tuple[str, int, Any]]:
+        """A table's entries, or else the format, number and value of each line or item."""
+        texts, start = self._parts() if self._text is None else iter([self._text]), ""
         while not (head := list(itertools.islice(filter(str.strip, _lines([start])), 20))):
             if (text := next(texts, None)) is None:
-                return
+                return iter(())
             start += text
         lines = _lines(itertools.chain([start], texts))
         kind = self._kind or self._guess_format(head)
         if kind in ("csv", "tsv"):
             self.table = Table(self._name, lines, self.template, tabs=kind == "tsv")
-            yield from (("table", 0, entry) for entry in self.table)
-            return
+            return iter(self.table)
         if kind == "json" or (not self._kind and _LIKE_JSON.match(head[0])):
             whole = "".join(lines)
-            if self._kind or not _is_one_line_of_several(head[0], whole):
-                yield from (("json", *item) for item in enumerate(self._parse_array(whole)))
-                return
+            if (items := self._parse_array(head[0].strip(), whole)) is not None:
+                return (("json", *item) for item in enumerate(items))
             kind, lines = "jsonl" if kind == "json" else kind, _lines([whole])
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield kind, number, line.removesuffix("\n")
+        return ((kind, n, line.rstrip("\n")) for n, line in enumerate(lines, 1) if line.strip())
 
     def _guess_format(self, head: list[str]) -> str:
         """By the name, and by the first lines that are not blank."""
@@ -130,12 +124,14 @@ class PromptFile:
         is_table = name.endswith((".csv", ".tsv")) or self.template
         return "csv" if is_table or looks_like_table(head, self._name) else "text"
 
-    def _parse_array(self, text: str) -> list[Any]:
+    def _parse_array(self, first: str, whole: str) -> list[Any] | None:
+        """None if a value ends within the first line, and yet the file goes on."""
+        with suppress(ValueError, RecursionError):
+            if not self._kind and json.JSONDecoder().raw_decode(first)[1] < len(whole.strip()):
+                return None
         try:
-            value = files.parse_json(text, self._name)
+            value = files.parse_json(whole, self._name)
         except ValueError as error:
-            if self._kind or self._name.lower().endswith(".json"):
-                raise
             raise ValueError(f"{error} {TEXT_HINT}") from error
         return value if isinstance(value, list) else [value]
 
@@ -144,12 +140,3 @@ def _lines(texts: Iterable[str]) -> Iterator[str]:
     for text in texts:
         for line in re.finditer(".*\n|.+", text):
             yield line[0].lstrip("\ufeff")  # files that were joined have a mark in the middle too
-
-
-def _is_one_line_of_several(first: str, whole: str) -> bool:
-    """Whether a value ends within the first line, and yet the file goes on."""
-    try:
-        end = json.JSONDecoder().raw_decode(first.lstrip())[1]
-    except (ValueError, RecursionError):
-        return False
-    return len(whole.strip()) > end

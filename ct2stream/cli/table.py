@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ct2stream.cli.entries import Entry
@@ -19,13 +19,14 @@ _MISQUOTED = (
 _HEAD = 100  # lines, among which the header must be
 _NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave commas or semicolons unquoted
 _DECLARED = re.compile(r'"?sep=([^"\n])"?\s*$', re.IGNORECASE)  # Excel's first line
-_UNDERLINE = re.compile(r"(?=.*(--|==|-:? *\|))[-=:+|,;\s]+")
+_UNDERLINE = re.compile(r"(?=.*(---|===|-:? *\|))[-=:+|,;\s]+")
 _NAMES = re.compile(r'"?[A-Za-z_][\w ]*"?([,;]"?[A-Za-z_][\w ]*"?)+\n')
-_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)+"\n?')
+# A cell with its quotes doubled, or the line under a Markdown table's header.
+_ONLY_IN_TABLES = re.compile(rf'"[^"]*(""[^"]*)+"$|(?=.*\|){_UNDERLINE.pattern}$')
 _NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
-_ID = re.compile(r"\s*\d+\s*")
-_UNIT = re.compile(r"(?!\W*\d).{1,12}")
-_NO_VALUE = re.compile(r"(?i)\W*|[(\[].*[)\]]|units?:?|text")
+_ID = re.compile(r" *\d{1,18}\s*")
+_UNIT = re.compile(r"(?i)(?!\W*\d|n/?a$|[-?]$).{1,12}")
+_NO_VALUE = re.compile(r"(?i)\W*|[(\[][\w ]*[)\]]|units?:?|text")
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?(total[es]?|totaal|sum(me)?|gesamt(ergebnis)?|average):?")
 
 
@@ -37,20 +38,19 @@ def looks_like_table(head: list[str], name: str) -> bool:
         cells = re.split(r"[\t|]|[,;](?! )" if re.search(r"\w \w", line) else r"[\t|,;]", line)
         return "prompt" in (cell.strip(' "\n').lower() for cell in cells)
 
-    if (
-        _DECLARED.match(head[0])
-        or names_prompt(head[0])
-        or sum("\t" in line.strip() for line in head) >= max(2, len(head) / 2)
-        or any(map(_QUOTED_CELL.fullmatch, head))
-        or any("|" in line and _UNDERLINE.fullmatch(line) for line in head)
-    ):
+    # A title may come first. A tab after a label, as in "Translate:", starts no column.
+    rows = list(itertools.dropwhile(lambda line: "\t" not in line.strip(), head))
+    tabbed = sum("\t" in line.strip() for line in rows) >= max(2, len(rows) / 2)
+    if tabbed and ":" not in rows[0].partition("\t")[0]:
+        return True
+    if _DECLARED.match(head[0]) or names_prompt(head[0]) or any(map(_ONLY_IN_TABLES.match, head)):
         return True
     if header := next(filter(names_prompt, head), None):
         raise ValueError(
             f"{name} has a line like a table's header, {header.strip()[:60]!r}. If the lines above "
             f"it are a title, give --format csv. {TEXT_HINT}"
         )
-    return bool(_NAMES.fullmatch(head[0]))
+    return bool(_NAMES.fullmatch(head[0])) and all(re.search("[,;]", line) for line in head[1:2])
 
 
 class _Header(NamedTuple):
@@ -113,17 +113,18 @@ class Table:
         if body and _UNDERLINE.fullmatch(body[0]):
             body[0], self._markdown = "\n", self.delimiter == "|"
         self._lines = itertools.chain(body, lines)
-        sample = [cells for _, cells, _ in self._rows(iter(body))]
-        self._columns = _name_columns(header.cells, sample)
-        self._has_units = _starts_with_units(sample)
+        sample = {number: cells for number, cells, _ in self._rows(iter(body))}
+        self._columns = _name_columns(header.cells, sample.values())
+        self._units_line = min(sample) if _starts_with_units(sample.values()) else None
 
     def __iter__(self) -> Iterator[Entry]:
-        for index, (number, cells, problem) in enumerate(self._rows(self._lines)):
-            padded = dict(enumerate(cells))
+        rows = itertools.chain(self._rows(self._lines), [(0, [], None)])
+        for (number, cells, problem), (next_line, _, _) in itertools.pairwise(rows):
+            padded, problem = dict(enumerate(cells)), problem or self._fault(cells, not next_line)
             row = {name: padded.get(place, "") for place, name in self._columns.items()}
-            if index == 0 and self._has_units:
+            if number == self._units_line:
                 problem = "It looks like a row of units. Delete it, or if it is data, move it down."
-            entry = Entry({"line": number}, extra=row, problem=problem or self._fault(cells))
+            entry = Entry({"line": number}, extra=row, problem=problem)
             try:
                 entry.prompt = self._template.fill(row)
             except ValueError as error:
@@ -156,14 +157,15 @@ class Table:
 
     def _are_rows(self, lines: list[str]) -> bool:
         """Whether lines that a pair of quotes has joined start and end with a whole row."""
-        rows = [line.split(self.delimiter) for line in (lines[0], lines[-1])]
-        if not all(len(row) == len(self._header.cells) > 1 for row in rows):
+        rows = [line.split(self.delimiter) for line in lines if line != "\n"]
+        if not len(rows[0]) == len(rows[-1]) == len(self._header.cells) > 1:
             return False
-        # Prose has commas, and code is indented with tabs, so the count alone is no evidence.
-        numbered = any(all(map(_ID.fullmatch, column)) for column in zip(*rows, strict=True))
-        return numbered or (self.delimiter == "\t" and all(row[0] for row in rows))
+        # Prose has commas, as in "12,000", and code is indented with tabs, so that is not enough.
+        ids = [column for column in zip(*rows, strict=False) if all(map(_ID.fullmatch, column))]
+        numbered = any(len(column) > 2 or int(column[0]) + 1 == int(column[-1]) for column in ids)
+        return numbered or (self.delimiter == "\t" and bool(rows[-1][0]))
 
-    def _fault(self, cells: list[str]) -> str | None:
+    def _fault(self, cells: list[str], is_last: bool) -> str | None:
         for place, cell in enumerate(cells):
             if cell.strip() and place not in self._columns:
                 return (
@@ -171,7 +173,8 @@ class Table:
                     f"column, or put quotes around a cell that has a {self.delimiter!r} in it."
                 )
         label, *others = filter(None, map(str.strip, cells))
-        if _TOTAL.fullmatch(label) and others and all(map(_NUMBER.fullmatch, others)):
+        is_total = _TOTAL.fullmatch(label) and (is_last or label[0].isupper())  # and not a word
+        if is_total and others and all(map(_NUMBER.fullmatch, others)):
             return "It looks like a row of totals. Delete it, or if it is data, use JSON Lines."
         if any(self._header.cells[len(cells) :]):
             return "It has fewer cells than the header. Add an empty cell for each that it lacks."
@@ -180,10 +183,11 @@ class Table:
 
 def _markdown_as_csv(line: str) -> str:
     cells = re.split(r"(?<!\\)\|", line.replace('"', '""'))
-    return "|".join(f'"{cell.strip()}"' for cell in cells).replace("\\|", "|")
+    quoted = "|".join(f'"{cell.strip()}"' for cell in cells).replace("\\|", "|")
+    return quoted if line.strip("-:| \n") else ""  # a line of dashes is no row
 
 
-def _name_columns(names: list[str], rows: list[list[str]]) -> dict[int, str]:
+def _name_columns(names: list[str], rows: Iterable[list[str]]) -> dict[int, str]:
     """A name of its own for each column, but for those that only pad the rows."""
     columns: dict[int, str] = {}
     filled = {place for row in rows for place, cell in enumerate(row) if cell.strip()}
@@ -196,7 +200,7 @@ def _name_columns(names: list[str], rows: list[list[str]]) -> dict[int, str]:
     return columns
 
 
-def _starts_with_units(rows: list[list[str]]) -> bool:
+def _starts_with_units(rows: Iterable[list[str]]) -> bool:
     """Whether the first row has units over columns of numbers, and no value over the others."""
     found = False
     for first, *rest in itertools.zip_longest(*rows, fillvalue=""):
