@@ -90,6 +90,7 @@ def test_what_only_looks_like_markup_stays_as_written(client):
         r"C:\a\_b C:\*.txt \#1 \~ \*a\* \`b\`",
         ".*a.* or *.*, x**y + z**w, é*è*à, /*a*/ /* b */ /* c */ __FILE__",
         "'*a' or 'b*', \"_id\" or \"class_\"",
+        r"**C:\Users\** and f(a,**b) or g(c,**d)",
         "* * * * *",
         "* * * * * /bin/job\n*/5 */2 * * * job\n* 9-17 * * MON job\n0 0 */2,*/3 * *",
         "*",
@@ -109,6 +110,7 @@ def test_what_markup_holds_is_shown(client):
         "*Use COUNT(*) or '*' here*": "Use COUNT(*) or '*' here",
         "* 2 * 3 = 6\n* 1 2 3 4": "2 * 3 = 61 2 3 4",
         '"**a**"/**b**': '"a"/b',
+        "1.**Step**,**two**.**Next** *...and* «*so*»": "1.Step,two.Next ...and «so»",
         "* * *": "",
         "**Step 1** (*a*), __Two__, **(b)**: **src/**.": "Step 1 (a), Two, (b): src/.",
     }
@@ -127,6 +129,7 @@ def test_a_table_keeps_every_cell(client):
         "|P(A|B)|b|c|": ["P(A|B)", "b", "c"],
         "|`a|b`||c|": ["a|b", "", "c"],
         "| int | str | b | c |": ["| int | str | b | c |"],  # any of its bars could be the text
+        "| a | b | c | |": ["a", "b", "c"],
         "a": ["a", ""],
     }
     [[table, after]] = parse(client, "\n".join(["|x|y|z|", "|-|-|-|", *rows, "> After"]))

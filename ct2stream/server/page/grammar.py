@@ -17,7 +17,7 @@ from markdown_it.rules_inline import StateInline, emphasis
 # These neither open emphasis nor close it.
 _LITERAL = re.compile(
     r"""
-      \\\S?  # more often part of a formula, a path or a pattern than an escape
+      \\ (?: \*+ | \S? )  # more often part of a formula, a path or a pattern than an escape
     | (?<=[0-9A-Za-z)\]]) (?: \*(?=[A-Za-z(]) | \*\*?(?=[0-9]) )  # 2*3, (a)*(b), x**2
     | (?<=[0-9)]) \*\*(?=[a-z(])  # 2**n
     | (?<=/) \*\*?(?=/|\.\w)  # src/**/*.js
@@ -28,9 +28,10 @@ _LITERAL = re.compile(
 )
 _OPENS_EMPHASIS = re.compile(
     r"""
-      (?<![^\s*_~]) (?: \*\*|__ | [*_]["'$] )  # after a space, more may follow: **--flag**
+      (?<![^\s*_~]) (?: \*\*|__ | [*_](?:["'$]|\.\.\.) )  # after a space: **--flag**
     | (?<![^\s*_~(\[\u0e00-\U0010ffff]) (?: \*++|_++ ) [\w`(\[~*\x80-\U0010ffff]
-    | (?<=["'/:\-\u00a1\u00ab\u00bf]) \*\*[\w`]
+    | (?<![\w)\]]) \*\*[\w`]  # after punctuation: 1.**Step**
+    | (?<=[\u00a1\u00ab\u00bf]) \*\w
     | (?<=[\u0e00-\U0010ffff]) \*\*  # from Thai on, there are scripts with no spaces
     """,
     re.VERBOSE,
@@ -178,8 +179,8 @@ def _text(state: StateBlock, line: int) -> str:
 def _cells(row: str, columns: int) -> list[str]:
     """The surest reading that fills the columns. With too many bars for any, there are no cells."""
     readings = [_split(row, borders) for borders in _BORDERS]
-    short = readings[1] if len(readings[1]) < columns else []
-    return next((cells for cells in readings if len(cells) == columns), short)
+    rough = [] if any(map(str.strip, readings[1][columns:])) else readings[1][:columns]
+    return next((cells for cells in readings if len(cells) == columns), rough)
 
 
 def _split(row: str, borders: re.Pattern[str]) -> list[str]:
