@@ -255,7 +255,7 @@ def puppet(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "sketch",
-    [{"city": "string"}, {"title": "string", "city": STRING}, {"city": "x", "schema": STRING}],
+    [{"city": "string"}, {"title": "A", "city": STRING}, {"city": "x", "schema": STRING}],
 )
 def test_a_sketch_with_no_keyword_is_refused(puppet, sketch):
     with pytest.raises(ct2stream.ConstraintError, match=r"'city' is not a .* under \"properties"):
@@ -265,6 +265,13 @@ def test_a_sketch_with_no_keyword_is_refused(puppet, sketch):
         puppet.chat("Hi", tools=[{"function": {**function, "strict": True}}]).result()
     lax = puppet.chat("Hi", tools=[{"function": function}], tool_choice="required").result()
     assert [call.name for call in lax.tool_calls] == ["get_weather"]
+
+
+def test_a_sketch_whose_fields_are_named_as_annotations_is_refused(puppet):
+    sketch = {"id": "integer", "title": "string", "description": "string"}
+    with pytest.raises(ct2stream.ConstraintError, match="'id' is not a"):
+        puppet.generate(ANSWERING, json_schema=sketch).result()
+    assert Held({"title": "string", "type": "string"}).writes("a")
 
 
 @pytest.mark.parametrize(

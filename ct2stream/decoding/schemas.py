@@ -8,6 +8,7 @@ from typing import Any
 from ct2stream.decoding.canonical import (
     CONSTRAINING,
     PLACE,
+    TYPES,
     Node,
     Schema,
     SchemaFault,
@@ -60,11 +61,11 @@ def json_expression(
 
 def check_has_keyword(schema: Mapping[str, Any], tool: str | None) -> None:
     """Unknown keys are ignored, so a sketch such as {"city": "string"} would allow any value."""
-    unknown = [key for key in map(str, schema) if not _ANNOTATION.fullmatch(key)]
-    if unknown and CONSTRAINING.isdisjoint(unknown):
+    fields = [str(k) for k, v in schema.items() if v in TYPES or not _ANNOTATION.fullmatch(str(k))]
+    if fields and CONSTRAINING.isdisjoint(fields):
         raise ConstraintError(
-            f"{_name_of(tool)}: {shown(unknown[0])} is not a JSON Schema keyword, so this schema "
-            'constrains nothing. List the fields under "properties", as in '
+            f"{_name_of(tool)}: {shown(fields[0])} is not a JSON Schema keyword that constrains, "
+            'so any value would match. List the fields under "properties", as in '
             '{"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}.'
         )
 
