@@ -99,8 +99,9 @@ def test_the_models_own_ban_on_repeats_holds(load, nllb, tmp_path):
         reference.generate(torch.tensor([ids]), max_new_tokens=21, no_repeat_ngram_size=size)
         for size in (2, 0)
     )
-    assert model.generate(ids, max_tokens=20).result().token_ids == banned[0, 1:21].tolist()
-    unbanned = model.generate(ids, max_tokens=20, no_repeat_ngram_size=0).result()
+    options = {"max_tokens": 20, "target_prefix": ""}  # as the reference, with no language
+    assert model.generate(ids, **options).result().token_ids == banned[0, 1:21].tolist()
+    unbanned = model.generate(ids, no_repeat_ngram_size=0, **options).result()
     assert unbanned.token_ids == free[0, 1:21].tolist() != banned[0, 1:21].tolist()
 
 
@@ -164,6 +165,24 @@ def test_nllb_needs_a_target(load, nllb):
     assert sent(model, source_lang="fr-CA", target_lang="de") == right
 
 
+def test_generate_needs_a_target_too(load, nllb, tmp_path):
+    folder, tokenizer, _ = nllb
+    model = load(folder)
+    for prompt, options in [(TEXT, {}), (TEXT, {"source_lang": "deu_Latn"}), ([4, 9, 2], {})]:
+        with pytest.raises(ct2stream.PromptError, match=r"needs target_lang.* deu_Latn, eng"):
+            model.generate(prompt, **options).result()
+    right = model.generate(TEXT, target_lang="deu_Latn", max_tokens=6).result().token_ids
+    german = tokenizer.convert_tokens_to_ids("deu_Latn")
+    result = model.generate(TEXT, target_prefix="deu_Latn", max_tokens=7).result()
+    assert result.token_ids == [german, *right]
+    shutil.copytree(folder, tmp_path / "model")
+    settings = json.dumps({"forced_bos_token_id": german})
+    (tmp_path / "model" / "generation_config.json").write_text(settings)
+    model = load(tmp_path / "model")
+    assert model.generate(TEXT, max_tokens=6).result().token_ids == right
+    assert sent(model) == sent(model, target_lang="de")
+
+
 @pytest.mark.filterwarnings("ignore:Recommended")
 def test_marian_takes_the_languages_that_its_tokenizer_names(load, tmp_path):
     spm, vocabulary = pieces(tmp_path, ["</s>", "<unk>"], [">>cmn_Hans<<", ">>ara<<", "<pad>"])
@@ -177,6 +196,10 @@ def test_marian_takes_the_languages_that_its_tokenizer_names(load, tmp_path):
     assert model.languages == {"mul": ["ar", "zh"]}
     chinese = sent(model, source_lang="de", target_lang="zh")
     assert chinese == sent(model, prefix=">>cmn_Hans<< ") != sent(model, target_lang="ar")
+    own = model.generate(f">>cmn_Hans<< {TEXT}", min_tokens=1, max_tokens=6)
+    assert own.result().token_ids == chinese
+    with pytest.raises(ct2stream.PromptError, match=r"needs target_lang.* ara, cmn_Hans"):
+        model.generate(TEXT).result()
     for options, cause in [({"prefix": "a"}, "needs"), ({"source_lang": "xx"}, "'xx' is not")]:
         with pytest.raises(ValueError, match=cause):
             model.translate(TEXT, **options)

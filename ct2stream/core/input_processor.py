@@ -232,9 +232,10 @@ class SourceProcessor(InputProcessor):
 
     def _start_reply(self, ids: list[int], settings: Settings, most: int) -> _Start:
         self._sources.check(ids)
-        hidden = self.prompts.target_language(settings.target_lang) or list(
-            self._config.forced_start
-        )
+        hidden = self.prompts.target_language(settings.target_lang) or [*self._config.forced_start]
+        if settings.target_prefix is None and self.prompts.lacks_target(ids, hidden):
+            known = ", ".join(sorted(self.prompts.language_codes("target_lang")))
+            raise PromptError(f"This model needs target_lang. Give one of: {known}.")
         # mBART-50 has the language first in a source, and after the end token in a reply. The
         # engine's converter may have taken it for mBART, whose reply starts with the language.
         before, after = self.prompts.encoder.before, self.prompts.encoder.after

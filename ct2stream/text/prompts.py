@@ -151,6 +151,11 @@ class Prompts:
         """The token that a reply in this language starts with, if there is one."""
         return [] if name is None or self.target_in_source else [self._languages[name]]
 
+    def lacks_target(self, source: Sequence[int], reply: Sequence[int]) -> bool:
+        """Whether a model of several targets is told none by a source and its reply's start."""
+        told = source if self.target_in_source else reply
+        return len(self.language_ids) > 1 and self.language_ids.isdisjoint(told)
+
     def render(self, chat: Chat) -> str:
         """The text that the template makes of a whole conversation."""
         return self._template.render(dict(enumerate(check_messages(chat.messages))), chat.variables)

@@ -122,23 +122,21 @@ class Languages:
         self, source: str | None, target: str | None, prefix: str | None
     ) -> tuple[str, dict[str, str]]:
         """The text to put before each sentence, and the options for its request."""
-        prompts, cure = self._prompts, ""
-        if self._is_t5 or prompts.target_prefixes:
-            if prefix is not None:
-                if source or target:
-                    raise ValueError(
-                        "prefix takes the place of source_lang and target_lang. Give one."
-                    )
-                return prefix, {}
-            cure = " Or give instead a prefix that names the task, or prefix='' for none."
+        prompts, by_prefix = self._prompts, self._is_t5 or bool(self._prompts.target_prefixes)
+        if by_prefix and prefix is not None:
+            if source or target:
+                raise ValueError("prefix takes the place of source_lang and target_lang. Give one.")
+            return prefix, {}
+        cure = " Or give instead a prefix that names the task, or prefix='' for none." * by_prefix
         chosen = {
             side.option: side.choose(code, cure)
             for side, code in ((self._source, source), (self._target, target))
             if code is not None
         }
+        start = prompts.encoder.encode((prefix or "")[:99])  # where Marian's token may be
         if target is None and len(self._target.codes) == 1:
             (chosen["target_lang"],) = self._target.codes
-        elif target is None and self._target.codes and not self._names_target(prefix):
+        elif target is None and (by_prefix or prompts.lacks_target(start, self._forced)):
             known = ", ".join(self._target.listed())
             raise ValueError(f"This model needs target_lang. Give one of: {known}.{cure}")
         if self._is_t5:
@@ -146,9 +144,3 @@ class Languages:
         if prompts.target_prefixes:
             return f"<2{chosen['target_lang']}> ", {}
         return prefix or "", {k: code for k, code in chosen.items() if prompts.language_codes(k)}
-
-    def _names_target(self, prefix: str | None) -> bool:
-        """A model's own settings may, and so may a prefix for Marian."""
-        prompts = self._prompts
-        ids = prompts.encoder.encode((prefix or "")[:99]) if prompts.target_in_source else []
-        return not prompts.language_ids.isdisjoint([*ids, *self._forced])
