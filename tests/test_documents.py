@@ -95,6 +95,7 @@ def test_what_a_model_cannot_copy_comes_back_once(model, kept):
         "\x1b[1;32m",
         *"@everyone #help #123 @a.b@c.social @scope/name me/repo#12 https://{{host}}/a".split(),
         *["<input disabled>", "<td width=9 nowrap>", "<Tab on={() => {go}} />", "<!-- a b -->"],
+        '<a href = "house">',
         *["<code>make clean</code>", "${{ a b }}", "{{< a " + "b " * 99 + ">}}", "{% if a\nb %}"],
     ],
 )
@@ -250,6 +251,8 @@ def test_what_the_model_writes_starts_no_block(page, output):
         "> [!warning]\n> {0}\n\n> [!tip]- {0}\n> {0}\n\n> [!NOTE]\n> {0}",
         "{0}\n:::note Kept\n{0}\n:::\n{0}\n{{: .kept }}",
         "import X from 'y';\nimport {{\n  a as b,\n}} from \"c\"\n{}\n\nexport let a = {{\n b\n}}",
+        "{0}\n:   {0}\n\n    {0}\n\n{0}\n: {0}\n: {0}",
+        ":::{{note}}\n:class: kept\n{0}\n:::\n\n::: a.b\n    options:\n      kept: true\n\n{0}",
         "[[Kept page]] {} :smile:",
         "$$\n\n{}",
         "1:\n$$\na\n\n$$\n\n{}\n\n$$\nb\n$$",
@@ -285,6 +288,27 @@ def test_syntax_that_is_only_quoted_hides_no_prose():
     assert translated(page, str, "markdown")[1] == ["A Z1 B Z2 C Z3", "D"]
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize("pair", ["<script> </script>", "<pre> </pre>", "<!-- -->"])
+@pytest.mark.parametrize(
+    ("page", "format"),
+    [
+        ("Use {} now.\n\nGo home.\n\nUse {} now.", "text"),
+        ("Use `a {}` now.\n\nGo home.\n\nUse `a {}` now.", "markdown"),
+        ("```\n{}\n```\nGo home.\n```\n{}\n```", "markdown"),
+    ],
+)
+def test_two_mentions_of_a_tag_hide_no_prose_between_them(page, format, pair, ending):
+    assert (
+        "Go home." in translated(page.format(*pair.split()).replace("\n", ending), str, format)[1]
+    )
+
+
+def test_a_wrapped_sentence_is_not_taken_for_javascript():
+    page = "We can\nexport default values (if any)."
+    assert translated(page, format="markdown")[0] == "WE CAN EXPORT DEFAULT VALUES (IF ANY)."
+
+
 @pytest.mark.parametrize(
     ("link", "heading", "id"),
     [
@@ -292,6 +316,8 @@ def test_syntax_that_is_only_quoted_hides_no_prose():
         ("[a]: README.md#q--a", "{}Q &amp; *A*?\n---", "q--a"),
         ('<a href="#caf%C3%A9-x">A</a>', "# {}[CAFÉ](u) `x` #", "café-x"),
         ("[A](#cafe_1)", "# CAFÉ\n# {}CAFÉ\n# CAFÉ", "cafe_1"),
+        ('[A](#house) `f(name="house")`', "# {}HOUSE", "house"),
+        ("[A](#house)", "# {}HOUSE {{.wide}}", "house"),
         ("[A](#other)", "# {}HOUSE", None),
         ("[A](#house)", '# {}<a name="house"></a>HOUSE', None),
         ("[A](#house)", "# {}HOUSE {{#house}}", None),

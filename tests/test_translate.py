@@ -175,7 +175,7 @@ def test_the_command(capsys, t5, tmp_path):
 
 
 def test_a_word_that_the_model_cannot_spell_fails_the_command(capsys, tmp_path):
-    (path := tmp_path / "door").write_text("Open the door.")
+    (path := tmp_path / "door").write_text('Open the door. "It is 1,000 years old," he said.')
     flags = ["--target-lang", "de", "--quantization", "float32"]
     status, output, errors = call(capsys, "translate", "google-t5/t5-small", path, *flags)
     assert status == 1 and output.startswith("<unk>ffnen") and "cannot spell" in errors
@@ -188,6 +188,7 @@ def test_a_word_that_the_model_cannot_spell_fails_the_command(capsys, tmp_path):
         ("-", "Run:\n\n```\nmake clean\n```", "Standard input has '`'"),
         ("-", '{"open": true}', "Standard input has"),
         ("-", "1\n00:01,0 --> 00:02,0\nHi", "Standard input has"),
+        *(("-", text, "input has") for text in ("id,name\n1,a", '"a";"b"', "1,red\n2,blue")),
         ("README", "Hi\n\n    make clean", "README has"),
     ],
 )

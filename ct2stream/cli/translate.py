@@ -19,9 +19,10 @@ _FORMATS = {
     **dict.fromkeys([".txt", ".text"], "text"),
     **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "markdown"),
 }
-# Signs of Markdown, HTML, JSON or subtitles, of which plain prose has none.
+# Signs of Markdown, HTML, JSON, subtitles or CSV, of which plain prose has none.
 _MARKUP = re.compile(
-    r"\A\s*(?:[<\[]|\{\s*\")|^(?:#+ |~~~|---|===|\+\+\+|!!!|    |\t)|`|\*\*|\][(\[:]|</|-->|\|",
+    r"\A\s*(?:[<\[]|\{\s*\")|^(?:#+ |~~~|---|===|\+\+\+|!!!|    |\t)|`|\*\*|\][(\[:]|</|-->|\|"
+    r'|\A.*?(?:[a-zA-Z"][,;]"?\w|\d[,;]"?[a-zA-Z])',
     re.MULTILINE,
 )
 _FLAWS = {

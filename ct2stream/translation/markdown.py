@@ -30,17 +30,19 @@ _FRONT_MATTER = re.compile(
 )
 _DEFINITION = re.compile(r"(?<!\\)\[(?!\^)((?:[^\[\]\\]|\\.){1,999}+)\]:", re.DOTALL)
 _MARGIN = re.compile(r"[\r\n][ \t>]*")
-# What has an indented body: an admonition, a tab or a footnote.
-_CONTAINER = re.compile(r"""(?:!!!|\?\?\?\+?) ?\w.*|===[!+]* +["'].*|\[\^[^\]\s]+\]:[ \t]*""")
+# What has an indented body: an admonition, a tab, a footnote or a term's definition.
+_CONTAINER = re.compile(r"""(?:!!!|\?\?\?\+?) ?\w.*|===[!+]* +["'].*|\[\^[^\]\s]+\]:[ \t]*|: +""")
 # What the usual extensions of Markdown read, and so must not change. Each group is a kind of span.
 _EXTENSION = regex.compile(
     r"""
     (?P<break> \A\[![\w-]+\][+-]? | \n(?<=\A\[![\w-]+\].*\n)  # an alert, and the end of its title
-    | ^(?: (?::::|///|--8<--).* | \[TOC\]$
-        # JavaScript, as in MDX.
+    # A directive, with its options as MyST and mkdocstrings write them.
+    | ^(?: :::+\{.*(?:\n:[\w-]+:.*)* | :::.*\n(?:handler|options):(?s:.*)
+        | (?::::|///|--8<--).* | \[TOC\]$
+        # JavaScript, as in MDX. A wrapped sentence may have a line that starts with "export".
         | import\s (?:[\w\s{},*$]{1,999}?\sfrom\s*)? ["'][^"'\n]+["'] .*
-        | export[ ] (?:default[ ]\w*\s*[({;]|(?:const|let|var)[ ]\w+[ ]*=|function[ ]\w+\(|[{*])
-            (?s:.*) ))
+        | (?<![\w,]\n) export[ ]
+            (?:default[ ]\w*\s*[({;]|(?:const|let|var)[ ]\w+[ ]*=|function[ ]\w+\(|[{*]) (?s:.*) ))
     | (?P<mark> \A\[[ xX]\](?=[ ]) | \[\^[^\]\s]{1,99}\] )  # a task's box, or a footnote's number
     # A wiki's link, an emoji's name or a formula.
     | (?P<word> \[\[[^\[\]\n]+\]\](?![(\[]) | (?<![\w:]):[a-z_]{2,}:(?![\w:])
@@ -56,8 +58,8 @@ _MOST_LINES = 5000  # of one block, for no other document moves on while it is p
 _CODE = ("fence", "code_block", "html_block")
 _BLANK_AGAIN = regex.compile(r"[ \t]*+[\r\n](?<=\n[ \t]*\r?\n[ \t]*[\r\n])")
 _FRAGMENT = re.compile(r"""(?:[(<"']|\]:[ \t]*|\.md)#([\w%-]+)""")
-_ID = re.compile(r"""\b(?:id|name)=["']?([\w-]+)""")
-_UNSHOWN = re.compile(r"\]\([^()]*\)|\]\[[^\[\]]*\]|(?<!`)<[^<>]*>")
+_ID = re.compile(r"""(?:\b(?:id|name)=["']?|\{:? ?#)([\w-]+)""")
+_UNSHOWN = re.compile(r"\]\([^()]*\)|\]\[[^\[\]]*\]|(?<!`)<[^<>]*>|\{(?::| ?[#.])[^{}]*\}")
 
 
 def _skip_text(state: StateInline, silent: bool) -> bool:
@@ -192,15 +194,15 @@ class _Anchors:
 
     def __init__(self, document: str) -> None:
         self._seen, self._linked = Counter[str](), defaultdict[str, list[str]](list)
-        fragments = set(map(unquote, _FRAGMENT.findall(document)))
-        for fragment in sorted(fragments - set(_ID.findall(document))):
+        for fragment in map(unquote, _FRAGMENT.findall(document)):
             self._linked[_letters(fragment)].append(fragment)
 
     def before(self, heading: str) -> str:
         key = _letters(html.unescape(_UNSHOWN.sub("", heading)))
         fragments = self._linked.pop(f"{key}{self._seen[key] or ''}", [])
         self._seen[key] += 1
-        return "".join(f'<a id="{html.escape(fragment)}"></a>' for fragment in fragments)
+        missing = sorted(set(fragments) - set(_ID.findall(heading)))
+        return "".join(f'<a id="{html.escape(fragment)}"></a>' for fragment in missing)
 
 
 def _letters(text: str) -> str:

@@ -25,8 +25,11 @@ _ADDRESS = regex.compile(
     """,
     regex.VERBOSE,
 )
+# An element or a comment that starts within a line of prose ends with its paragraph, and none goes
+# past a code fence. Otherwise, two mentions of a tag would hide all the prose between them.
+_INSIDE = r"(?(apart)(?!\n[ \t>]*+(?:```|~~~))|(?!\n[ \t>]*+[\r\n]))."
 _RAW_TEXT = "|".join(
-    rf"<{name}\b[^<>]*+>(?:(?!</?{name}\b).)*+</{name}>"
+    rf"<{name}\b[^<>]*+>(?:(?!</?{name}\b){_INSIDE})*+</{name}>"
     for name in "code kbd samp var pre script style".split()
 )
 _OPENER = r"\{[{%][<%-]?[ ]*+"
@@ -34,15 +37,14 @@ _OPENER = r"\{[{%][<%-]?[ ]*+"
 # one stops at the start of the next.
 _SYNTAX = (
     rf"""
-    (?i:{_RAW_TEXT})
+    (?i:{_RAW_TEXT}) | <!-- (?!`) (?:(?!<!--|-->){_INSIDE})*+ -->
     | {_OPENER}highlight (?:(?!{_OPENER}(?:/|end)?highlight).)*+
         {_OPENER}(?:/|end)highlight[^{{}}]*+\}}+
 """
     + r"""
-    | <!-- (?!`) (?:(?!<!--|-->).)*+ -->
     | </?[a-zA-Z][\w:.-]*+ (?: \s++ [\w:.@-]++
-        (?: =(?: "[^"]*+" | '[^']*+' | \{(?:[^{}]++|\{[^{}]*+\})*+\} | [^\s"'<>]+ ) )? ){0,99}+
-        \s*+ /?>
+        (?: \s*+=\s*+ (?: "[^"]*+" | '[^']*+' | \{(?:[^{}]++|\{[^{}]*+\})*+\} | [^\s"'<>]+ ) )?
+        ){0,99}+ \s*+ /?>
     | \{\{[<%] (?!`) (?:(?!\{\{[<%]|[>%]\}\}).)*+ [>%]\}\}
     | \$?\{\{\{?+ (?!`) (?:(?!\{\{|\}\}|\n\s*?\n).)*+ \}\}+
     | \{% (?!`) (?:(?!\{%|%\}|\n\s*?\n).)*+ %\}
@@ -51,7 +53,7 @@ _SYNTAX = (
 )
 _ISLAND = regex.compile(
     rf"""
-    (?=[<{{$]) (?<!`)
+    (?=[<{{$]) (?<!`) (?P<apart>(?<=(?:\A\ufeff?|[\r\n>])[ \t]*))?+
     (?: (?<=(?:\A\ufeff?|[\r\n])[ \t>]*) (?P<lines>(?:(?:{_SYNTAX})[ \t]*+){{1,9}}+) (?![^\r\n])
     | {_SYNTAX} )
     """,
@@ -111,16 +113,11 @@ class Prose(NamedTuple):
 
     def masked(self, document: str) -> str:
         """Its text, as long as ever, with nothing in a span that could end a sentence."""
-        fillers = [_FILLERS[kind] * (end - start) for start, end, kind in self.spans]
-        texts = (document[start:end] for start, end in self._between())
-        return "".join(text + filler for text, filler in zip(texts, [*fillers, ""], strict=True))
-
-    def _between(self) -> Iterator[tuple[int, int]]:
-        start = self.start
-        for span in self.spans:
-            yield start, span.start
-            start = span.end
-        yield start, self.end
+        pieces, done = list[str](), self.start
+        for start, end, kind in self.spans:
+            pieces += [document[done:start], _FILLERS[kind] * (end - start)]
+            done = end
+        return "".join(pieces) + document[done : self.end]
 
 
 def in_order(*spans: Iterable[Span]) -> Iterator[Span]:
