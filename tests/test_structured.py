@@ -155,7 +155,7 @@ def test_a_bad_constraint_fails_its_own_request_alone(load, alone, tokenizer):
     assert model.generate(ids(5), choices=["a", "b"]).result().finish_reason == "stop"
 
 
-def test_a_cancelled_reply_takes_no_more_legs(spied):
+def test_a_cancelled_reply_restarts_no_more(spied):
     model, spy = spied()
     model = ct2stream.SyncModel(model._handle)
     spy.allow(5)
