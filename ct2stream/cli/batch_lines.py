@@ -32,38 +32,30 @@ def options_of(name: str, value: Any) -> dict[str, Any]:
         return CompletionRequest.parse({"prompt": "", name: value}).options()
 
 
+def _kind_of(url: Any, fields: dict[str, Any]) -> type[Generation]:
+    for path, kind in _ROUTES.items():
+        if str(url).strip().rstrip("/").endswith(path) if url else kind.prompt_field in fields:
+            return kind
+    raise ValueError("Its url must be /v1/chat/completions, /v1/completions or /v1/responses.")
+
+
 class Reader:
     def __init__(self, model: ct2stream.Model) -> None:
         self._site = Site(model, "", {}, {}, None, False, Skipped())
 
     def read(self, url: Any, fields: dict[str, Any]) -> tuple[bool, Any, dict[str, Any]]:
         """Whether it is a chat, its prompt, and the arguments that it sets. Raises ValueError."""
-        if url:
-            kinds = (
-                k for path, k in _ROUTES.items() if str(url).strip().rstrip("/").endswith(path)
-            )
-        else:
-            kinds = (kind for kind in _ROUTES.values() if kind.prompt_field in fields)
-        if (kind := next(kinds, None)) is None:
-            raise ValueError(
-                f"Its url must be one of {', '.join('/v1' + path for path in _ROUTES)}."
-            )
         with _as_value_error():
-            body = kind.parse(fields)
+            body = _kind_of(url, fields).parse(fields)
             is_chat, prompts, arguments, n = body.call(self._site)
             arguments |= body.options()
         if n * len(prompts) != 1:
-            raise ValueError(
-                "It must have one prompt, and n must be 1. For several, repeat the line."
-            )
+            raise ValueError("It must have one prompt, and n must be 1. Repeat the line for more.")
         for name in body.unknown():
             self._site.skip("the field", name)
         # What it leaves to the protocol's defaults is for the flags to decide.
-        usual = {"tool_choice", "parallel_tool_calls"} - body.model_fields_set
+        unset = {"tool_choice", "parallel_tool_calls"} - body.model_fields_set
         if not arguments.get("template_args"):
-            usual.add("template_args")
-        return (
-            is_chat,
-            prompts[0],
-            {k: v for k, v in arguments.items() if v is not None and k not in usual},
-        )
+            unset.add("template_args")
+        given = {k: v for k, v in arguments.items() if v is not None and k not in unset}
+        return is_chat, prompts[0], given

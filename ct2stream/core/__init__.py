@@ -3,7 +3,7 @@
 A model's threads are started as it loads. Their names start with `ct2stream-`:
 
     prompts      Tokenizes short prompts.
-    batches      Tokenizes batches, long prompts and those of `prefill`.
+    batches      Tokenizes batches, documents, long prompts and those of `prefill`.
     grammars     Prepares requests whose grammar is cached.
     compiler     Compiles new grammars.
     validator    Validates replies, with pydantic or against a loosened schema.

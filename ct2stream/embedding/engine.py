@@ -79,10 +79,8 @@ class EncoderEngine(Lifetime):
         long = count > self._bounds.max_batch_size or (count > 1 and sum(sizes) > _SHORT)
         window = Window(self._bounds, (self._slow if long else self._quick).post)
         window.count(count)
-        result, unpooled = (
-            np.empty((count, dimensions), np.float32),
-            self.inputs.unpooled(texts.prompt),
-        )
+        result = np.empty((count, dimensions), np.float32)
+        unpooled = self.inputs.unpooled(texts.prompt)
         return Job(texts, head, result, window, long, unpooled, time.monotonic())
 
     def submit(self, job: Job) -> None:
