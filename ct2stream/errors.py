@@ -61,13 +61,11 @@ class ClosedError(Error):
 
 
 def of_request(error: Error, request_id: str | None, usage: Usage) -> Error:
-    """The error as one request's own. It is copied if it has ended another already."""
-    if error.usage is not None:
-        shared, error = error, type(error).__new__(type(error), *error.args)
-        vars(error).update(vars(shared))
-        error.__cause__ = shared.__cause__
-    error.request_id, error.usage = request_id, usage
-    return error
+    """A copy that is one request's own, since the same error may end many."""
+    own = type(error).__new__(type(error), *error.args)
+    vars(own).update(vars(error), request_id=request_id, usage=usage)
+    own.__cause__ = error.__cause__
+    return own
 
 
 def wrong_kind(name: object, kind: str) -> ModelKindError:

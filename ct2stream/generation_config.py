@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ct2stream.options import check_integer, check_options
+from ct2stream.options import check_options
 
 _USUAL = {"temperature": 0.0, "top_p": 1.0, "top_k": 50}
 _OPTIONS = (*_USUAL, "min_p", "repetition_penalty", "no_repeat_ngram_size")
@@ -48,17 +48,15 @@ def read_defaults(config: Mapping[str, Any], vocabulary_size: int) -> Defaults:
     ends = ends if isinstance(ends, list) else [ends]
     words = given.get("bad_words_ids", [])
     banned = [word[0] for word in words if len(word) == 1 and word[0] not in ends]
-    banned = [check_integer("A token id", i) for i in [*given.get("suppress_tokens", []), *banned]]
+    banned += given.get("suppress_tokens", [])
     unsupported = [name for name, off in _UNSUPPORTED.items() if given.get(name, off) != off]
     if any(len(word) > 1 for word in words):
         unsupported.append("bad_words_ids of several tokens")
-    min_tokens = check_integer("min_new_tokens", given.get("min_new_tokens", 0))
-    min_length = check_integer("min_length", given.get("min_length", 0))
     return Defaults(
         {**_USUAL, **options, "temperature": temperature},
         # Marian bans its padding token, which conversion takes out of the vocabulary.
-        tuple(i for i in banned if i < vocabulary_size),
-        min_tokens,
-        0 if "min_new_tokens" in given else min_length,
+        tuple(int(i) for i in banned if 0 <= i < vocabulary_size),
+        max(0, int(given.get("min_new_tokens", 0))),
+        0 if "min_new_tokens" in given else int(given.get("min_length", 0)),
         tuple(unsupported),
     )

@@ -19,6 +19,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from ct2stream import TextDecoder
+from ct2stream.decoding.checking import NotCached
 from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import CACHED_GRAMMARS, Grammars
 from ct2stream.errors import ConstraintError
@@ -342,3 +343,19 @@ def test_llguidance_and_pydantic_are_imported_only_when_used():
     )
     done = run(sys.executable, "-c", code)
     assert done.returncode == 0, done.stderr
+
+
+def test_no_choice_follows_a_lone_space_that_is_dropped(named):
+    speller = named("mistral")
+    lark = f"{lark_of(choices=['a']).strip()} | /call/"  # as beside a tool
+    insets = check_constraint(choices=["Lisbon", "Tehran"]).insets
+    mask = speller.grammars.matcher(lark, [speller.end], insets=insets).mask()
+    allowed = set(map(speller.vocabulary.bytes, np.flatnonzero(mask).tolist()))
+    assert {b" Lis", b" call"} <= allowed and b" " not in allowed
+
+
+def test_a_long_list_of_choices_is_left_to_the_thread_that_compiles(smol_text):
+    smol_text.matcher(choices=["a"])
+    insets = check_constraint(choices=list(map(str, range(1000)))).insets
+    with pytest.raises(NotCached):
+        smol_text.grammars.matcher(lark_of(choices=["a"]), [2], wait=False, insets=insets)

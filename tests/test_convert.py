@@ -353,6 +353,10 @@ def test_nor_is_a_file_of_a_tokenizer_that_is_named(hub, official):
     hub.failing = ["chat_template.jinja"]
     done = run(*COMMAND, "generate", official, "--tokenizer", "test/rich", "Hi")
     assert done.returncode == 1 and "The chat_template.jinja of test/rich" in done.stderr
+    offline = run(
+        *COMMAND, "generate", official, "--tokenizer", "test/rich", "Hi", env={"HF_HUB_OFFLINE": 1}
+    )
+    assert "chat_template.jinja" not in offline.stderr
 
 
 def test_offline_with_only_what_transformers_has_fetched(hub, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def test_greedy_output_is_that_of_transformers(load, runner, source, tmp_path, n
     value = {
         "repetition_penalty": 1.3,
         "no_repeat_ngram_size": 1,
-        "suppress_tokens": [*usual[0][:5], 5000],  # the model has no such id as the last
+        "suppress_tokens": [*usual[0][:5], -1, 5000],  # it has no such ids as the last two
         "bad_words_ids": [[usual[1][0]], [2]],
     }[name]
     folder = configured(tmp_path / "model", source, **{name: value})

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from ct2stream.events import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.parser import ReplyParser
+from ct2stream.text.formats import format_named
+from ct2stream.text.parser import Parser, ReplyParser
 from ct2stream.text.scanner import Scanner
 
 CASES = json.loads((Path(__file__).parent / "reply_cases.json").read_text("utf-8"))
@@ -303,3 +304,31 @@ def test_misuse_is_named():
     assert parser.flush() == parser.flush() == []
     with pytest.raises(ValueError, match="flushed"):
         parser.push("more")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'[{{"name": "note", "arguments": {{"a": oops, "b": [{{}}, {CALL}]}}}}]',
+        f'[{{"name": "note", "arguments": {{"a": oops}}}}] I could write, {CALL} but will not.',
+        f'[{{"name": "note", "arguments": {{"b": [{{}}, {CALL}',
+    ],
+)
+def test_a_broken_array_invents_no_call(text):
+    assert at_every_split("mistral", f"[TOOL_CALLS]{text}") == (text, "", [])
+
+
+@pytest.mark.parametrize("keep_broken", [False, True])
+def test_a_damaged_array_reads_the_same_however_it_is_split(keep_broken):
+    def events(pieces):
+        parser = Parser(format_named("mistral"), ["tide"], keep_broken=keep_broken)
+        return merged([event for piece in pieces for event in parser.push(piece)] + parser.flush())
+
+    draw = random.Random(0)
+    whole = f'[{{"name": "tide", "arguments": {{"a": "x, y", "l": [1, {CALL}]}}}},\n{CALL}] Done.'
+    for _ in range(1000):
+        characters = list(whole)
+        for _ in range(draw.randint(1, 3)):
+            characters[draw.randrange(len(whole))] = draw.choice(["", "", *'{}[]",\\ \n'])
+        text = "[TOOL_CALLS]" + "".join(characters)
+        assert events([text]) == events(text), text

@@ -396,6 +396,7 @@ def test_the_openapi_document_describes_what_is_taken(http):
         (TEXT, {"temprature": 1}, "Did you mean temperature?"),
         (CHAT, {"stream_options": {"includeUsage": True}}, "stream_options.include_usage?"),
         (CHAT, {"instructions": "Be brief."}, "the role system"),
+        (CHAT, {"response_schema": CITY}, "Send response_format"),
         (CHAT, {"extra_body": {"top_k": 1}}, "at the top"),
         (RESPONSES, {"n": 2}, "/v1/chat/completions"),
         (MESSAGES, {"response_format": {"type": "json_object"}}, "output_config.format"),

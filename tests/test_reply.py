@@ -287,6 +287,7 @@ def test_bad_tools(arguments, error, words):
         '{"port": "Oban}}',
         '{"port": [1, 2}}',
         '{"port": "Oban"',
+        '{"a": [{"b": c}, {"name": "tide", "arguments": {}}]}}',
         '{"a": 1}, "b": 2}',
     ],
 )
@@ -294,7 +295,7 @@ def test_a_broken_call_in_an_array_spares_the_next(format, keeps, broken):
     opener = "[TOOL_CALLS]" if format == "mistral-array" else "<|tool_call|>"
     sound = {"all": [{"name": "tide"}, {"name": "tide", "arguments": {}}]}
     first = f'[{{"name": "tide", "arguments": {broken}'
-    text = f'{opener}{first}, {{"name": "tide", "arguments": {json.dumps(sound)}}}]'
+    text = f'{opener}{first},\n {{"name": "tide", "arguments": {json.dumps(sound)}}}]'
     toolset = check_tools([tool("tide")], keep_broken=keeps)
     reply, texts, _ = read(dialect("special", format), encode("special", text), toolset=toolset)
     assert [call.arguments for call in reply.tool_calls] == [sound]

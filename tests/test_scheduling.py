@@ -8,7 +8,7 @@ import pytest
 
 import ct2stream
 from ct2stream.core import runner as runner_module
-from tests.helpers import handed_over, ids, room_for, wait_for
+from tests.helpers import handed_over, ids, room_for, runner_of, wait_for
 
 pytestmark = pytest.mark.usefixtures("runner")
 SYSTEM = ids(200)
@@ -253,3 +253,15 @@ def test_mixed_arrivals_each_equal_their_output_alone(load, alone, tokenizer, se
     assert all(stream.result().token_ids for stream in others)
     assert model.stats().prefix_cache_hits
     wait_for(lambda: model.stats().running == model.stats().waiting == 0)
+
+
+def test_small_batches_with_one_request_id_never_add_up_to_bulk(load, monkeypatch):
+    model, bulk = load(max_batch_size=2), []
+    runner, add = runner_of(model), runner_of(model).add
+    monkeypatch.setattr(runner, "add", lambda new: (bulk.extend(s.bulk for s in new), add(new)))
+    kept = []
+    for size in (3, 3, 3, 3, 9):
+        kept.append(model.generate_batch([ids(5)] * size, max_tokens=2, request_id="a"))
+        kept[-1].results()
+        wait_for(lambda: not model._engine._live)
+    assert bulk == [False] * 12 + [True] * 9

@@ -110,7 +110,9 @@ def test_a_long_document_is_bounded_lets_others_by_and_can_be_ended(held, ending
     model, free = held
     ended = []
     model.on_result(ended.append)
-    translation = model.translate("An object! " * 10**5, max_tokens=3, beam_size=beams)
+    translation = model.translate(
+        "An object! " * 10**5, max_tokens=3, beam_size=beams, request_id="long"
+    )
     assert next(translation) and translation.progress < 0.001
     assert model.translate("A type!", max_tokens=3).result().text
     if ending == "cancel":
@@ -120,8 +122,9 @@ def test_a_long_document_is_bounded_lets_others_by_and_can_be_ended(held, ending
         del translation
     else:
         threading.Thread(target=model.close).start()
-        with pytest.raises(ct2stream.ClosedError):
+        with pytest.raises(ct2stream.ClosedError) as closed:
             list(translation)
+        assert closed.value.request_id == "long" and closed.value.usage.completion_tokens >= 3
     wait_for(lambda: not model._engine._live)
     free.set()
     wait_for(lambda: not model.stats().running)

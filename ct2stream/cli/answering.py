@@ -64,9 +64,11 @@ def _start(
     """What an entry says overrides the flags."""
     if entry.problem:
         raise ValueError(entry.problem)
-    is_chat, prompt, own = entry.is_chat, entry.prompt, entry.options
     if entry.request:
         is_chat, prompt, own = lines.read(*entry.request)
+    else:
+        is_chat, prompt = entry.is_chat, entry.prompt
+        own = batch_lines.library_options(entry.options)
     options = arguments.request_options(args)
     if not own.keys().isdisjoint(arguments.CONSTRAINTS):
         options = {k: v for k, v in options.items() if k not in arguments.CONSTRAINTS}

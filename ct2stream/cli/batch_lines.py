@@ -26,10 +26,15 @@ def _as_value_error() -> Iterator[None]:
         raise ValueError(str(error)) from None
 
 
-def options_of(name: str, value: Any) -> dict[str, Any]:
-    """The library's options for one field of a request."""
+def library_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Any other entry may spell these few options as OpenAI does."""
+    names = ["max_completion_tokens", "response_format", "prediction"]
+    if type(options.get("logprobs")) is int:
+        names.append("logprobs")
+    theirs = {name: value for name, value in options.items() if name in names}
     with _as_value_error():
-        return CompletionRequest.parse({"prompt": "", name: value}).options()
+        read = CompletionRequest.parse({"prompt": "", **theirs}).options() if theirs else {}
+    return {name: value for name, value in options.items() if name not in names} | read
 
 
 def _kind_of(url: Any, fields: dict[str, Any]) -> type[Generation]:

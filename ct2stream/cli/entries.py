@@ -26,8 +26,6 @@ _FOREIGN = {
 }
 _NEAR = 0.81  # "max_token" is a near miss, and "tokens", "source" and "topic" are data
 _NUMBERS = {name: kind for name, (kind, _) in SAMPLING.items() if kind is int or kind is float}
-# OpenAI's ways to give an option, which the server knows how to read.
-_ON_THE_WIRE = ("max_completion_tokens", "response_format", "prediction")
 # Fields of OpenAI's requests that change nothing in a reply.
 _LABELS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier"}
 
@@ -90,7 +88,10 @@ class Entry:
         self.prompt = fields.pop("messages" if self.is_chat else "prompt")
         if "system" in fields:
             self.prompt, self.is_chat = conversation(fields.pop("system"), self.prompt), True
-        self.options = _as_options(fields)
+        options = {name: _plain(name, value) for name, value in fields.items()}
+        if options.pop("n", 1) != 1:
+            raise ValueError("n must be 1. For several replies, repeat the prompt.")
+        self.options = options
 
 
 def _letters(key: str) -> str:
@@ -128,21 +129,3 @@ def _plain(name: str, value: Any) -> Any:
             value = _NUMBERS[name](value)
     # A data frame writes 20 as 20.0 when its column has gaps.
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _as_options(fields: dict[str, Any]) -> dict[str, Any]:
-    """The library's options, which it checks itself."""
-    options: dict[str, Any] = {}
-    for name, given in fields.items():
-        value = _plain(name, given)
-        if name in _ON_THE_WIRE:
-            from ct2stream.cli.batch_lines import options_of  # pydantic takes a while to import
-
-            options |= options_of(name, value)
-        elif name == "logprobs" and type(value) is int:
-            options |= {"logprobs": True, "top_logprobs": value or None}
-        elif name != "n":
-            options[name] = value
-        elif value != 1:
-            raise ValueError("n must be 1. For several replies, repeat the prompt.")
-    return options

@@ -26,6 +26,30 @@ def _layout(name: str, source: PromptFile) -> JsonLines | Sheet:
     return Sheet(source.entries(), "\t" if suffix == ".tsv" else delimiter, adds_prompt)
 
 
+def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
+    """As a fingerprint spells them. That is a part of the file's format, and cannot change."""
+    stored: dict[str, Any] = {}
+    for name, value in options.items():
+        match name, value:
+            case "max_completion_tokens", _:
+                stored["max_tokens"] = value
+            case "logprobs", int() if not isinstance(value, bool):
+                stored |= {"logprobs": True, "top_logprobs": value or None}
+            case "prediction", {"content": content}:
+                stored[name] = content
+            case "response_format", {"type": "json_object"}:
+                stored["json_schema"] = {"type": "object"}
+            case "response_format", {"type": "json_schema", "json_schema": {"schema": schema}}:
+                stored["json_schema"] = schema
+            case "response_format", {"type": "text"}:
+                pass
+            case "response_format", _:
+                return {}
+            case _:
+                stored[name] = value
+    return stored
+
+
 class Output:
     """It only appends. All that it ever removes is the start of a row that a kill cut short."""
 
@@ -79,7 +103,7 @@ class Output:
 
     def _ending(self, entry: Entry) -> bytes:
         digest = self._settings.copy()
-        asked = [entry.place, entry.prompt, entry.is_chat, entry.options, entry.extra]
+        asked = [entry.place, entry.prompt, entry.is_chat, _as_stored(entry.options), entry.extra]
         digest.update(json.dumps(asked).encode())
         # With a letter first, a spreadsheet cannot take it for a number.
         return self._layout.ending(f"f{digest.hexdigest()[:11]}")

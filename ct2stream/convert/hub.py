@@ -28,6 +28,10 @@ class _Unreachable(ModelLoadError):
     pass
 
 
+class _Offline(_Unreachable):
+    """The Hub has not even answered with an error."""
+
+
 def fetch_small_files(source: Source) -> Path:
     """The snapshot's folder. It may lack files, so call `require` for those that are to be read."""
     wanted = [*SMALL_FILES, *(["*.py"] if source.trust_remote_code else [])]
@@ -56,7 +60,7 @@ def require(source: Source, folder: Path, *patterns: str) -> None:
         # The Hub's cache also remembers a file that the Hub said it does not have.
         names = [n for n in names if not try_to_load_from_cache(source.name, n, revision=commit)]
     else:
-        raise _Unreachable(
+        raise _Offline(
             f"{source.name} may be only partly cached, and the Hub has not listed its files. Check "
             f"the connection and that HF_HUB_OFFLINE is unset, or give {instead}."
         )
@@ -77,11 +81,15 @@ def require_tokenizer(source: Source, folder: Path, chats: bool) -> None:
 
 
 def require_named_tokenizer(source: Source) -> None:
-    """transformers takes a file that fails to come for one that a Hub tokenizer does not have."""
+    """transformers takes a file that fails to come for one that a Hub tokenizer does not have.
+
+    Offline it is opened as it is cached, since nothing of it is stored and a later load can check.
+    """
     if isinstance(name := source.tokenizer, str):
         homes = (home_of(name, fetch=True, file=file) for file in ("config.json", "tokenizer.json"))
         if (home := next(filter(None, homes), None)) and home != Path(name):
-            require_tokenizer(replace(source, name=name, revision=None), home, chats=True)
+            with suppress(_Offline):
+                require_tokenizer(replace(source, name=name, revision=None), home, chats=True)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -185,7 +193,7 @@ def _asking(name: str, revision: str | None, what: str, instead: str) -> Iterato
                 f"{what} is not cached, and the Hub answered with status {status}. Try again "
                 f"later, check any mirror that you use, or give {instead}."
             ) from error
-        raise _Unreachable(
+        raise _Offline(
             f"{what} is not cached, and the Hub cannot be reached ({type(cause).__name__}). Check "
             f"the connection and that HF_HUB_OFFLINE is unset, or give {instead}."
         ) from error

@@ -54,7 +54,7 @@ class Feed:
             if request is not None:
                 return request
             request = self._requests[index] = self._make(self, index)
-            request.output.keeps_steps = not self._window.bulk
+            request.output.keeps_steps = self.size <= self._window.size
             request.output.signal.process = self.signal.process
             verdict = self._verdict
         if verdict is not None:
@@ -62,8 +62,14 @@ class Feed:
         return request
 
     def start(self) -> None:
-        self._window.count(self.size)
-        self._window.ask(self._feed)
+        if self.size:
+            self._window.count(self, self.size)
+            self._window.ask(self._feed)
+
+    def _end(self) -> None:
+        if not self.signal.inherited:
+            self._window.forget(self)
+        self._on_end(self)
 
     def _feed(self) -> None:
         with self._lock:
@@ -91,7 +97,7 @@ class Feed:
             self.finished.append(request.index)
             last = len(self.finished) == self._wanted
         if last:
-            self._on_end(self)
+            self._end()
         self.signal.notify()
 
     def mark_fresh(self, index: int) -> None:
@@ -130,7 +136,7 @@ class Feed:
             requests = list(self._requests.values())
         for request in requests:
             verdict(request)
-        self._on_end(self)
+        self._end()
         self.signal.notify()
 
     def keep_only(self, indexes: set[int]) -> None:
@@ -144,4 +150,4 @@ class Feed:
         for index in others:
             self.request(index).cancel()
         if over:
-            self._on_end(self)
+            self._end()

@@ -20,6 +20,7 @@ class Window:
         """`post` runs a function on the thread that prepares items."""
         self.size = _BATCHES * bounds.max_batch_size
         self._post = post
+        self._counts: dict[Hashable, int] = {}  # the items of each work that has not ended
         self._total = 0
         self._waiting: set[Hashable] = set()
         self._asking: deque[Callable[[], object]] = deque()
@@ -31,10 +32,16 @@ class Window:
         """Work that does not fit in one window gives way to other work."""
         return self._total > self.size
 
-    def count(self, items: int) -> None:
-        """The work has so many more items in all."""
+    def count(self, work: Hashable, items: int) -> None:
+        """It is now known to have so many in all."""
         with self._lock:
-            self._total += items
+            self._total += items - self._counts.get(work, 0)
+            self._counts[work] = items
+
+    def forget(self, work: Hashable) -> None:
+        """It has ended."""
+        with self._lock:
+            self._total -= self._counts.pop(work, 0)
 
     def ask(self, prepare: Callable[[], object]) -> None:
         """Have `prepare` called once, when there is room."""

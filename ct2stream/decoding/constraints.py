@@ -13,8 +13,6 @@ from ct2stream.decoding.schemas import json_expression
 from ct2stream.decoding.spelling import CHOICES
 from ct2stream.errors import ConstraintError
 
-ONLY_CHOICES = f"start: {CHOICES}\n"
-
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
@@ -37,7 +35,7 @@ class Constraint:
                     lark = self.value  # the check says what is wrong with it
             case "choices":
                 _check_spellable(self.value)
-                return ONLY_CHOICES
+                return f"start: {CHOICES}\n"
             case _:
                 lark = f"{self.value}\n"
                 if lark.lstrip().startswith("{"):

@@ -7,17 +7,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ct2stream.decoding.checking import CACHED_GRAMMARS, NotCached, limits
-from ct2stream.decoding.constraints import ONLY_CHOICES
 from ct2stream.decoding.insets import Inset, OneOf, StringContents, Trie, Unescaped
 from ct2stream.decoding.matcher import Branch, Matcher
 from ct2stream.decoding.parsers import failure
-from ct2stream.decoding.spelling import Spelling
+from ct2stream.decoding.spelling import CHOICES, Spelling
 from ct2stream.text.characters import open_reader
 from ct2stream.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_QUICK_CHOICES = 2000  # characters in all. More take as long to tokenize as a grammar to compile.
 # The tokens that a grammar forces would be spelled without their escapes.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
@@ -59,9 +59,10 @@ class Grammars:
         if self._vocabulary.dummy_space and self._drops_space(int(spaced.argmax()), prompt_ids):
             # The reader never sees a space that begins the first token, so the grammar must not.
             spaced_lark = f'start: " " text\ntext: %lark {{\n{lark}\n}}'
-            branches = [Branch(branches[0].parser, ~spaced)]
-            if lark != ONLY_CHOICES:  # which have spellings of their own for that
-                branches.append(Branch(self._parser(tokenizer, spaced_lark, wait), spaced))
+            # Choices have spellings of their own for that, and must not come after a lone space.
+            leading = spaced & ~spelling.lone_spaces if CHOICES in (insets or ()) else spaced
+            after_space = self._parser(tokenizer, spaced_lark, wait)
+            branches = [Branch(branches[0].parser, ~spaced), Branch(after_space, leading)]
         makers = {
             spelling.placeholders[name]: self._inset_maker(inset, wait)
             for name, inset in (insets or {}).items()
@@ -75,6 +76,8 @@ class Grammars:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if isinstance(inset, tuple):
+            if not wait and sum(map(len, inset)) > _QUICK_CHOICES:
+                raise NotCached
             tries = [self._trie(inset, False), self._trie(inset, self._vocabulary.dummy_space)]
             return lambda drops_space: OneOf(tries[drops_space], self._size)
         if self._unescaped is None:

@@ -33,6 +33,7 @@ class Spelling:
             _SPECIAL * (i in vocabulary.special) + vocabulary.bytes(i) for i in range(size)
         ]
         self.spaced = np.array([token.startswith(b" ") for token in self.tokens])
+        self.lone_spaces = np.array([token == b" " for token in self.tokens])
         # The tokens of a few spaces, unless single ones are the only way to indent.
         gaps = [i for i, token in enumerate(self.tokens) if token and token in b" " * 7]
         self.gaps = gaps if b"  " in self.tokens else []
@@ -58,15 +59,22 @@ class Spelling:
     def _longest_first(self, text: bytes) -> list[int]:
         """A byte that has no token becomes the end token, which stops the grammar there."""
         ids: list[int] = []
-        start, longest = 0, max(map(len, self._ids))
+        start = 0
         while start < len(text):
-            pieces = (text[start : start + length] for length in range(longest, 0, -1))
+            pieces = (
+                text[start : start + length]
+                for length in range(min(self._longest, len(text) - start), 0, -1)
+            )
             piece = next((piece for piece in pieces if piece in self._ids), None)
             if piece is None:
                 return [*ids, self.eos_token_id]
             ids.append(self._ids[piece])
             start += len(piece)
         return ids
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._ids))
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:

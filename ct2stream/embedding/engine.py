@@ -78,7 +78,7 @@ class EncoderEngine(Lifetime):
         sizes = (len(item) + len(texts.query or "") for item in texts.items)
         long = count > self._bounds.max_batch_size or (count > 1 and sum(sizes) > _SHORT)
         window = Window(self._bounds, (self._slow if long else self._quick).post)
-        window.count(count)
+        window.count(None, count)  # it is this job's alone
         result = np.empty((count, dimensions), np.float32)
         unpooled = self.inputs.unpooled(texts.prompt)
         return Job(texts, head, result, window, long, unpooled, time.monotonic())

@@ -1,18 +1,19 @@
 """The shapes that tool calls come in, for formats to put their markers around."""
 
+import copy
 import json
-import re
 import secrets
 import string
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import Any
 
+import regex
+
 from ct2stream.events import Event, ToolCall, ToolCallDelta
-from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink
+from ct2stream.text.scanner import Mismatch, Nesting, Read, Scanner, Sink
 
 NEXT = ","
-# Text that is, or may grow into, the start of an array's next call.
-_MAYBE_NEXT = re.compile(r',\s*(\Z|\{\s*(\Z|"(n|na|nam|name)?\Z|(?P<key>"name")))')
 
 
 def new_call_id() -> str:
@@ -49,6 +50,7 @@ class Calls:
     ) -> None:
         self.unfinished: Sink | None = None  # takes the rest of a broken call that is kept
         self.in_array = False  # so that more calls may follow a broken one
+        self._nesting = Nesting()  # in an array, at the place that the scanner would rewind to
         self._keep_broken = keep_broken
         self._scanner = scanner
         self._names = names
@@ -58,11 +60,14 @@ class Calls:
     def _begin(self, name: str) -> tuple[str, Callable[[str], None]]:
         index, call_id = self._begun, new_call_id()
         self._begun += 1
+        if self._keep_broken:
+            self._nesting = Nesting("[{")
 
         def send(piece: str) -> None:
             self._emit(ToolCallDelta(index, call_id, name, piece))
             if self._keep_broken:
                 self._scanner.commit()
+                self._nesting.feed(piece)
                 self.unfinished = send
 
         return call_id, send
@@ -86,24 +91,15 @@ class Calls:
         if (yield from self._scanner.peek()) != "{":
             return self._whole(name, _load((yield from self._scanner.json())))
         call_id, send = self._begin(name)
-        if not self.in_array:
-            return ToolCall(call_id, name, _load((yield from self._scanner.json(send))))
-        # Broken arguments may run on into the next call, so what may be that waits for their end.
-        held, is_likely = "", False
+        foreign = self._next_call if self.in_array else None
+        return ToolCall(call_id, name, _load((yield from self._scanner.json(send, foreign))))
 
-        def send_own(piece: str) -> None:
-            nonlocal held, is_likely
-            held += piece
-            if is_likely or (found := _MAYBE_NEXT.search(held)):
-                is_likely = is_likely or bool(found and found["key"])
-            else:
-                send(held)
-                held = ""
-
-        arguments = _load((yield from self._scanner.json(send_own)))
-        if held:
-            send(held)
-        return ToolCall(call_id, name, arguments)
+    @cached_property
+    def _next_call(self) -> "regex.Pattern[str]":
+        """How the next call of an array starts, with or without its comma."""
+        names = "|".join(map(regex.escape, self._names))
+        start = rf',? \{{ ("name" : "({names})"|"(arguments|parameters)" :)'
+        return regex.compile(start.replace(" ", r"\s{0,40}"))
 
     def arguments(self, name: str) -> Read[None]:
         """The arguments of a call whose name has been read."""
@@ -160,6 +156,7 @@ class Calls:
 
     def array(self) -> Read[None]:
         """A JSON array of objects."""
+        self._nesting = Nesting()
         yield from self._scanner.expect("[")
         yield from self.rest_of_array()
 
@@ -171,22 +168,23 @@ class Calls:
             if not (yield from scanner.take(",")) and (yield from scanner.peek()) != "{":
                 break
             scanner.commit()
+            self._nesting = Nesting("[")
         self.in_array = False
         yield from scanner.expect("]")
 
     def until_next(self, markers: Sequence[str], sink: Sink) -> Read[str]:
         """Pass on the rest of an array's broken call. Returns the marker that ends it, or NEXT."""
-        scanner = self._scanner
-        while (marker := (yield from scanner.until([*markers, NEXT], sink))) == NEXT:
-            try:
-                for literal in ("{", '"name"', ":"):
-                    yield from scanner.expect(literal)
-                yield from scanner.spaces()
-                name = yield from scanner.json()
-            except Mismatch:
-                name = ""
-            scanner.rewind()
-            if name[1:-1] in self._names:
+        scanner, nesting = self._scanner, copy.deepcopy(self._nesting)
+
+        def follow(text: str) -> None:
+            nesting.feed(text)
+            sink(text)
+
+        while (marker := (yield from scanner.until([*markers, NEXT], follow))) == NEXT:
+            # What lies in a list of its arguments, or after the array, is no call.
+            is_inside = nesting.has_closed or (nesting.in_list and len(nesting.open) > 1)
+            if not is_inside and (yield from scanner.sees(self._next_call)):
+                self._nesting = Nesting("[")
                 break
-            sink(NEXT)
+            follow(NEXT)
         return marker

@@ -208,8 +208,7 @@ class Parser:
                 self._scanner.rewind()
             send, calls.unfinished = calls.unfinished, None
             sink = self._on_text if send is None else self._rest_of_call(send)
-            # Where a call was cut off, what looks like another is a part of its arguments.
-            may_go_on, calls.in_array = calls.in_array and not self._cut, False
+            may_go_on, calls.in_array = calls.in_array, False
             if not may_go_on:
                 return (yield from self._scanner.until(markers, sink)) if send else ""
             if (marker := (yield from calls.until_next(markers, sink))) != NEXT:

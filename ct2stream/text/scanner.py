@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+import regex
+
 T = TypeVar("T")
 Read = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -17,12 +19,44 @@ Sink = Callable[[str], object]
 _MAX_DEPTH = 100
 _SPACES = re.compile(r"\s*")
 _SCALAR = re.compile(r"[-+.\w]*", re.ASCII)
-_IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
-_BETWEEN_STRINGS = re.compile(r"[-+.,:\w\s]*", re.ASCII)
+_IN_STRING = re.compile(r'[^",\\\x00-\x1f]*')
+_BETWEEN_STRINGS = re.compile(r"[-+.:\w\s]*", re.ASCII)
 
 
 class Mismatch(Exception):
     """The text is not what was expected, or ends too soon."""
+
+
+class Nesting:
+    """How deep in JSON's brackets and quotes a text has come, whether or not it is valid."""
+
+    def __init__(self, text: str = "") -> None:
+        self.open: list[str] = []
+        self.quoted = self.escaped = False
+        self.has_closed = False  # whether its first bracket has
+        self.feed(text)
+
+    @property
+    def in_list(self) -> bool:
+        return not self.quoted and self.open[-1:] == ["["]
+
+    def feed(self, text: str) -> None:
+        for character in text:
+            if self.escaped or character == "\\":
+                self.escaped = not self.escaped
+            elif character == '"':
+                self.quoted = not self.quoted
+            elif character in "{[" and not self.quoted:
+                self.open.append(character)
+            # A brace too many does not close the outermost list.
+            elif (
+                character in "}]"
+                and not self.quoted
+                and self.open
+                and (character == "]" or self.open != ["["])
+            ):
+                self.open.pop()
+                self.has_closed |= not self.open
 
 
 class Scanner:
@@ -70,6 +104,14 @@ class Scanner:
         self._advance(self._at + len(ahead))
         return True
 
+    def sees(self, pattern: "regex.Pattern[str]") -> Read[bool]:
+        """Whether the text goes on so. It reads nothing, so the pattern must be short."""
+        while found := pattern.match(self._text, self._at, partial=True):
+            if not found.partial or self.ended:
+                return not found.partial
+            yield
+        return False
+
     def expect(self, literal: str) -> Read[None]:
         """Read `literal`, and the whitespace before it."""
         yield from self.spaces()
@@ -109,8 +151,13 @@ class Scanner:
                 return found[0] if found else ""
             yield
 
-    def json(self, sink: Sink | None = None) -> Read[str]:
-        """Read as far as one JSON value goes. Only its strings and brackets are checked."""
+    def json(
+        self, sink: Sink | None = None, foreign: "regex.Pattern[str] | None" = None
+    ) -> Read[str]:
+        """Read as far as one JSON value goes. Only its strings and brackets are checked.
+
+        `foreign` starts with a comma, and is a Mismatch anywhere but between the items of a list.
+        """
         first = yield from self.peek()
         if first not in ('"', "{", "["):
             return (yield from self.run(_SCALAR, sink))
@@ -121,21 +168,25 @@ class Scanner:
             if sink:
                 sink(piece)
 
-        depth, quoted, escaped = 0, False, False
+        nesting = Nesting()
         while True:
             character = yield from self.peek()
-            if not character or depth > _MAX_DEPTH or not (quoted or character in '"{}[]'):
+            is_expected = character and (nesting.quoted or character in '"{}[],')
+            if not is_expected or len(nesting.open) > _MAX_DEPTH:
+                raise Mismatch
+            if (
+                character == ","
+                and foreign
+                and not nesting.in_list
+                and (yield from self.sees(foreign))
+            ):
                 raise Mismatch
             self._advance(self._at + 1)
             # Models put real line feeds in strings, where a client's JSON parser takes none.
-            keep(json.dumps(character)[1:-1] if character < " " and not escaped else character)
-            if escaped or character == "\\":
-                escaped = not escaped
-            elif character == '"':
-                quoted = not quoted
-            elif not quoted:
-                depth += 1 if character in "{[" else -1
-            if not depth and not quoted:
+            is_raw = character < " " and not nesting.escaped
+            keep(json.dumps(character)[1:-1] if is_raw else character)
+            nesting.feed(character)
+            if not nesting.open and not nesting.quoted:
                 return "".join(pieces)
-            if not escaped:
-                yield from self.run(_IN_STRING if quoted else _BETWEEN_STRINGS, keep)
+            if not nesting.escaped:
+                yield from self.run(_IN_STRING if nesting.quoted else _BETWEEN_STRINGS, keep)

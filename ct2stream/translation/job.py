@@ -8,7 +8,7 @@ from typing import Literal
 from ct2stream.core.engine import Engine
 from ct2stream.core.request import Request
 from ct2stream.core.settings import Settings
-from ct2stream.errors import Error, GenerationError
+from ct2stream.errors import Error, GenerationError, of_request
 from ct2stream.results import Flaw, FlawReason, Result, TranslationResult, Usage
 from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
@@ -69,17 +69,22 @@ class Job:
 
     def _end(self, outcome: TranslationResult | Error) -> None:
         self._engine.dequeued(self)
+        if isinstance(outcome, Error):
+            outcome = of_request(outcome, self._settings.request_id, self._usage())
         self.outcome = self.outcome or outcome
         if not self.signal.inherited:
+            self._window.forget(self)
             for request in self._running.copy():
                 request.cancel()
             self._engine.ended(self)
             self.signal.notify()
 
+    def _usage(self) -> Usage:
+        return Usage(self._prompt_tokens, self._completion_tokens, 0, 0, 0)
+
     def _result(self, reason: Literal["stop", "cancelled"]) -> TranslationResult:
-        usage = Usage(self._prompt_tokens, self._completion_tokens, 0, 0, 0)
         text = "".join(text for text, _ in self.pieces.copy())
-        return TranslationResult(text, reason, self._flaws.copy(), usage)
+        return TranslationResult(text, reason, self._flaws.copy(), self._usage())
 
     def _advance(self, has_room: bool = False) -> None:
         self._is_posted = False
@@ -150,10 +155,10 @@ class Job:
     def _send(self) -> None:
         requests, self._unsent = self._unsent, []
         self._sent += len(requests)
-        if self.outcome is not None:  # it may have ended too early to cancel these
+        self._window.count(self, self._sent)
+        if self.outcome is not None:  # it may have ended too early to cancel or forget these
             self._end(self.outcome)
         elif requests:
-            self._window.count(len(requests))
             self._engine.enqueue(requests, self._window)
 
     def _go_on(self) -> None:

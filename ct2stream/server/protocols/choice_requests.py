@@ -20,7 +20,10 @@ class StreamOptions(Part):
     include_usage: bool = False
 
 
-class SchemaHolder(Part):
+class NamedSchema(Part):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
     definition: Json | None = Field(default=None, alias="schema")
 
     @model_validator(mode="after")
@@ -38,13 +41,7 @@ class SchemaHolder(Part):
         return ANY_OBJECT if self.definition is None else self.definition
 
 
-class NamedSchema(SchemaHolder):
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None  # a schema is always enforced
-
-
-class ResponseFormat(SchemaHolder):
+class ResponseFormat(NamedSchema):
     """llama.cpp takes the schema in this object itself."""
 
     type: Literal["text", "json_object", "json_schema"]

@@ -10,7 +10,7 @@ from ct2stream.server.body import Part, TextPart
 from ct2stream.server.conversation import Conversation, TemplateFields, tool_call
 from ct2stream.server.errors import Json
 from ct2stream.server.generation import ELSEWHERE, Call, Generation
-from ct2stream.server.protocols.choice_requests import ANY_OBJECT, NamedSchema
+from ct2stream.server.protocols.choice_requests import NamedSchema
 from ct2stream.server.protocols.response_tools import INPUT, Tool, Toolbox, ToolChoice, qualified
 from ct2stream.server.site import Site
 
@@ -126,10 +126,8 @@ class ResponseRequest(TemplateFields, Generation):
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
-        format = self.text.format
-        if format.type != "text":
-            schema = format.wanted() if format.type == "json_schema" else ANY_OBJECT
-            yield "text", "json_schema", schema
+        if self.text.format.type != "text":
+            yield "text", "json_schema", self.text.format.wanted()
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             yield "include", "logprobs", True
             yield "top_logprobs", "top_logprobs", self.top_logprobs or None
