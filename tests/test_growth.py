@@ -73,6 +73,8 @@ def test_a_pattern_is_linear(module, name, method):
     value = getattr(importlib.import_module(module), name)
     for pattern in value if isinstance(value, list) else [value]:
         pattern = pattern[-1] if isinstance(pattern, tuple) else pattern
+        if isinstance(pattern.pattern, bytes):  # the same pattern, over characters
+            pattern = re.compile(pattern.pattern.decode("latin-1"), pattern.flags)
 
         def split(text, use=getattr(pattern, method)):  # noqa: B008
             return collections.deque(use(text), 0) if method == "finditer" else use(text)
