@@ -117,6 +117,7 @@ ONE = [("tide", {"a": 1})]
         ("mistral", f'[TOOL_CALLS][{CALL}, {{"na', '{"na', ONE),
         ("mistral", f"[TOOL_CALLS][{CALL[:-1]}, {CALL} {CALL}]", "", ONE * 3),
         ("mistral", f'[TOOL_CALLS][{{"name": 1, "a": 2}}, {CALL}]', '[{"name": 1, "a": 2}', ONE),
+        ("mistral", f"[TOOL_CALLS][{CALL}}}, {CALL}]", "", ONE * 2),
         ("mistral", "[TOOL_CALLS]No tool fits [1].", "No tool fits [1].", []),
         ("granite3", f"<|tool_call|>[{CALL},\n{CALL}]", "", ONE * 2),
         ("granite3", f"<tool_call>[{CALL}]", "", ONE),

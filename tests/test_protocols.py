@@ -397,6 +397,8 @@ def test_the_openapi_document_describes_what_is_taken(http):
         (CHAT, {"stream_options": {"includeUsage": True}}, "stream_options.include_usage?"),
         (CHAT, {"instructions": "Be brief."}, "the role system"),
         (CHAT, {"response_schema": CITY}, "Send response_format"),
+        (CHAT, {"random_seed": 1}, "Send seed"),
+        (CHAT, {"tools": [{"type": "custom", "function": {"name": "a"}}]}, "/v1/responses"),
         (CHAT, {"extra_body": {"top_k": 1}}, "at the top"),
         (RESPONSES, {"n": 2}, "/v1/chat/completions"),
         (MESSAGES, {"response_format": {"type": "json_object"}}, "output_config.format"),

@@ -181,7 +181,7 @@ def test_each_way_to_ask_for_truncation(client_of, encoders):
         (EMBED, {"input": ["a"] * 4097}, "the limit is 4,096"),
         (EMBED, {"dimensions": WIDTH + 1, "input": "a"}, "dimensions"),
         (EMBED, {"prompt_name": "query", "input": "a"}, "prompt_name"),
-        (RERANK, {"documents": [text(200)], "query": "a"}, "truncate"),
+        (RERANK, {"documents": [text(200)], "query": "a"}, "--truncate"),
         (RERANK, {"max_tokens_per_doc": 0, "documents": [], "query": "a"}, "max_tokens_per_doc"),
         (EMBED, {"input": [[7, 8, 9]]}, "check_embedding_ctx_length=False"),
         (EMBED, {"truncate_prompt_tokens": 1, "input": "a"}, "from 3"),

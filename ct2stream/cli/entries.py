@@ -66,10 +66,10 @@ class Entry:
             ["prompt", "messages"]
         ):
             self.extra = {k: v for k, v in fields.items() if k not in ("method", "url", "body")}
-            body = {name: _plain(name, v) for name, v in _respell(fields["body"]).items()}
+            body = _respell(fields["body"])
+            body = {name: _plain(name, v) for name, v in body.items() if name not in _LABELS}
             self.request = fields.get("url"), body
-            # The rest is for its fingerprint, and for the prompt's column.
-            fields = {k: v for k, v in body.items() if k not in _LABELS}
+            fields = dict(body)  # from here on, for its fingerprint and for the prompt's column
             if "input" in fields:
                 fields["prompt"] = fields.pop("input")
         else:

@@ -53,8 +53,11 @@ def require(source: Source, folder: Path, *patterns: str) -> None:
     """
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    commit, instead = folder.name, f"the folder {folder} if that holds the whole model"
+    commit = folder.name
+    # A folder is taken as it is, so one that lacks a file would give wrong results in silence.
+    instead = f"the folder {folder}, but only if you know that it has all of the model's files"
     if listed := _listing(source.name, source.revision, commit):
+        instead = "a folder that has all of the model's files"
         names = [name for name in listed if any(_matches(name, pattern) for pattern in patterns)]
     elif names := [name for name in patterns if "*" not in name]:
         # The Hub's cache also remembers a file that the Hub said it does not have.

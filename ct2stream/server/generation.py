@@ -17,6 +17,7 @@ from ct2stream.server.site import Site
 
 _IN_CHAT = "It belongs to /v1/chat/completions."
 _STATELESS = "This server stores nothing, so send the whole conversation."
+_SYSTEM = "In a conversation, send a message with the role system."
 _SCHEMA = (
     "Send response_format in chat completions, text.format in Responses, and output_config.format "
     "in Messages."
@@ -24,9 +25,7 @@ _SCHEMA = (
 # Fields of one protocol, or of another server's, for the protocols that do not declare them.
 ELSEWHERE: Refusals = {
     **REFUSED,
-    **dict.fromkeys(
-        ["system", "system_prompt", "instructions"], (("",), "Send a message with the role system.")
-    ),
+    **dict.fromkeys(["system", "system_prompt", "instructions"], (("",), _SYSTEM)),
     **dict.fromkeys(["messages", "input", "prompt"], ((), "It belongs to another route.")),
     **dict.fromkeys(["previous_response_id", "conversation"], ((), _STATELESS)),
     **dict.fromkeys(
@@ -44,6 +43,8 @@ ELSEWHERE: Refusals = {
     "parallel_tool_calls": ((True,), "In Messages, send tool_choice.disable_parallel_tool_use."),
     "truncate": ((), 'Send truncation: "auto".'),
     "truncation": (("disabled",), "Send truncate."),
+    "random_seed": ((), "Send seed."),
+    "streaming": ((False,), "Send stream."),
     "temp": ((), "Send temperature."),
     **dict.fromkeys(
         ["options", "parameters", "extra_body", "generation_config", "generationConfig"],

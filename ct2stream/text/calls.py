@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import secrets
 import string
 from collections.abc import Callable, Collection, Sequence
@@ -14,6 +15,7 @@ from ct2stream.events import Event, ToolCall, ToolCallDelta
 from ct2stream.text.scanner import Mismatch, Nesting, Read, Scanner, Sink
 
 NEXT = ","
+_SPARE_BRACES = re.compile(r"[\s}]*")
 
 
 def new_call_id() -> str:
@@ -164,7 +166,7 @@ class Calls:
         scanner, self.in_array = self._scanner, True
         while True:
             yield from self.object()
-            yield from scanner.spaces()
+            yield from scanner.run(_SPARE_BRACES)
             if not (yield from scanner.take(",")) and (yield from scanner.peek()) != "{":
                 break
             scanner.commit()

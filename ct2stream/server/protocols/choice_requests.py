@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ct2stream.server.body import Part
 from ct2stream.server.conversation import Conversation, Definition, TemplateFields
@@ -98,8 +98,14 @@ class Message(Part):
     content: str | list[Json] | None = None
 
 
+def _not_custom(kind: Any) -> Any:
+    if kind == "custom":
+        raise ValueError("A custom tool needs /v1/responses. Here, send a function")
+    return kind
+
+
 class Tool(Part):
-    type: Literal["function"]
+    type: Annotated[Literal["function"], BeforeValidator(_not_custom)]
     function: Definition
 
 

@@ -22,10 +22,13 @@ from ct2stream.sse import StreamsResponse, to_json
 
 _FEW = 4096  # numbers, which take less time to write out than to hand to a thread
 _TIKTOKEN = "LangChain sends tiktoken's ids unless it has check_embedding_ctx_length=False."
+_ONLY_THE_END = "Only a text's end can be cut."
+_TRUNCATE = "send truncate: true, or start the server with --truncate"
 _REFUSED = {
     **REFUSED,
     "max_chunks_per_doc": ((1,), "Send truncate: true, which fits each text to the model."),
-    "truncation_side": (("right",), "Only a text's end can be cut."),
+    "truncation_side": (("right",), _ONLY_THE_END),
+    "truncation_direction": (("right", "Right"), _ONLY_THE_END),
     "rank_fields": ((["text"],), "Send each document as one text."),
     "top_k": ((), "Send top_n."),
     "normalize": ((), "The model's own settings decide that."),
@@ -125,6 +128,8 @@ class _Encoding(StreamsResponse):
                 self._site.observe(error)
                 if "own tokenizer" in str(error):
                     raise ApiError(f"{error} {_TIKTOKEN}", "input") from None
+                if isinstance(error, ct2stream.ContextLengthError):
+                    error.args = (str(error).replace("pass truncate='end'", _TRUNCATE),)
                 raise
         (tokens,) = self._tokens
         self._site.observe((tokens, time.perf_counter() - began))
