@@ -64,8 +64,9 @@ def of_request(error: Error, request_id: str | None, usage: Usage) -> Error:
     """A copy that is one request's own, since the same error may end many."""
     own = type(error).__new__(type(error), *error.args)
     vars(own).update(vars(error), request_id=request_id, usage=usage)
-    own.__cause__ = error.__cause__
-    return own
+    own.__cause__, own.__context__ = error.__cause__, error.__context__
+    own.__suppress_context__ = error.__suppress_context__
+    return own.with_traceback(error.__traceback__)
 
 
 def wrong_kind(name: object, kind: str) -> ModelKindError:

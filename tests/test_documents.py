@@ -307,6 +307,9 @@ def test_two_mentions_of_a_tag_hide_no_prose_between_them(page, format, pair, en
 def test_a_wrapped_sentence_is_not_taken_for_javascript():
     page = "We can\nexport default values (if any)."
     assert translated(page, format="markdown")[0] == "WE CAN EXPORT DEFAULT VALUES (IF ANY)."
+    assert (
+        translated("We can\nexport let a = 1", format="markdown")[0] == "WE CAN\nexport let a = 1"
+    )
 
 
 @pytest.mark.parametrize(

@@ -312,6 +312,7 @@ def test_misuse_is_named():
     [
         f'[{{"name": "note", "arguments": {{"a": oops, "b": [{{}}, {CALL}]}}}}]',
         f'[{{"name": "note", "arguments": {{"a": oops}}}}] I could write, {CALL} but will not.',
+        f'[{{"name": "note", "arguments": {{"a": oops}}] I could write, {CALL} but will not.',
         f'[{{"name": "note", "arguments": {{"b": [{{}}, {CALL}',
     ],
 )

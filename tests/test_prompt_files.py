@@ -113,7 +113,15 @@ def test_utf_8_is_never_misread(read, capsys, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["é", "“5 €” – ½", "«\xa0été\xa0»\xa0?", "Lisäasetukset eivät pääty", "a " * 9999 + "ß"]
+    "text",
+    [
+        "é",
+        "——————",
+        "“5 €” – ½",
+        "«\xa0été\xa0»\xa0?",
+        "Lisäasetukset eivät pääty",
+        "a " * 9999 + "ß",
+    ],
 )
 def test_windows_1252_is_read_and_named(read, capsys, text):
     assert prompts(read(text.encode("cp1252"))) == [(1, text)]
@@ -129,7 +137,7 @@ def test_another_script_is_not_taken_for_windows_1252(read, text, encoding):
         read(text.encode(encoding))
 
 
-@pytest.mark.parametrize("text", ["naïve", "it’s", "今天", "\ufeffa"])
+@pytest.mark.parametrize("text", ["naïve", "Straße", "😀", "it’s", "今天", "\ufeffa"])
 def test_one_bad_byte_does_not_garble_the_rest_of_utf_8(read, text):
     with pytest.raises(ValueError, match=r"Line 2 .* is not UTF-8"):
         read(text.encode() + b"\ncaf\xe9")

@@ -123,6 +123,7 @@ def test_a_table_under_any_name(read):
         ["Translate:\tgood morning", "Translate:\tgood night"],
         ["Q: What is rain?\tA:", "Q: What is snow?\tA:"],
         ["Hello,world", "How are you?"],
+        [*["Why is it so?"] * 10, "a\tb", "c\td"],
     ],
 )
 def test_plain_prompts_are_no_table(read, lines):
@@ -143,6 +144,7 @@ def test_excels_unicode_text(read, title, columns):
         ("Report\n\nprompt\na", "header, 'prompt'.*--format csv.*--format text"),
         ("Report\nid,prompt\n1,a", "header, 'id,prompt'"),
         ("id\treview\n1\ta", "no column 'prompt'.*--format text"),
+        ("Q: text\tanswer\nWhy\tx\nHow\ty", "no column 'prompt'"),
         ("Report\nBy Ann\nDraft\nid\treview\n1\ta", "no column 'prompt'. Line 4"),
         ("id,Review text\n1,a", "no column 'prompt'"),
         ('review\n"Say ""hi"""', "no column 'prompt'"),
@@ -173,6 +175,7 @@ def test_a_markdown_table(read, title, form, rule):
         'prompt\tid\n"Good film\ta\nok\n5"\tc\nlast\td',
         'id\tprompt\n\t"Good film\nb\tok\nc\tA nail of 5"\nd\tlast',
         'id,prompt\n1,"Good film\n20,ok\n7,A nail of 5"\n4,last',
+        'id,prompt\n10,"Good film\n\n20,A nail of 5"\n4,last',
         'id,prompt\n1,"Good film\n\n2,A nail of 5"\n4,last',
     ],
 )
@@ -229,6 +232,7 @@ def test_tables_that_were_typed_or_not_quoted(read):
     for rows in (["Add these numbers", "2+2", "3+3"], ["Hi", "12"]):  # and not a row of units
         assert prompts(read("\n".join(["prompt", *rows]))) == rows
     assert prompts(read("prompt\n==\n!=")) == ["==", "!="]
+    assert prompts(read("| prompt |\n|---|\n| a |\n| - |")) == ["a", "-"]
     assert prompts(read(f"prompt\n{'x' * 200_000}")) == ["x" * 200_000]
 
 

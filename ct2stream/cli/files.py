@@ -13,7 +13,9 @@ from ct2stream.cli.terminal import complain
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Nearly any bytes decode as Windows-1252, but these are another script, or UTF-8 with a bad byte.
-_GARBLED = re.compile(rb"[\xb0-\xff]{5}|[\x80-\xff]{6}|\xc3[\xa0-\xbf]|\xe2\x80|\xef\xbb")
+_GARBLED = re.compile(
+    rb"[\xb0-\xff]{5}|[^\x00-\x7f\x85\x95-\x97]{6}|[\xc2-\xc5][\x80-\xbf]|\xe2\x80|\xef\xbb|\xf0\x9f"
+)
 _CURES = dict.fromkeys(["xlsx", "xls", "ods"], "Save its sheet as CSV UTF-8.")
 _CURES |= dict.fromkeys(["gz", "bz2", "xz", "zst", "zip", "7z", "tar"], "Unpack it.")
 

@@ -25,6 +25,7 @@ _NAMES = re.compile(r'"?[A-Za-z_][\w ]*"?([,;]"?[A-Za-z_][\w ]*"?)+\n')
 _ONLY_IN_TABLES = re.compile(rf'"[^"]*(""[^"]*)+"$|(?=.*\|){_UNDERLINE.pattern}$')
 _NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
 _ID = re.compile(r" *\d{1,18}\s*")
+_THOUSANDS = re.compile(r"\A\d{1,3},\d{3}\b")
 _UNIT = re.compile(r"(?i)(?!\W*\d|n/?a$|[-?]$).{1,12}")
 _NO_VALUE = re.compile(r"(?i)\W*|[(\[][\w ]*[)\]]|units?:?|text")
 _TOTAL = re.compile(r"(?i)(grand |sub-?)?(total[es]?|totaal|sum(me)?|gesamt(ergebnis)?|average):?")
@@ -41,7 +42,8 @@ def looks_like_table(head: list[str], name: str) -> bool:
     # A title may come first. A tab after a label, as in "Translate:", starts no column.
     rows = list(itertools.dropwhile(lambda line: "\t" not in line.strip(), head))
     tabbed = sum("\t" in line.strip() for line in rows) >= max(2, len(rows) / 2)
-    if tabbed and ":" not in rows[0].partition("\t")[0]:
+    has_short_title = len(head) - len(rows) <= max(3, len(rows))
+    if tabbed and has_short_title and not all(":" in row.partition("\t")[0] for row in rows[:2]):
         return True
     if _DECLARED.match(head[0]) or names_prompt(head[0]) or any(map(_ONLY_IN_TABLES.match, head)):
         return True
@@ -162,7 +164,7 @@ class Table:
             return False
         # Prose has commas, as in "12,000", and code is indented with tabs, so that is not enough.
         ids = [column for column in zip(*rows, strict=False) if all(map(_ID.fullmatch, column))]
-        numbered = any(len(column) > 2 or int(column[0]) + 1 == int(column[-1]) for column in ids)
+        numbered = bool(ids) and not _THOUSANDS.search(lines[-1])
         return numbered or (self.delimiter == "\t" and bool(rows[-1][0]))
 
     def _fault(self, cells: list[str], is_last: bool) -> str | None:
@@ -184,7 +186,8 @@ class Table:
 def _markdown_as_csv(line: str) -> str:
     cells = re.split(r"(?<!\\)\|", line.replace('"', '""'))
     quoted = "|".join(f'"{cell.strip()}"' for cell in cells).replace("\\|", "|")
-    return quoted if line.strip("-:| \n") else ""  # a line of dashes is no row
+    is_rule = re.search("--|:-:", line) and not line.strip("-:| \n")
+    return "" if is_rule else quoted
 
 
 def _name_columns(names: list[str], rows: Iterable[list[str]]) -> dict[int, str]:

@@ -38,7 +38,7 @@ ELSEWHERE: Refusals = {
     **dict.fromkeys(["reasoning", "chat_template_kwargs"], (({},), _IN_CHAT)),
     "template_args": (({},), "In a conversation, send it or chat_template_kwargs, not both."),
     "reasoning_effort": (("none",), _IN_CHAT),
-    "think": ((False,), "In a conversation, send reasoning_effort."),
+    "think": ((), "In a conversation, send reasoning_effort."),
     "structured_outputs": (({},), _IN_CHAT),
     "parallel_tool_calls": ((True,), "In Messages, send tool_choice.disable_parallel_tool_use."),
     "truncate": ((), 'Send truncation: "auto".'),

@@ -48,15 +48,17 @@ class Nesting:
                 self.quoted = not self.quoted
             elif character in "{[" and not self.quoted:
                 self.open.append(character)
-            # A brace too many does not close the outermost list.
-            elif (
-                character in "}]"
-                and not self.quoted
-                and self.open
-                and (character == "]" or self.open != ["["])
-            ):
-                self.open.pop()
-                self.has_closed |= not self.open
+            elif character in "}]" and not self.quoted and self.open:
+                self._close(character)
+
+    def _close(self, bracket: str) -> None:
+        """A list's end closes the objects left open in it. No brace closes the outermost list."""
+        if bracket == "]" and "[" in self.open:
+            while self.open.pop() != "[":
+                pass
+        elif self.open != ["["]:
+            self.open.pop()
+        self.has_closed |= not self.open
 
 
 class Scanner:

@@ -41,8 +41,8 @@ _EXTENSION = regex.compile(
         | (?::::|///|--8<--).* | \[TOC\]$
         # JavaScript, as in MDX. A wrapped sentence may have a line that starts with "export".
         | import\s (?:[\w\s{},*$]{1,999}?\sfrom\s*)? ["'][^"'\n]+["'] .*
-        | (?<![\w,]\n) export[ ]
-            (?:default[ ]\w*\s*[({;]|(?:const|let|var)[ ]\w+[ ]*=|function[ ]\w+\(|[{*]) (?s:.*) ))
+        | (?: (?<![\w,]\n) export[ ]default[ ]\w*\s*[({;]
+            | export[ ] (?:(?:const|let|var)[ ]\w+[ ]*=|function[ ]\w+\(|[{*]) ) (?s:.*) ))
     | (?P<mark> \A\[[ xX]\](?=[ ]) | \[\^[^\]\s]{1,99}\] )  # a task's box, or a footnote's number
     # A wiki's link, an emoji's name or a formula.
     | (?P<word> \[\[[^\[\]\n]+\]\](?![(\[]) | (?<![\w:]):[a-z_]{2,}:(?![\w:])
