@@ -60,6 +60,7 @@ def mixed_text(draw):
 def reference(name, tokenizer, ids):
     """The promise, written out the slow way."""
     hidden = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    hidden.discard(tokenizer.unk_token_id if tokenizer.unk_token == "<unk>" else None)
     tokens = tokenizer.convert_ids_to_tokens([i for i in ids if i not in hidden])
     if name in ("gpt2", "smollm2"):
         byte_of = {character: byte for byte, character in bytes_to_unicode().items()}

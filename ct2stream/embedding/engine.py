@@ -61,9 +61,7 @@ class EncoderEngine(Lifetime):
         self._waiting: set[Job] = set()  # those of which no row has been in a call
         self._long_due = self._rest_until = 0.0
         self._totals, self._stopping = Totals(), False
-        # Callers take the lock itself: Ctrl-C inside a Condition's `with` could leave it held.
-        self._mutex = threading.RLock()
-        self._changed = threading.Condition(self._mutex)
+        self._changed = threading.Condition()  # no caller takes it, as Ctrl-C could leave it held
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
         self._workers = [
             threading.Thread(target=self._work, args=(i,), name="ct2stream-encoder", daemon=True)
@@ -77,30 +75,31 @@ class EncoderEngine(Lifetime):
         count = len(texts.items)
         sizes = (len(item) + len(texts.query or "") for item in texts.items)
         long = count > self._bounds.max_batch_size or (count > 1 and sum(sizes) > _SHORT)
-        window = Window(self._bounds, (self._slow if long else self._quick).post)
+        window = Window(self._bounds, self._tokenizer(long).post)
         window.count(None, count)  # it is this job's alone
         result = np.empty((count, dimensions), np.float32)
         unpooled = self.inputs.unpooled(texts.prompt)
         return Job(texts, head, result, window, long, unpooled, time.monotonic())
 
     def submit(self, job: Job) -> None:
-        self.check_open()  # first with no lock, which a forked child may never get
+        """The caller must `end` it, whatever this raises."""
+        self._jobs[job] = None  # before the check, so that a close which comes after it finds it
+        self.check_open()
         if not job.texts.items:
-            return job.outcome.set(job.result)
-        with self._lock, self._mutex:
-            self.check_open()
-            if len(self._waiting) >= self._bounds.max_queue:
-                raise overloaded(self._bounds.max_queue)
-            self._jobs[job] = None
-            self._waiting.add(job)
-        job.window.ask(partial(self._tokenize, job))
+            return self.end(job, job.result)
+        self._waiting.add(job)
+        if len(self._waiting) > self._bounds.max_queue:
+            raise overloaded(self._bounds.max_queue)
+        self._tokenizer(job.long).post(partial(self._tokenize, job))
+
+    def _tokenizer(self, long: bool) -> Executor:
+        return self._slow if long else self._quick
 
     def end(self, job: Job, outcome: Array | Error | None = None) -> None:
         """With no outcome, the job is cancelled. Its rows that are in calls still run."""
-        if not job.outcome.done and not self._inherited:
-            with self._mutex:
-                self._jobs.pop(job, None)
-                self._waiting.discard(job)
+        self._jobs.pop(job, None)
+        self._waiting.discard(job)
+        if not self._inherited:
             job.outcome.set(outcome)
 
     def stats(self) -> Stats:
@@ -133,8 +132,8 @@ class EncoderEngine(Lifetime):
     def _call(self, worker: int) -> bool:
         with self._changed:
             while not self._stopping:
-                rest = self._rest_until - time.monotonic()
-                if ready := [job for job in self._jobs if job.rows and (rest <= 0 or not job.long)]:
+                rest, jobs = self._rest_until - time.monotonic(), self._jobs.copy()
+                if ready := [job for job in jobs if job.rows and (rest <= 0 or not job.long)]:
                     break
                 self._changed.wait(rest if rest > 0 else None)
             else:

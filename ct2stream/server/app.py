@@ -116,7 +116,7 @@ def create_app(
         )
     if truncate and len(generators) == len(sites):
         raise ValueError("truncate is for embeddings and reranking, and no model here does those.")
-    host_check = Middleware(hosts.HostCheck, hosts.check_names(names))
+    host_check = Middleware(hosts.HostCheck, names=hosts.check_names(names))
     cors = Middleware(
         CORSMiddleware,
         allow_origins=origins,
