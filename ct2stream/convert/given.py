@@ -4,32 +4,26 @@ The conversion keeps no copy of it, only its vocabulary, and a digest to tell wh
 """
 
 import hashlib
-import os
 import pickle
 from typing import Any
 
-from ct2stream.convert.tokenizer import copy_tokenizer, open_tokenizer
+from ct2stream.convert.tokenizer import open_given
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.vocabulary import Vocabulary, backend_of, is_sentencepiece
 
 TOKENIZER = "tokenizer"  # the digest, in the manifest
 
 
-def digest_of(given: Any, trust_remote_code: bool) -> str:
-    vocabulary = Vocabulary(_opened(given, trust_remote_code))
+def digest_of(tokenizer: Any) -> str:
+    vocabulary = Vocabulary(tokenizer)
     tokens = [*map(vocabulary.token, range(vocabulary.size))]
     return hashlib.sha256(ascii([tokens, vocabulary.end_id]).encode()).hexdigest()
 
 
-def _opened(given: Any, trust_remote_code: bool) -> Any:
-    named = isinstance(given, str | os.PathLike)
-    return open_tokenizer(given, trust_remote_code) if named else copy_tokenizer(given)
-
-
 def unpack(packed: str, config: dict[str, Any], trust_remote_code: bool) -> tuple[Any, str]:
     """What `run_job` was given, as the transformers tokenizer that converters need; its digest."""
-    tokenizer = _opened(pickle.loads(bytes.fromhex(packed)), trust_remote_code)
-    digest = digest_of(tokenizer, trust_remote_code)
+    tokenizer = open_given(pickle.loads(bytes.fromhex(packed)), trust_remote_code)
+    digest = digest_of(tokenizer)
     if is_sentencepiece(tokenizer):
         raise ModelLoadError(
             "A SentencePieceProcessor does not say enough to convert a model with. Give tokenizer= "

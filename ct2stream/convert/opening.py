@@ -8,6 +8,7 @@ from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.given import TOKENIZER, digest_of
 from ct2stream.convert.hub import require_named_tokenizer
 from ct2stream.convert.job import Source
+from ct2stream.convert.tokenizer import open_given
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
@@ -20,7 +21,11 @@ def open_folder(
     require_named_tokenizer(source)
     folder = ModelFolder(locate(source, abandoned), source.name)
     digest, given = folder.manifest.get(TOKENIZER), source.tokenizer
-    if digest and given is not None and digest != digest_of(given, source.trust_remote_code):
+    if (
+        digest
+        and given is not None
+        and digest != digest_of(open_given(given, source.trust_remote_code))
+    ):
         folder = ModelFolder(locate(source, abandoned, force=True), source.name)
     review = folder.review
     review.consult_original(given, fetch=True)

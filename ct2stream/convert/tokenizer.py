@@ -237,11 +237,16 @@ def _open(
         ) from error
 
 
-def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> Any:
+def open_given(given: Any, trust_remote_code: bool) -> Any:
+    """Our own tokenizer, from the caller's Hub id, folder or tokenizer."""
     if isinstance(given, str | os.PathLike):
         return open_tokenizer(given, trust_remote_code)
+    return copy_tokenizer(given)
+
+
+def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> Any:
     if given is not None:
-        return copy_tokenizer(given)
+        return open_given(given, trust_remote_code)
     if not has_tokenizer(folder.path):
         raise ModelLoadError(
             f"{folder.path} carries no tokenizer. Name the model that it was converted from with "

@@ -179,8 +179,8 @@ class _Grammar:
         if toolset.required:
             return only_calls
         if answer is not None:
-            key = format.bare
-            plain = [f for f in toolset.allowed if f["name"] not in toolset.formats]
+            key, formats = format.bare, toolset.formats
+            plain = [f for f in toolset.allowed if f["name"] not in formats]
             bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
             return self._define(
                 " | ".join([self.nest(answer), only_calls, *map(self._define, bare)])

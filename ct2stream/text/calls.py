@@ -1,6 +1,5 @@
 """The shapes that tool calls come in, for formats to put their markers around."""
 
-import copy
 import json
 import re
 import secrets
@@ -69,8 +68,9 @@ class Calls:
             self._emit(ToolCallDelta(index, call_id, name, piece))
             if self._keep_broken:
                 self._scanner.commit()
-                self._nesting.feed(piece)
                 self.unfinished = send
+                if self.in_array:
+                    self._nesting.feed(piece)
 
         return call_id, send
 
@@ -176,7 +176,7 @@ class Calls:
 
     def until_next(self, markers: Sequence[str], sink: Sink) -> Read[str]:
         """Pass on the rest of an array's broken call. Returns the marker that ends it, or NEXT."""
-        scanner, nesting = self._scanner, copy.deepcopy(self._nesting)
+        scanner, nesting = self._scanner, self._nesting
 
         def follow(text: str) -> None:
             nesting.feed(text)

@@ -197,8 +197,6 @@ class CountRequest(TemplateFields, Body):
 class MessageRequest(CountRequest, Generation):
     """Reply to a conversation."""
 
-    refused = Generation.refused
-
     stop_sequences: Annotated[list[str] | None, Means("stop")] = None
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
     truncate: Literal["oldest"] | None = None
@@ -281,8 +279,8 @@ class Prewarm(Exchange[MessageRequest]):
         if body.stream:
             raise ApiError("max_tokens: 0 gives no reply to stream. Leave stream out.", "stream")
         super().__init__(site, body)
-        conversation = body.conversation(site)
-        self._messages, self._arguments = conversation.messages, conversation.prompt_arguments()
+        (self._messages,) = self.call.prompts
+        self._arguments = {name: self.call.arguments[name] for name in ("template_args", "tools")}
         with blaming(body):
             self._count = site.model.count_tokens(self._messages, **self._arguments)
 
