@@ -107,6 +107,9 @@ inline __m512i madd_epi16(__m512i a, __m512i b) {
 inline __m512i maddubs_epi16(__m512i a, __m512i b) {
   return BY_HALVES(_mm256_maddubs_epi16, __m256i, a, b);
 }
+inline __m512i shuffle_epi8(__m512i a, __m512i b) {
+  return BY_HALVES(_mm256_shuffle_epi8, __m256i, a, b);
+}
 inline __m512i cvtps_epi32(__m512 x) {
   return joined<__m512i>(_mm256_cvtps_epi32(half<__m256>(x, 0)),
                          _mm256_cvtps_epi32(half<__m256>(x, 1)));
@@ -129,6 +132,7 @@ inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) {
 #define _mm512_add_epi16 emulated::add_epi16
 #define _mm512_madd_epi16 emulated::madd_epi16
 #define _mm512_maddubs_epi16 emulated::maddubs_epi16
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_cvtps_epi32 emulated::cvtps_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_fmadd_ps emulated::fmadd_ps

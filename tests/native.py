@@ -4,7 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
-from ctypes import CFUNCTYPE, POINTER, Structure, c_float, c_int8, c_long, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_float, c_int8, c_long, c_void_p
 from pathlib import Path
 
 import pytest
@@ -48,6 +48,7 @@ class Linear(Structure):
         *((name, c_void_p) for name in ("divisors", "bias")),
         ("activation", c_int8),
         *((name, c_void_p) for name in ("input", "residual", "output", "scratch")),
+        ("nibbles", c_bool),
     )
 
 
@@ -56,7 +57,7 @@ class LinearKernels(Structure):
         ("pack", CFUNCTYPE(c_float, POINTER(Linear), c_void_p, c_long)),
         ("scratch_bytes", CFUNCTYPE(c_long, POINTER(Linear))),
         ("prepare", CFUNCTYPE(None, POINTER(Linear), c_long)),
-        ("multiply", CFUNCTYPE(None, POINTER(Linear), c_long)),
+        ("multiply", CFUNCTYPE(None, POINTER(Linear), c_long, c_void_p)),
     )
 
 
@@ -83,6 +84,7 @@ class Kernels(Structure):
     _fields_ = (
         ("int8", LinearKernels),
         ("float32", LinearKernels),
+        ("pack_nibbles", CFUNCTYPE(c_bool, POINTER(Linear), c_void_p, c_long)),
         ("half_pages", PagedKernels),
         ("float_pages", PagedKernels),
         ("multiply_transposed", CFUNCTYPE(None, Rows, Rows, c_float, Rows, *[c_long] * 3)),

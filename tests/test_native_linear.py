@@ -35,7 +35,8 @@ def aligned(size):
     return memory[-memory.ctypes.data % 64 :][:size]
 
 
-def linear(kernels, x, weights, divisors=1, bias=None, activation=-1, residual=None):
+def linear(kernels, x, weights, divisors=1, bias=None, activation=-1, residual=None, nibbles=False):
+    """With `nibbles`, it is None for weights that cannot be held in those."""
     own = kernels.int8 if weights.dtype == np.int8 else kernels.float32
     x, weights = np.ascontiguousarray(x, np.float32), np.ascontiguousarray(weights)
     (rows, inputs), outputs = x.shape, len(weights)
@@ -44,6 +45,11 @@ def linear(kernels, x, weights, divisors=1, bias=None, activation=-1, residual=N
     layer = Linear(rows, inputs, outputs, tile_bytes, panels * tile_bytes, packed.ctypes.data)
     norms = [own.pack(layer, weights.ctypes.data, panel) for panel in range(panels)]
     layer.largest_norm, layer.activation = max(norms), activation
+    if nibbles:
+        packed, layer.nibbles = aligned(len(packed) // 16 * 9), True
+        layer.weights = packed.ctypes.data
+        if not all(kernels.pack_nibbles(layer, weights.ctypes.data, i) for i in range(panels)):
+            return None
     arrays = {"input": x, "bias": bias, "residual": residual}
     if weights.dtype == np.int8:
         arrays["divisors"] = np.ones(outputs) * divisors
@@ -54,8 +60,9 @@ def linear(kernels, x, weights, divisors=1, bias=None, activation=-1, residual=N
         setattr(layer, name, array.ctypes.data)
     for row in range(rows):
         own.prepare(layer, row)
+    room = aligned(4 * tile_bytes)
     for panel in range(panels):
-        own.multiply(layer, panel)
+        own.multiply(layer, panel, room.ctypes.data)
     return arrays["output"]
 
 
@@ -166,3 +173,31 @@ def test_no_bit_of_a_row_depends_on_the_others(kernels, kind):
         settings = (weights, 99, bias, int(random.integers(-1, len(ACTIVATIONS))))
         alone = np.vstack([linear(kernels, row[None], *settings) for row in x])
         assert linear(kernels, x, *settings).tobytes() == alone.tobytes()
+
+
+def draw_grids(random, outputs, inputs):
+    """Some grids are as wide as int8, and some have only a few of their levels in use."""
+    shape = (outputs, -(-inputs // 32), 1)
+    top = random.choice([0, 1, 2, 9, 14, 15, 15, 15], shape)
+    step = random.integers(1, 255 // np.maximum(top, 1) + 1)
+    low = random.integers(-128, 128 - top * step)
+    q = random.integers(0, top + 1, (*shape[:2], 32))
+    return (low + step * q).reshape(outputs, -1)[:, :inputs].astype(np.int8)
+
+
+def test_nibbles_give_the_bits_of_the_int8_matrix(kernels):
+    for random, rows, outputs, inputs in cases(52):
+        x, weights = random.standard_t(1, (rows, inputs)), draw_grids(random, outputs, inputs)
+        settings = (x, weights, random.uniform(5, 20, outputs), random.normal(size=outputs))
+        got = linear(kernels, *settings, nibbles=True)
+        assert got.tobytes() == linear(kernels, *settings).tobytes()
+
+
+def test_one_weight_off_its_grid_keeps_a_matrix_out_of_nibbles(kernels):
+    random = np.random.default_rng(0)
+    for outputs, inputs in [(1, 32), (70, 95), (130, 128)]:
+        weights = np.resize(np.arange(-60, 60, 8), (outputs, inputs)).astype(np.int8)
+        x = np.ones((1, inputs))
+        assert linear(kernels, x, weights, nibbles=True) is not None
+        weights[random.integers(outputs), random.integers(inputs)] += 1
+        assert linear(kernels, x, weights, nibbles=True) is None

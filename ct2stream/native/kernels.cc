@@ -10,6 +10,7 @@ namespace ct2stream::KERNELS {
 const Kernels kernels = {
     {pack<int8_t>, scratch_bytes<int8_t>, prepare_int8, multiply_panel<int8_t>},
     {pack<float>, scratch_bytes<float>, prepare_floats, multiply_panel<float>},
+    pack_nibbles,
     {put_in_page<Half>, attend_to_pages<Half>},
     {put_in_page<float>, attend_to_pages<float>},
     multiply_transposed,

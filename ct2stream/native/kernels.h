@@ -21,6 +21,11 @@ template <class T> struct Rows {
 // which memory gives quicker than one.
 constexpr long kLine = 64, kTile = kLine / 4, kPanel = 4 * kTile;
 
+// An int8 matrix is packed in nibbles if each run of a row's weights lies on a grid of 16 levels,
+// low + step * q. Two runs then take nine lines of a tile, and not sixteen. The first has each
+// output's low, with 128 added, and step, for each run. Each of the others has the q of two lines.
+constexpr long kRun = 32, kNibbleLines = 9;
+
 // The engine's numbers, from 0.
 enum class Activation : int8_t {
   kNone = -1,
@@ -45,9 +50,23 @@ struct Linear {
   const float *input, *residual;  // the residual may be null
   float* output;
   uint8_t* scratch;  // it starts on a line
+  bool nibbles;
 
+  // The bytes that the nibbles or the lines of a tile or a quarter take.
+  [[gnu::always_inline]] long held(long bytes) const {
+    return nibbles ? bytes / 16 * kNibbleLines : bytes;
+  }
   [[gnu::always_inline]] uint8_t* tile(long output) const {
-    return weights + output % kPanel / kTile * quarter_bytes + output / kPanel * tile_bytes;
+    return weights + held(output % kPanel / kTile * quarter_bytes + output / kPanel * tile_bytes);
+  }
+  // A byte of an output's weights, as a line would hold it.
+  [[gnu::always_inline]] uint8_t byte(long output, long at) const {
+    const uint8_t* own = tile(output) + output % kTile * 4;
+    if (!nibbles) return own[at / 4 * kLine + at % 4];
+    own += at / kLine * kNibbleLines * kLine;
+    const long line = at % kLine / 4;
+    const uint8_t* grid = own + at % kLine / kRun * 2;
+    return grid[0] + grid[1] * (own[(1 + line / 2) * kLine + at % 4] >> line % 2 * 4 & 15);
   }
 };
 
@@ -59,8 +78,9 @@ struct LinearKernels {
   long (*scratch_bytes)(const Linear& layer);
   // Puts a row of the input in the scratch, as `multiply` reads it.
   void (*prepare)(const Linear& layer, long row);
-  // Gives a panel of the output, once every row is prepared.
-  void (*multiply)(const Linear& layer, long panel);
+  // Gives a panel of the output, once every row is prepared. For nibbles it needs `room` for four
+  // tiles, which starts on a line.
+  void (*multiply)(const Linear& layer, long panel, uint8_t* room);
 };
 
 // Some queries that share one head's keys and values. Every row has `size` values.
@@ -102,6 +122,8 @@ struct PagedKernels {
 
 struct Kernels {
   LinearKernels int8, float32;
+  // As `int8.pack`, but it gives up and returns false at a run that lies on no grid.
+  bool (*pack_nibbles)(const Linear& layer, const int8_t* plain, long panel);
   PagedKernels half_pages, float_pages;
   // The two multiplications of attention. c has m rows and n columns, and each value sums k terms.
   // c = scale x a x transposed b

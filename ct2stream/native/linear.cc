@@ -16,7 +16,9 @@ constexpr long kRowsToPrepare = 12;  // fewer are not worth a thread
 
 // A packed tensor keeps its type and shape. Its memory has a line with its largest norm, and then
 // the tiles. It is marked by a device that does not exist, so the engine refuses to copy it.
-constexpr int kPacked = -2;
+constexpr int kPacked = -2, kPackedInNibbles = -3;
+
+bool is_packed(In weights) { return weights.device_index <= kPacked; }
 
 long item_bytes(In weights) { return weights.type == engine::kInt8 ? 1 : 4; }
 
@@ -24,8 +26,9 @@ const LinearKernels& kernels_for(const Kernels& kernels, In weights) {
   return weights.type == engine::kInt8 ? kernels.int8 : kernels.float32;
 }
 
-Linear layer_of(In weights, void* memory) {
+Linear layer_of(In weights, void* memory, int packing) {
   Linear layer{};
+  layer.nibbles = packing == kPackedInNibbles;
   layer.outputs = weights.rows();
   layer.inputs = weights.columns();
   layer.tile_bytes = parts(layer.inputs * item_bytes(weights), kLine) * kLine * kTile;
@@ -35,7 +38,7 @@ Linear layer_of(In weights, void* memory) {
 }
 
 // Gives each thread a run of the tasks, so that it reads memory in long streams. A thread that has
-// finished its own run helps with the others.
+// finished its own run helps with the others. A task is told which thread has it.
 template <class Task> void in_runs(long count, const Task& task) {
   struct alignas(kLine) Run {
     std::atomic<long> taken{0};
@@ -45,7 +48,7 @@ template <class Task> void in_runs(long count, const Task& task) {
   in_parallel(threads, [&](long own) {
     for (long turn = own; turn < own + threads; ++turn) {
       const long run = turn % threads, first = run * count / threads;
-      for (long i = 0; (i = first + runs[run].taken++) < (run + 1) * count / threads;) task(i);
+      for (long i = 0; (i = first + runs[run].taken++) < (run + 1) * count / threads;) task(i, own);
     }
   });
 }
@@ -70,20 +73,19 @@ void make_dense(Dense* dense, const void* model, const std::string& scope, const
   Tensor& weights = *dense->weights;
   const bool usable = weights.type == engine::kFloat32 ||
                       (weights.type == engine::kInt8 && dense->divisors->size == weights.rows());
-  if (usable && weights.device_index != kPacked) pack(*opening.kernels, weights);
+  if (usable && !is_packed(weights)) pack(*opening.kernels, weights);
 }
 
 void apply_dense(const Dense& dense, In input, Tensor& output, Maybe residual) {
-  if (!role.kernels || dense.weights->device_index != kPacked)
+  if (!role.kernels || !is_packed(*dense.weights))
     return engine::apply_dense(dense, input, output, residual);
   apply_linear(*role.kernels, dense, input, output, residual);
 }
 
 // Embeddings may be tied to the output matrix, and are then looked up in its packed weights.
 void gather(const void* how, In table, In ids, Tensor& output) {
-  if (!role.kernels || table.device_index != kPacked)
-    return engine::gather(how, table, ids, output);
-  const Linear layer = layer_of(table, table.data);
+  if (!role.kernels || !is_packed(table)) return engine::gather(how, table, ids, output);
+  const Linear layer = layer_of(table, table.data, table.device_index);
   engine::Shape shape = ids.shape;
   shape.push_back(layer.inputs);
   engine::resize(output, shape);
@@ -92,35 +94,54 @@ void gather(const void* how, In table, In ids, Tensor& output) {
   for (long i = 0; i < ids.size; ++i) {
     const long id = static_cast<const int32_t*>(ids.data)[i];
     if (id < 0 || id >= layer.outputs) throw std::out_of_range("a token id has no embedding");
-    const uint8_t* from = layer.tile(id) + id % kTile * 4;
     uint8_t* to = static_cast<uint8_t*>(output.data) + i * bytes;
-    for (long at = 0; at < bytes; ++at) to[at] = from[at / 4 * kLine + at % 4] ^ offset;
+    for (long at = 0; at < bytes; ++at) to[at] = layer.byte(id, at) ^ offset;
   }
+}
+
+// The bytes that the weights take, packed in that way.
+long packed_bytes(In weights, int packing) {
+  const Linear layer = layer_of(weights, weights.data, packing);
+  return kLine + 4 * layer.held(layer.quarter_bytes);
+}
+
+bool pack_nibbles(const Kernels& kernels, In weights, Tensor& packed) {
+  if (weights.type != engine::kInt8) return false;
+  engine::resize(packed, {packed_bytes(weights, kPackedInNibbles)});
+  const Linear layer = layer_of(weights, packed.data, kPackedInNibbles);
+  std::atomic<bool> on_grids{true};
+  in_parallel(parts(layer.outputs, kPanel), [&](long panel) {
+    if (on_grids && !kernels.pack_nibbles(layer, static_cast<int8_t*>(weights.data), panel))
+      on_grids = false;
+  });
+  return on_grids;
 }
 
 }  // namespace
 
 void pack(const Kernels& kernels, Tensor& weights) {
   const long panels = parts(weights.rows(), kPanel);
-  const long bytes = kLine + 4 * layer_of(weights, weights.data).quarter_bytes;
-  Owned packed({bytes / item_bytes(weights)}, weights.type);
-  const Linear layer = layer_of(weights, packed.data);
+  Owned lines({packed_bytes(weights, kPacked) / item_bytes(weights)}, weights.type);
+  const Linear layer = layer_of(weights, lines.data, kPacked);
   std::vector<float> norms(panels);
   in_parallel(panels, [&](long panel) {
     norms[panel] = kernels_for(kernels, weights).pack(layer, weights.data, panel);
   });
+  Owned nibbles({kLine}, engine::kInt8);
+  const bool on_grids = pack_nibbles(kernels, weights, nibbles);
+  Owned& packed = on_grids ? nibbles : lines;
   *packed.floats() = *std::max_element(norms.begin(), norms.end());
   std::swap(weights.data, packed.data);
   std::swap(weights.capacity, packed.capacity);
   std::swap(weights.allocator, packed.allocator);
-  weights.device_index = kPacked;
+  weights.device_index = on_grids ? kPackedInNibbles : kPacked;
 }
 
 void apply_linear(const Kernels& all, const Dense& dense, In input, Tensor& output,
                   Maybe residual) {
   In weights = *dense.weights;
   const LinearKernels& kernels = kernels_for(all, weights);
-  Linear layer = layer_of(weights, weights.data);
+  Linear layer = layer_of(weights, weights.data, weights.device_index);
   const long rows = input.size / layer.inputs;
   if (input.columns() != layer.inputs || (residual && residual->size != rows * layer.outputs))
     throw std::invalid_argument("a linear layer was given a tensor of the wrong shape");
@@ -134,7 +155,8 @@ void apply_linear(const Kernels& all, const Dense& dense, In input, Tensor& outp
   layer.bias = dense.bias ? dense.bias->floats() : nullptr;
   layer.activation = dense.activation ? Activation(*dense.activation) : Activation::kNone;
   layer.rows = std::min(rows, kRowsAtOnce);
-  const Owned scratch({kernels.scratch_bytes(layer)}, engine::kInt8);
+  const long shared = kernels.scratch_bytes(layer), room = layer.nibbles ? 4 * layer.tile_bytes : 0;
+  const Owned scratch({shared + room * engine::thread_count()}, engine::kInt8);
   layer.scratch = static_cast<uint8_t*>(scratch.data);
 
   for (long first = 0; first < rows; first += kRowsAtOnce) {
@@ -146,7 +168,9 @@ void apply_linear(const Kernels& all, const Dense& dense, In input, Tensor& outp
       const long end = std::min(layer.rows, (part + 1) * kRowsToPrepare);
       for (long row = part * kRowsToPrepare; row < end; ++row) kernels.prepare(layer, row);
     });
-    in_runs(parts(layer.outputs, kPanel), [&](long panel) { kernels.multiply(layer, panel); });
+    in_runs(parts(layer.outputs, kPanel), [&](long panel, long thread) {
+      kernels.multiply(layer, panel, layer.scratch + shared + thread * room);
+    });
   }
 }
 

@@ -18,13 +18,12 @@ namespace ct2stream::KERNELS {
 
 // The rows of a group, whose sums for so many vectors of outputs fill the registers.
 constexpr int kGroupVectors = kLanes == 16 ? 4 : 2;
-template <class T> constexpr int kGroup = 6;
+constexpr int kRowsInRegisters = 6;
+template <class T> constexpr int kGroup = kRowsInRegisters;
 #ifdef HAS_AMX
 template <> inline constexpr int kGroup<int8_t> = 16;
 #endif
 
-// Without VNNI, products are summed in 16 bits for a run of this many inputs. See `Rounder`.
-constexpr long kRun = 32;
 // Outliers are set aside until the peak is within so many times the mean size of the rest.
 constexpr float kSpike = 16;
 // One takes as long as 8 other inputs, so they may be an eighth of a row, and up to this many.
@@ -36,9 +35,9 @@ template <class T> struct alignas(kLine) Block {
   T values[kGroup<T>][kValues];
 #ifndef HAS_VNNI
   // For each half of each run. `offsets` cancels the 128 in the weights, and `steps` is how many of
-  // the row's steps a level is worth.
+  // the row's steps a level is worth. `totals` is the sum of its levels.
   struct {
-    int16_t offsets[2], steps[2];
+    int16_t offsets[2], steps[2], totals[2];
   } runs[kGroup<T>][kLine / kRun];
 #endif
 };
@@ -208,6 +207,7 @@ struct Rounder {
     const Ints steps = (Ints)repeated(halves.steps) >> load<Ints>(kShifts) & 0xFFFF;
     const Floats scale = 1 / (to_floats(steps) * step);
     const __m128i sums = round_run(run, scale, block.values[row] + which * kRun);
+    store(halves.totals, _mm_cvtsi128_si32(sums));
     store(halves.offsets, _mm_cvtsi128_si32(_mm_mullo_epi16(sums, _mm_set1_epi16(-128))));
   }
 

@@ -8,68 +8,10 @@
 #include "activations.h"
 #include "kernels.h"
 #include "linear_inputs.h"
+#include "linear_weights.h"
 #include "vectors.h"
 
 namespace ct2stream::KERNELS {
-
-constexpr long kPerTile = kTile / kLanes;  // vectors
-constexpr long kSteps = kLine / 4;         // the lines of a tile that meet one Block
-constexpr long kLead = 1024;               // bytes between a weight's prefetch and its use
-
-// The largest norm of the 16 weights that one 16-bit sum meets: see `Rounder`.
-inline float largest_norm(const uint8_t* weights, long bytes) {
-  int32_t most = 0;
-  for (long run = 0; run < bytes; run += kRun * kTile) {
-    int32_t squares[kLine / 2] = {};
-    for (long line = run; line < run + kRun * kTile; line += kLine) {
-      for (long i = 0; i < kLine / 2; ++i) {
-        const auto a = static_cast<int16_t>(weights[line + 2 * i] - 128);
-        const auto b = static_cast<int16_t>(weights[line + 2 * i + 1] - 128);
-        squares[i] += a * a + b * b;
-      }
-    }
-    for (const int32_t square : squares) most = larger(most, square);
-  }
-  return __builtin_sqrtf(static_cast<float>(most));
-}
-
-template <class T> float pack(const Linear& layer, const void* plain, long panel) {
-  constexpr uint32_t kZero = sizeof(T) == 1 ? 0x80808080 : 0;
-  const long bytes = layer.inputs * sizeof(T);
-  float norm = 0;
-  for (long first = panel * kPanel; first < (panel + 1) * kPanel; first += kTile) {
-    uint8_t* tile = layer.tile(first);
-    for (long at = 0; at < layer.tile_bytes / kTile; at += kLine) {
-      for (long i = 0; i < kTile; ++i) {
-        const long output = first + i;
-        uint32_t fours[kSteps] = {};
-        if (output < layer.outputs) {
-          const uint8_t* from = static_cast<const uint8_t*>(plain) + output * bytes + at;
-          bytes - at >= kLine ? std::memcpy(fours, from, kLine)
-                              : std::memcpy(fours, from, bytes - at);
-        }
-        for (long step = 0; step < kSteps; ++step)
-          store(tile + at * kTile + step * kLine + 4 * i, fours[step] ^ kZero);
-      }
-    }
-    if (sizeof(T) == 1) norm = larger(norm, largest_norm(tile, layer.tile_bytes));
-  }
-  return norm;
-}
-
-// Some tiles that lie side by side, as a group of rows goes through them.
-struct Tiles {
-  const uint8_t* line;   // of the first tile
-  long stride;           // to the same line of the next
-  const uint8_t* ahead;  // what to prefetch
-  long pace;             // how far that moves with each line
-
-  template <class Vector> Vector read(long vector) const {
-    if (vector % kPerTile == 0) __builtin_prefetch(ahead + vector / kPerTile * stride);
-    return load<Vector>(line + vector / kPerTile * stride + vector % kPerTile * sizeof(Vector));
-  }
-  void advance() { line += kLine, ahead += pace; }
-};
 
 // The sums of a group's rows, as int32 or as the bits of floats.
 using Sums = Rows<Ints>;
@@ -79,46 +21,63 @@ using Sums = Rows<Ints>;
 #define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
 #endif
 
-// One line of weights times four bytes of each of R rows, for V vectors of outputs.
-template <int R, int V, class T, class Vector, class Add>
-[[gnu::always_inline]] inline void add_step(const Block<T>& block, long step, Tiles& tiles,
-                                            Vector (&sums)[R][V], const Add& add) {
+// One line of weights times four bytes of each of R rows, for V vectors of outputs. With kQ, it is
+// the q of the weights instead.
+template <bool kQ, int R, int V, class T, bool kNibbles, class Vector, class Add>
+[[gnu::always_inline]] inline void add_step(const Block<T>& block, long step,
+                                            Tiles<kNibbles>& tiles, Vector (&sums)[R][V],
+                                            const Add& add) {
   Vector weights[V];
-  UNROLL for (int v = 0; v < V; ++v) weights[v] = tiles.read<Vector>(v);
+  UNROLL for (int v = 0; v < V; ++v) {
+    tiles.prefetch(v);
+    weights[v] =
+        kQ ? (Vector)tiles.lines.q(v, step) : tiles.lines.template weights<Vector>(v, step);
+  }
   UNROLL for (int r = 0; r < R; ++r) {
     const auto input = (Vector)repeated(block.values[r] + step * (Block<T>::kValues / kSteps));
     UNROLL for (int v = 0; v < V; ++v) sums[r][v] = add(sums[r][v], weights[v], input);
   }
-  tiles.advance();
+  tiles.next_line();
 }
 
-template <int R, int V, class Vector, class T, class Add>
-[[gnu::always_inline]] inline void sum_in_registers(const Block<T>* blocks, long count, Tiles tiles,
-                                                    Sums to, const Add& add) {
+template <int R, int V, class Vector, class T, bool kNibbles, class Add>
+[[gnu::always_inline]] inline void sum_in_registers(const Block<T>* blocks, long count,
+                                                    Tiles<kNibbles> tiles, Sums to,
+                                                    const Add& add) {
   Vector sums[R][V];
   UNROLL for (int i = 0; i < R * V; ++i) sums[i / V][i % V] = Vector{};
-  for (const Block<T>* block = blocks; block < blocks + count; ++block) {
+  for (const Block<T>* block = blocks; block < blocks + count; ++block, tiles.next_block()) {
+    constexpr long kAtOnce = kNibbles ? kRun / 4 : 1;  // lines that share their grids
 #pragma GCC unroll 1
-    for (long step = 0; step < kSteps; ++step) add_step(*block, step, tiles, sums, add);
+    for (long part = 0; part < kSteps / kAtOnce; ++part) {
+      UNROLL for (long i = 0; i < kAtOnce; ++i) {
+        add_step<false>(*block, part * kAtOnce + i, tiles, sums, add);
+      }
+    }
   }
   UNROLL for (int i = 0; i < R * V; ++i) to[i / V][i % V] = (Ints)sums[i / V][i % V];
 }
 
-template <int R, int V> void sum(const Block<float>* blocks, long count, Tiles tiles, Sums to) {
+template <int R, int V>
+void sum(const Block<float>* blocks, long count, Tiles<false> tiles, Sums to) {
   sum_in_registers<R, V, Floats>(blocks, count, tiles, to, [](Floats sum, Floats a, Floats b) {
     return (Floats)WIDE(fmadd_ps)(a, b, sum);
   });
 }
 
 #ifdef HAS_VNNI
-template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles tiles, Sums to) {
+template <int R, int V, bool kNibbles>
+void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to) {
   sum_in_registers<R, V, Ints>(blocks, count, tiles, to, [](Ints sum, Ints weights, Ints levels) {
     return (Ints)WIDE(dpbusd_epi32)((Bits)sum, (Bits)weights, (Bits)levels);
   });
 }
 #else
 // To widen each product would take as long again as to make it, so a whole run is summed first.
-template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles tiles, Sums to) {
+// Nibbles are summed as they are, and their grid is applied to the sum, which wraps to the same
+// bits.
+template <int R, int V, bool kNibbles>
+void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to) {
   const auto add = [](Bits sum, Bits weights, Bits levels) {
     sum = WIDE(add_epi16)(sum, WIDE(maddubs_epi16)(weights, levels));
     KEEP_IN_REGISTER(sum);
@@ -126,19 +85,24 @@ template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles 
   };
   Ints totals[R][V];
   UNROLL for (int i = 0; i < R * V; ++i) totals[i / V][i % V] = Ints{};
-  for (const Block<int8_t>* block = blocks; block < blocks + count; ++block) {
+  for (const Block<int8_t>* block = blocks; block < blocks + count; ++block, tiles.next_block()) {
 #pragma GCC unroll 1
     for (long run = 0; run < kLine / kRun; ++run) {
       Bits sums[R][V];
       UNROLL for (int i = 0; i < R * V; ++i) {
-        sums[i / V][i % V] = repeated(block->runs[i / V][run].offsets);
+        sums[i / V][i % V] = kNibbles ? Bits{} : repeated(block->runs[i / V][run].offsets);
       }
       UNROLL for (long step = 0; step < kRun / 4; ++step) {
-        add_step(*block, run * kRun / 4 + step, tiles, sums, add);
+        add_step<kNibbles>(*block, run * (kRun / 4) + step, tiles, sums, add);
       }
       UNROLL for (int i = 0; i < R * V; ++i) {
-        const Bits steps = repeated(block->runs[i / V][run].steps);
-        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)(sums[i / V][i % V], steps);
+        const auto& halves = block->runs[i / V][run];
+        auto sum = (Shorts)sums[i / V][i % V];
+        if constexpr (kNibbles) {
+          const Shorts lows = tiles.lines.template lows<false>(i % V, run) - 128;
+          sum = sum * tiles.lines.steps(i % V, run) + lows * (Shorts)repeated(halves.totals);
+        }
+        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)((Bits)sum, repeated(halves.steps));
       }
     }
   }
@@ -147,8 +111,9 @@ template <int R, int V> void sum(const Block<int8_t>* blocks, long count, Tiles 
 #endif
 
 // `sum` for a number of rows that is R or less.
-template <int R, int V, class T>
-void sum_rows(long rows, const Block<T>* blocks, long count, const Tiles& tiles, Sums to) {
+template <int R, int V, class T, bool kNibbles>
+void sum_rows(long rows, const Block<T>* blocks, long count, const Tiles<kNibbles>& tiles,
+              Sums to) {
   if constexpr (R > 1) {
     if (rows < R) return sum_rows<R - 1, V>(rows, blocks, count, tiles, to);
   }
@@ -171,25 +136,25 @@ inline void configure_amx() {
 // A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
 // that a group lacks are multiplied too, and never read. The weights bypass the nearest cache,
 // which then keeps the input.
-inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& tiles, Sums to) {
+inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles<false>& tiles,
+                         Sums to) {
   _tile_zero(0);
   _tile_zero(1);
   _tile_zero(2);
   _tile_zero(3);
   for (long i = 0; i < count; ++i) {
-    const uint8_t* weights = tiles.line + i * kSteps * kLine;
-    const uint8_t* ahead = tiles.ahead + i * kSteps * tiles.pace;
+    const auto weights = tiles.lines.after(i).tiles;
+    const auto ahead = tiles.ahead.from(0, i * kSteps * tiles.pace);
     for (long at = 0; at < kSteps * tiles.pace; at += kLine)
-      for (long tile = 0; tile < 4; ++tile)
-        __builtin_prefetch(ahead + tile * tiles.stride + at, 0, 2);
+      for (long tile = 0; tile < 4; ++tile) __builtin_prefetch(ahead[tile] + at, 0, 2);
     _tile_loadd(4, blocks[i].values, kLine);
-    _tile_stream_loadd(5, weights, kLine);
+    _tile_stream_loadd(5, weights[0], kLine);
     _tile_dpbsud(0, 4, 5);
-    _tile_stream_loadd(6, weights + tiles.stride, kLine);
+    _tile_stream_loadd(6, weights[1], kLine);
     _tile_dpbsud(1, 4, 6);
-    _tile_stream_loadd(5, weights + 2 * tiles.stride, kLine);
+    _tile_stream_loadd(5, weights[2], kLine);
     _tile_dpbsud(2, 4, 5);
-    _tile_stream_loadd(6, weights + 3 * tiles.stride, kLine);
+    _tile_stream_loadd(6, weights[3], kLine);
     _tile_dpbsud(3, 4, 6);
   }
   _tile_stored(0, &to[0][0], to.stride * kLine);
@@ -202,8 +167,13 @@ inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles& t
 // Turns the sums of a panel into its outputs.
 class Finisher {
  public:
-  Finisher(const Linear& layer, long first)
-      : layer_(layer), first_(first), count_(smaller(kPanel, layer.outputs - first)) {
+  template <bool kNibbles>
+  Finisher(const Linear& layer, long first, Lines<kNibbles> lines)
+      : layer_(layer),
+        first_(first),
+        count_(smaller(kPanel, layer.outputs - first)),
+        tiles_(lines.tiles),
+        nibbles_(kNibbles) {
     for (long i = 0; i < count_ && layer.divisors; ++i) steps_[i] = 1 / layer.divisors[first + i];
     for (long i = 0; i < count_ && layer.bias; ++i) bias_[i] = layer.bias[first + i];
   }
@@ -242,10 +212,10 @@ class Finisher {
     UNROLL for (Floats& sum : y) sum = to_floats((Ints)((Words)sum - offset)) * rounding.step;
     for (int i = 0; i < rounding.outlier_count; ++i) {
       const long place = rounding.places[i];
-      const uint8_t* line = layer_.tile(first_) + place / 4 * kLine;
+      const long block = place / kLine, line = place % kLine / 4;
       UNROLL for (long v = 0; v < kVectors; ++v) {
-        const auto fours =
-            load<Ints>(line + v / kPerTile * layer_.quarter_bytes + v % kPerTile * sizeof(Ints));
+        const auto fours = nibbles_ ? Lines<true>{tiles_}.after(block).weights<Ints>(v, line)
+                                    : Lines<false>{tiles_}.after(block).weights<Ints>(v, line);
         y[v] += to_floats((fours >> (place % 4 * 8) & 255) - 128) * rounding.outliers[i];
       }
     }
@@ -269,27 +239,36 @@ class Finisher {
 
   const Linear& layer_;
   long first_, count_;
+  Rows<const uint8_t> tiles_;
+  bool nibbles_;
   float steps_[kPanel] = {}, bias_[kPanel] = {};
 };
 
-// Takes each group of rows through the panel, kWidth outputs at a time.
-template <class T, long kWidth, class Sum>
-void multiply_by(const Linear& layer, long panel, const Sum& sum_group) {
+// Takes each group of rows through the panel, kWidth outputs at a time. The panel's weights are
+// those of `layer`, or else a copy that is `unpacked`.
+template <class T, long kWidth, bool kNibbles, class Sum>
+void multiply_by(const Linear& layer, long panel, const uint8_t* unpacked, const Sum& sum_group) {
   const Scratch<T> scratch(layer);
   const long first = panel * kPanel;
+  const long tile_bytes = layer.held(layer.tile_bytes), stride = layer.held(layer.quarter_bytes);
   // While the groups go through this panel, each prefetches its share of the next.
-  const long lead = scratch.groups == 1 ? kLead : layer.tile_bytes;
-  const long pace = (kLine + scratch.groups - 1) / scratch.groups;
-  const Finisher finisher(layer, first);
+  const long lead = scratch.groups == 1 && !unpacked ? kLead : tile_bytes;
+  const long pace = (layer.held(kLine) + scratch.groups - 1) / scratch.groups;
+  const auto tiles_from = [&](long output, long ahead) -> Tiles<kNibbles> {
+    const uint8_t* own = layer.tile(first + output);
+    if (!unpacked) return {{{own, stride}}, {own + ahead, stride}, pace};
+    return {{{unpacked + output / kTile * layer.tile_bytes, layer.tile_bytes}},
+            {own + ahead, stride},
+            pace};
+  };
+  const Finisher finisher(layer, first, tiles_from(0, 0).lines);
   for (long group = 0; group < scratch.groups; ++group) {
     const long row = group * kGroup<T>, rows = smaller<long>(kGroup<T>, layer.rows - row);
     Ints room[kGroup<T> * kPanel / kLanes];
     const Sums sums{room, kPanel / kLanes};
     finisher.prefetch(row, rows);
     for (long i = 0; i < kPanel; i += kWidth) {
-      const uint8_t* weights = layer.tile(first + i);
-      const Tiles tiles{weights, layer.quarter_bytes,
-                        weights + lead + group * layer.tile_bytes / scratch.groups, pace};
+      const auto tiles = tiles_from(i, lead + group * tile_bytes / scratch.groups);
       sum_group(rows, scratch.blocks(group), scratch.lines, tiles, sums.from(0, i / kLanes));
     }
     finisher.finish(sums, sizeof(T) == 1 ? scratch.roundings() : nullptr, row, rows);
@@ -297,20 +276,37 @@ void multiply_by(const Linear& layer, long panel, const Sum& sum_group) {
 }
 
 // Few rows wait for memory, which gives several tiles side by side quicker than one.
-template <class T> void multiply_panel(const Linear& layer, long panel) {
-  constexpr int kFew = kLanes == 16 ? 6 : 2, kWide = 4;
-  if (layer.rows == 1) return multiply_by<T, kPanel>(layer, panel, sum_rows<1, kPanel / kLanes, T>);
+template <class T, bool kNibbles>
+void multiply_rows(const Linear& layer, long panel, const uint8_t* unpacked) {
+  constexpr int kFew = kLanes == 16 ? kRowsInRegisters : 2, kWide = 4;
+  if (layer.rows == 1)
+    return multiply_by<T, kPanel, kNibbles>(layer, panel, unpacked,
+                                            sum_rows<1, kPanel / kLanes, T, kNibbles>);
   if (layer.rows <= kFew)
-    return multiply_by<T, kWide * kLanes>(layer, panel, sum_rows<kFew, kWide, T>);
-#ifdef HAS_AMX
+    return multiply_by<T, kWide * kLanes, kNibbles>(layer, panel, unpacked,
+                                                    sum_rows<kFew, kWide, T, kNibbles>);
+  multiply_by<T, kGroupVectors * kLanes, kNibbles>(
+      layer, panel, unpacked, sum_rows<kRowsInRegisters, kGroupVectors, T, kNibbles>);
+}
+
+// One group of rows reads nibbles as they are. For more rows, they are unpacked once for all.
+template <class T> void multiply_panel(const Linear& layer, long panel, uint8_t* room) {
+  const uint8_t* unpacked = layer.nibbles ? room : nullptr;
   if constexpr (sizeof(T) == 1) {
-    configure_amx();
-    multiply_by<T, kPanel>(layer, panel,
-                           [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });
-    _tile_release();
-  } else
+    if (layer.nibbles && layer.rows <= kRowsInRegisters)
+      return multiply_rows<T, true>(layer, panel, nullptr);
+    if (layer.nibbles) unpack(layer, panel, room);
+#ifdef HAS_AMX
+    if (layer.rows > kRowsInRegisters) {
+      configure_amx();
+      multiply_by<T, kPanel, false>(layer, panel, unpacked,
+                                    [](long /*rows*/, auto... rest) { sum_with_amx(rest...); });
+      _tile_release();
+      return;
+    }
 #endif
-    multiply_by<T, kGroupVectors * kLanes>(layer, panel, sum_rows<kGroup<T>, kGroupVectors, T>);
+  }
+  multiply_rows<T, false>(layer, panel, unpacked);
 }
 
 }  // namespace ct2stream::KERNELS

@@ -28,6 +28,7 @@ using Bits = __m256i;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 #define UNROLL _Pragma("GCC unroll 32")
 
