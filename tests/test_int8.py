@@ -17,13 +17,14 @@ from safetensors.numpy import load_file, save_file
 
 import ct2stream
 from ct2stream.convert import cache as cache_module
-from ct2stream.convert.loss import LIMIT, perplexity_rise
+from ct2stream.convert.loss import LIMITS, perplexity_rise
 from ct2stream.convert.weights import read_contents
 from tests.helpers import COMMAND, SMOL, ids, run
 from tests.native import needs_accelerator
 from tests.tiny import write_tiny, write_tiny_t5
 from tests.tiny_encoders import write_json, write_tiny_encoder
 
+LIMIT = LIMITS["int8"]
 PROSE = pydoc_data.topics.topics["objects"]
 HUB_ID = "example/tiny"
 MLP = "model.layers.0.mlp"

@@ -19,6 +19,7 @@ from ct2stream.errors import ModelKindError, ModelLoadError
 from ct2stream.host import find_python
 
 QUANTIZATIONS = (
+    "int4",
     "int8",
     "int8_float32",
     "int8_float16",
@@ -61,6 +62,19 @@ class Source:
             raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {kind!r}")
         check_flag("trust_remote_code", self.trust_remote_code)
         check_flag("progress", self.progress)
+
+    def refuse_int4(self, reason: str, cure: str = "Use int8.") -> None:
+        """If that is what was asked for."""
+        if self.quantization == "int4":
+            raise ModelLoadError(f"{self.name} cannot be made int4: {reason}. {cure}")
+
+    def check_stored(self, manifest: dict[str, Any]) -> None:
+        """CTranslate2 can change a converted model to any other type as it loads it."""
+        if manifest.get("quantization") != "int4":
+            self.refuse_int4(
+                "it is converted already, and int4 is made from the original weights",
+                "Give the Hugging Face model, or leave quantization out.",
+            )
 
 
 def _packed(tokenizer: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What int8 costs a model, and what is done when that is too much."""
+"""What rounding costs a model, and what is done when that is too much."""
 
 import logging
 import math
@@ -12,8 +12,7 @@ from ct2stream.convert.files import ENCODER
 
 logger = logging.getLogger("ct2stream")
 
-LOSS = "int8_loss"  # in the manifest
-LIMIT = 0.05
+LIMITS = {"int8": 0.05, "int4": 0.25}
 WIDER = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
 _WORST = 1e6  # it stands for a loss that is not a number, too
 Array = NDArray[np.float32]
@@ -24,7 +23,7 @@ def _recordable(loss: float) -> float:
 
 
 def perplexity_rise(blocks: Iterable[tuple[Array, Array]]) -> float:
-    """From the logits in float32 and in int8, as tokens x some of the vocabulary at a time.
+    """From the logits in float32 and as rounded, as tokens x some of the vocabulary at a time.
 
     It is the rise on text that the model itself would write, which is the exponential of the KL
     divergence, less 1. That is steady on a few hundred tokens, where one text's perplexity is not.
@@ -52,22 +51,39 @@ def vector_error(exact: Array, rounded: Array) -> float:
     return _recordable(1 - float(np.mean(((exact * rounded).sum(-1) + 1e-30) / (lengths + 1e-30))))
 
 
+def _rounding(quantization: object) -> str:
+    return "int4" if quantization == "int4" else "int8"
+
+
+def loss_name(quantization: object) -> str:
+    """In the manifest."""
+    return f"{_rounding(quantization)}_loss"
+
+
 def is_too_lossy(manifest: Mapping[str, Any], asked: str | None) -> bool:
-    """Whether the model would run in int8, as it is stored or as is asked, and past the limit."""
-    loss = manifest.get(LOSS)
-    int8 = any(str(kind).startswith("int8") for kind in (manifest.get("quantization"), asked))
-    return int8 and isinstance(loss, int | float) and loss > LIMIT
+    """Whether the model would run rounded, as it is stored or as is asked, and past the limit."""
+    stored = manifest.get("quantization")
+    loss = manifest.get(loss_name(stored))
+    rounded = any(str(kind).startswith("int") for kind in (stored, asked))
+    return rounded and isinstance(loss, int | float) and loss > LIMITS[_rounding(stored)]
 
 
-def warn_of_loss(name: str, manifest: Mapping[str, Any], widened: bool) -> None:
+def describe_loss(name: str, manifest: Mapping[str, Any]) -> str:
+    stored = manifest.get("quantization")
     harm = (
         "changes the vectors" if ENCODER in manifest.get("files", ()) else "raises the perplexity"
     )
+    return f"{_rounding(stored)} {harm} of {name} by {manifest[loss_name(stored)]:,.1%}"
+
+
+def warn_of_loss(name: str, manifest: Mapping[str, Any], widened: bool) -> None:
+    rounding = _rounding(manifest.get("quantization"))
+    better = "int8" if rounding == "int4" else WIDER
     choice = (
         f"So {WIDER} is used, which takes four times the memory. To have int8 all the same, load "
         "or convert the original with quantization='int8' (--quantization int8)."
         if widened
-        else f"For better results, load or convert the original with quantization='{WIDER}'."
+        else f"For better results, load or convert the original with quantization='{better}'."
     )
-    figures = f"{manifest[LOSS]:,.1%}, and the limit is {LIMIT:.0%}"
-    logger.warning("int8 %s of %s by %s. %s", harm, name, figures, choice)
+    limit = f"{LIMITS[rounding]:.0%}"
+    logger.warning("%s, and the limit is %s. %s", describe_loss(name, manifest), limit, choice)

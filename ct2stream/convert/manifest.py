@@ -12,6 +12,7 @@ ct2stream.json holds:
     context_limit     The most that `context_length=` may be, or null.
     int8_loss         What int8 was measured to cost, as a share, or null: see loss.py. A folder
                       that was written in float32 because of that has it too.
+    int4_loss         The same, in its place, if the weights lie on 4-bit grids.
     copied            True for a copy of a converted repository, and otherwise absent.
     tokenizer         A digest of the caller's, if the source had none: see given.py.
     versions          Of ct2stream, ctranslate2, transformers and tokenizers.

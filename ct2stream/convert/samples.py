@@ -1,5 +1,6 @@
-"""The texts that a conversion runs through a model: one to fit int8 to, and one to judge it by."""
+"""The texts that a conversion runs through a model: to fit rounding to, and to judge it by."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,9 +68,13 @@ class Samples(NamedTuple):
 
     calibration: NDArray[np.int64]
     held_out: NDArray[np.int64]
+    # For 4 bits, which must know how the inputs of a layer move together: a few rows at a time.
+    long: list[NDArray[np.int64]]
 
 
-def tokenize_samples(tokenizer: Any, vocabulary_size: int, longest: int | None) -> Samples:
+def tokenize_samples(
+    tokenizer: Any, vocabulary_size: int, longest: int | None, int4: bool = False
+) -> Samples:
     """Each row has the tokens that the tokenizer puts around any text."""
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     start = whole.index(bare[0]) if bare and bare[0] in whole else 0
@@ -77,10 +82,17 @@ def tokenize_samples(tokenizer: Any, vocabulary_size: int, longest: int | None) 
 
     def rows(text: str, count: int, length: int) -> NDArray[np.int64]:
         ids = np.resize(tokenizer.encode(text, add_special_tokens=False), (count, length))
-        return np.array([[*before, *row, *after] for row in ids], np.int64)[:, :longest]
+        whole = np.array([[*before, *row, *after] for row in ids], np.int64)
+        return whole[:, :longest] % vocabulary_size
 
-    calibration = rows(_CALIBRATION, 18, 24)
-    if not before:  # a chat then starts with one of these
-        special = tokenizer.all_special_ids[:4]
-        calibration[: len(special), 0] = special
-    return Samples(calibration % vocabulary_size, rows(_HELD_OUT, 4, 48) % vocabulary_size)
+    def with_chats(ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        if not before:  # a chat then starts with one of these
+            special = np.array(tokenizer.all_special_ids[:4], np.int64)
+            ids[: len(special), 0] = special % vocabulary_size
+        return ids
+
+    long = []
+    if int4:
+        text = Path(__file__).with_suffix(".txt").read_text("utf-8") + _CALIBRATION
+        long = np.split(with_chats(rows(text, 28, 128)), 7)
+    return Samples(with_chats(rows(_CALIBRATION, 18, 24)), rows(_HELD_OUT, 4, 48), long)

@@ -1,5 +1,6 @@
 """CTranslate2's model.bin: its table of contents, and a copy of it with other settings."""
 
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,11 @@ class Contents:
     shapes: dict[str, tuple[int, ...]]
     settings: dict[str, Any]  # the value of each scalar, and RoPE's lists of factors
     spans: dict[str, range] = field(default_factory=dict)  # where each variable lies in the file
+
+    @property
+    def work(self) -> int:
+        """The weights that each token is multiplied by."""
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if "embed" not in name)
 
     def layers(self, side: str) -> int:
         scopes = (name.split("/")[1] for name in self.shapes if name.startswith(f"{side}/layer_"))

@@ -27,7 +27,7 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import WRONG_KIND, Source
-from ct2stream.convert.loss import LOSS
+from ct2stream.convert.loss import describe_loss, loss_name
 from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
@@ -83,6 +83,7 @@ def convert(
     details: dict[str, Any]
     if vocabulary_file(folder) and not local:  # the Hub has it converted already
         hub.require(source, folder, "*.json", "*.txt", f"*{HEAD}")
+        source.check_stored(read_manifest(folder))
         hub.require_tokenizer(source, folder, chats=not encoder)
         hub.fetch_weights(source, folder, [WEIGHTS])
         # Each refuses one that is damaged, or from a later release.
@@ -90,6 +91,8 @@ def convert(
         details = _copy(folder, output)
     else:
         family = families.check(source, folder, config, encoder)
+        if encoder:
+            source.refuse_int4("an encoder reads many tokens at once, so it would be no faster")
         if not local:
             hub.require_tokenizer(source, folder, chats=not encoder)
         if has_tokenizer(folder):
@@ -116,13 +119,16 @@ def convert(
         "versions": versions,
     }
     write_manifest(output, manifest)
+    if source.progress and details.get(loss_name(details["quantization"])) is not None:
+        print(f"{describe_loss(source.name, read_manifest(output))}.", file=sys.stderr)
 
 
 def _copy(folder: Path, output: Path) -> dict[str, Any]:
     copy_small_files(folder, output)
     link_or_copy((folder / WEIGHTS).resolve(), output / WEIGHTS)
     earlier = read_manifest(folder)
-    kept = {name: earlier.get(name) for name in ("quantization", LOSS, "context_length", "family")}
+    names = ("quantization", loss_name(earlier.get("quantization")), "context_length", "family")
+    kept = {name: earlier.get(name) for name in names}
     if "context_limit" in earlier:
         kept["context_limit"] = earlier["context_limit"]
     return {**kept, "converter": earlier.get("converter", "none"), "copied": True}
@@ -171,7 +177,7 @@ def _from_encoder(
     lengths = (modules.max_length or declared_context(tokenizer), plan.positions)
     return {
         "quantization": quantization,
-        LOSS: loss,
+        loss_name(quantization): loss,
         "context_length": min(filter(None, lengths)),
         "converter": "direct",
     }
@@ -226,7 +232,7 @@ def _from_generator(
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
     return {
         "quantization": quantization,
-        LOSS: loss,
+        loss_name(quantization): loss,
         "context_length": context_length and min(context_length, limit or context_length),
         "context_limit": limit,
         "converter": "direct" if plan else "official",
@@ -242,6 +248,7 @@ def _require_official(source: Source, config: dict[str, Any], reason: Exception)
     """Say now if the official converter cannot take over."""
     if config["model_type"] in families.DIRECT_ONLY:
         raise _refusal(source, reason)
+    source.refuse_int4(f"{reason}, so it needs CTranslate2's own converter, which has no int4")
     if kind := unconvertible_rope(config):
         raise _refusal(source, f"{reason}, and CTranslate2's converter has no {kind} RoPE scaling")
     check_faults([fault for fault in likely_faults(config) if not fault.cure], source.name, None)

@@ -1,7 +1,8 @@
-"""Making one stack int8, a layer at a time, and measuring what that costs.
+"""Rounding one stack to int8 or int4, a layer at a time, and measuring what that costs.
 
 Three passes go through each layer. The calibration text shows how to smooth it. The held-out text
-goes through it as it was, and then as it will be stored.
+goes through it as it was, and then as it will be stored. For 4 bits, a long text goes through it
+too, once it is smoothed.
 """
 
 from collections.abc import Iterator
@@ -12,10 +13,13 @@ import numpy as np
 from ct2stream.convert.direct.checkpoint import Array, Checkpoint
 from ct2stream.convert.direct.declaration import Layer, Plan, Stack
 from ct2stream.convert.direct.forward import ForwardPass, Tensors, soft_cap
+from ct2stream.convert.direct.grid import Moments
 from ct2stream.convert.direct.rounding import Rounded, round_rows
-from ct2stream.convert.direct.smoothing import smooth_layer, smooth_output
+from ct2stream.convert.direct.smoothing import massiveness, smooth_layer, smooth_output
 from ct2stream.convert.loss import perplexity_rise, vector_error
 from ct2stream.convert.samples import Samples
+
+_TOO_MASSIVE = 25  # for 4 bits
 
 
 class Quantizer:
@@ -57,18 +61,42 @@ class Quantizer:
         )
         self._exact: ForwardPass = begin(samples.held_out, encoder._exact if encoder else None)
         self._int8: ForwardPass = begin(samples.held_out, encoder._int8 if encoder else None, True)
+        self._long: list[ForwardPass] = [
+            begin(ids, encoder._long[i] if encoder else None) for i, ids in enumerate(samples.long)
+        ]
 
     def round_layer(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
         """Returns the matrices, and changes the other tensors to suit them."""
         self._exact.step(layer, tensors, {})
         if self._smoothed:
             self._calibration.step(layer, tensors, {})
-            smooth_layer(self._stack, tensors, self._calibration)
+            smooth_layer(self._stack, tensors, self._calibration, int4=bool(self._long))
             if self._encoder:
                 for role in ("cross_k", "cross_v"):
                     tensors[role] *= self._encoder.output_scales
-        rounded = {role: round_rows(tensors[role]) for role in self._exact.inputs}
+        rounded = self._round_to_grids(layer, tensors) if self._long else {}
+        rounded |= {role: round_rows(tensors[role]) for role in self._exact.inputs.keys() - rounded}
         self._int8.step(layer, tensors, rounded)
+        return rounded
+
+    def _round_to_grids(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
+        """All but a matrix that writes massive values, which magnify its errors."""
+        outputs = self._calibration.outputs
+        last = outputs.keys() & {"o", "down"}
+        spared = {role for role in last if massiveness(outputs[role]) > _TOO_MASSIVE}
+        readers: dict[int, list[str]] = {}  # of each input
+        for role, x in self._exact.inputs.items():
+            if role not in spared:
+                readers.setdefault(id(x), []).append(role)
+        moments = [(roles, Moments(tensors[roles[0]].shape[1])) for roles in readers.values()]
+        for part in self._long:
+            part.step(layer, tensors, {})
+            for roles, sums in moments:
+                sums.add(part.inputs[roles[0]])
+            part.inputs, part.outputs = {}, {}
+        rounded: dict[str, Rounded] = {}
+        for roles, sums in moments:
+            rounded |= zip(roles, sums.round([tensors[role] for role in roles]), strict=True)
         return rounded
 
     def finish(self) -> float:
@@ -80,7 +108,8 @@ class Quantizer:
             self._calibration.normalize(own, "norm")
             blocks = partial(output.blocks, self._checkpoint) if output else None
             self.output_scales = smooth_output(own, self._calibration.hidden, blocks)
-        self._int8.normalize(own, "norm")
+        for each in (self._int8, *self._long):
+            each.normalize(own, "norm")
         exact, int8 = (x.hidden.reshape(-1, x.hidden.shape[-1]) for x in (self._exact, self._int8))
         if output is None:
             return vector_error(exact, int8 * self.output_scales)

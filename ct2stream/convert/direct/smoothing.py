@@ -8,6 +8,7 @@ weights, though, so inside an MLP the loudest channels are split into several in
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,17 +17,24 @@ from ct2stream.convert.direct.declaration import Stack
 from ct2stream.convert.direct.forward import ForwardPass, Tensors
 from ct2stream.convert.direct.rounding import row_scales
 
+
+class _Manner(NamedTuple):
+    strength: float  # the power of a channel's size that is moved into its weights
+    fewest_levels: float  # of the median weight after a norm, which has about 17 before smoothing
+
+
+_USUAL = _Manner(0.5, 11)
+_IF_MASSIVE = _Manner(0.5, 6)  # more of the weights' precision is given up for the activations'
+_FOR_INT4 = _Manner(0.25, 11)  # the weights have little to give
 _LIMIT = 64  # of a scale; it keeps scaled weights within reach of float16
 _WIDEST = 4  # how wide a column of an MLP's last weights may grow, against the median
-_MASSIVE = 10  # one token's output of an attention or an MLP, against the median token's
-# Of the median weight, after a norm. It has about 17 before smoothing.
-_FEWEST_LEVELS, _FEWEST_LEVELS_IF_MASSIVE = 11, 6
+_MASSIVE = 10  # of `massiveness`
 _LOUD = 100  # a channel's peak, against the mean size of a usual token's activations
 _COPIES = 1 / 16  # the most in one MLP, as a share of its channels
 _REMAINDER = 64  # what rounding takes from a weight, times this, is within 32 levels
 
 
-def _scales(activations: Array, weights: Array, strength: float = 0.5) -> Array:
+def _scales(activations: Array, weights: Array, strength: float) -> Array:
     """From the size of each channel's activations, and of the weights that read it."""
     # A channel that the short text left quiet may be loud in another.
     activations = np.maximum(activations, np.median(activations) / 2 + 1e-12)
@@ -70,15 +78,20 @@ def _centre(tensors: Tensors, norm: str, x: Array) -> Array | None:
     return mean
 
 
-def _smooth_input(
-    tensors: Tensors, norm: str, roles: Sequence[str], x: Array, output: Array
-) -> None:
-    """Between a norm, whose output is `x`, and the linear layers that read it.
+def massiveness(output: Array) -> float:
+    """Of an attention's or an MLP's output: the longest token's, against the median token's.
 
-    `output` is that of the attention or the MLP. A few of those give some tokens massive values,
-    or take them away again, and every other token depends on that. There, more of the weights'
-    precision is given up for the activations'.
+    A few of those give some tokens massive values, or take them away again, and every other token
+    depends on that.
     """
+    lengths = np.linalg.norm(output, axis=-1) + 1e-12
+    return float(lengths.max() / np.median(lengths))
+
+
+def _smooth_input(
+    tensors: Tensors, norm: str, roles: Sequence[str], x: Array, manner: _Manner
+) -> None:
+    """Between a norm, whose output is `x`, and the linear layers that read it."""
     if (mean := _centre(tensors, norm, x)) is not None:
         for role in roles:
             tensors[f"{role}_bias"] = tensors[role] @ mean + tensors.get(f"{role}_bias", 0)
@@ -86,29 +99,30 @@ def _smooth_input(
     usual = np.median(abs(x), axis=-1, keepdims=True)
     relative = x / np.maximum(usual, np.median(usual) / 1e3 + 1e-12)
     weights = _sizes(*(tensors[role] for role in roles))
-    lengths = np.linalg.norm(output, axis=-1) + 1e-12
-    massive = lengths.max() > _MASSIVE * np.median(lengths)
     some = np.concatenate([tensors[role][:: 1 + len(tensors[role]) // 128] for role in roles])
-    fewest = _FEWEST_LEVELS_IF_MASSIVE if massive else _FEWEST_LEVELS
-    scales = _keeping_levels(_scales(_sizes(relative), weights), some, fewest)
+    scales = _scales(_sizes(relative), weights, manner.strength)
+    scales = _keeping_levels(scales, some, manner.fewest_levels)
     _divide(tensors, norm, scales)
     for role in roles:
         tensors[role] *= scales
 
 
-def _smooth_values(stack: Stack, tensors: Tensors, prefix: str, mixed: Array) -> None:
+def _smooth_values(
+    stack: Stack, tensors: Tensors, prefix: str, mixed: Array, manner: _Manner
+) -> None:
     """Between the values and attention's output. Heads that share values must share scales."""
     shape = (stack.kv_heads, -1, stack.head_size)
     by_head = (_sizes(m).reshape(shape) for m in (mixed, tensors[f"{prefix}o"]))
-    shared = _scales(*(np.linalg.norm(heads, 4, axis=1) for heads in by_head))
+    activations, weights = (np.linalg.norm(heads, 4, axis=1) for heads in by_head)
+    shared = _scales(activations, weights, manner.strength)
     tensors[f"{prefix}o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
     _divide(tensors, f"{prefix}v", shared.ravel())
 
 
-def _smooth_inner(tensors: Tensors, inner: Array) -> Array:
+def _smooth_inner(tensors: Tensors, inner: Array, manner: _Manner) -> Array:
     """Few channels fire for each token, so the text says less of them. Returns them, smoothed."""
     weights = _sizes(tensors["down"])
-    scales = _scales(_sizes(inner), weights, 0.4)
+    scales = _scales(_sizes(inner), weights, 0.8 * manner.strength)
     widest = (_WIDEST * np.median(scales * weights) + 1e-12) / (weights + 1e-12)
     scales = np.minimum(scales, np.maximum(widest, 1 / _LIMIT))
     tensors["down"] *= scales
@@ -156,18 +170,24 @@ def _split_inner(tensors: Tensors, parts: np.ndarray) -> None:
     _divide(tensors, "up", np.concatenate(shares, dtype=np.float32))
 
 
-def smooth_layer(stack: Stack, tensors: Tensors, calibration: ForwardPass) -> None:
+def smooth_layer(stack: Stack, tensors: Tensors, calibration: ForwardPass, int4: bool) -> None:
     """Change the tensors of the pre-norm layer that `calibration` has just been through."""
     inputs, outputs = calibration.inputs, calibration.outputs
-    _smooth_input(tensors, "attention_norm", ("q", "k", "v"), inputs["q"], outputs["o"])
-    _smooth_values(stack, tensors, "", inputs["o"])
+
+    def manner(last: str) -> _Manner:
+        if massiveness(outputs[last]) > _MASSIVE:
+            return _IF_MASSIVE
+        return _FOR_INT4 if int4 else _USUAL
+
+    _smooth_input(tensors, "attention_norm", ("q", "k", "v"), inputs["q"], manner("o"))
+    _smooth_values(stack, tensors, "", inputs["o"], manner("o"))
     if "cross_q" in tensors:
-        _smooth_input(tensors, "cross_norm", ("cross_q",), inputs["cross_q"], outputs["cross_o"])
-        _smooth_values(stack, tensors, "cross_", inputs["cross_o"])
+        _smooth_input(tensors, "cross_norm", ("cross_q",), inputs["cross_q"], manner("cross_o"))
+        _smooth_values(stack, tensors, "cross_", inputs["cross_o"], manner("cross_o"))
     roles = ("gate", "up") if "gate" in tensors else ("up",)
-    _smooth_input(tensors, "mlp_norm", roles, inputs["up"], outputs["down"])
+    _smooth_input(tensors, "mlp_norm", roles, inputs["up"], manner("down"))
     if "gate" in tensors or stack.activation == "relu":  # no other lets a scale through
-        parts = _count_parts(_smooth_inner(tensors, inputs["down"]))
+        parts = _count_parts(_smooth_inner(tensors, inputs["down"], manner("down")))
         if parts.max() > 1:
             _split_inner(tensors, parts)
 
@@ -185,6 +205,6 @@ def smooth_output(
         if (mean := _centre(tensors, "norm", x)) is not None:
             moved = np.concatenate([block @ mean for block in blocks()])
             tensors["output_bias"] = moved + tensors.get("output_bias", 0)
-    scales = _scales(_sizes(x), sizes)
+    scales = _scales(_sizes(x), sizes, _USUAL.strength)
     _divide(tensors, "norm", scales)
     return scales

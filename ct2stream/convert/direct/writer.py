@@ -71,7 +71,7 @@ def _attention_variables(stack: Stack, layer: Layer) -> dict[str, Any]:
 
 
 class _Writer:
-    """`samples` is given only for int8."""
+    """`samples` is given only for int8 and int4."""
 
     def __init__(
         self,
@@ -206,7 +206,7 @@ def write(
     quantization: str,
     progress: bool,
 ) -> float | None:
-    """Write the engine's files. In int8, it returns the loss that it measured."""
+    """Write the engine's files. In int8 and int4, it returns the loss that it measured."""
     encoder, stack = plan.encoder, plan.stack
     layers = len(stack.layers) + (len(encoder.layers) if encoder else 0)
     with (
@@ -214,9 +214,11 @@ def write(
         tqdm(total=layers, unit="layer", disable=None if progress else True) as bar,
     ):
         spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
-        file = ModelFile(opened, ENCODER_SPEC if plan.encoder_only else spec, quantization)
+        int4 = quantization == "int4"
+        stored = "int8" if int4 else quantization
+        file = ModelFile(opened, ENCODER_SPEC if plan.encoder_only else spec, stored)
         size = stack.tensors["embeddings"].shape[0]
-        samples = tokenize_samples(tokenizer, size, plan.context_limit) if file.int8 else None
+        samples = tokenize_samples(tokenizer, size, plan.context_limit, int4) if file.int8 else None
         writer = _Writer(file, plan, checkpoint, samples, bar.update)
         if encoder:
             writer.stack("encoder", encoder)
