@@ -35,6 +35,10 @@ class PageLayout:
         item = 2 if self.half else 4
         return [item * self._values(window, len(self.layers)) for window in self.windows]
 
+    @property
+    def token_bytes(self) -> int:
+        return sum(self.page_bytes) // PAGE
+
     def place(self, layer: int) -> tuple[int, int]:
         """A layer's group, and how many values lie before its own in a page."""
         window = self.layers[layer].window

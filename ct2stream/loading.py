@@ -5,12 +5,13 @@ import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from ct2stream.backend.opening import Engines, open_engines
 from ct2stream.batched.runner import BatchedRunner
-from ct2stream.config import PageLayout
+from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.continuous.draft_model import DraftModel
 from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
 from ct2stream.convert.encoder_folder import EncoderFolder
@@ -30,12 +31,16 @@ from ct2stream.embedding.backend import EncoderBackend
 from ct2stream.embedding.engine import EncoderEngine
 from ct2stream.embedding.inputs import EncoderInputs
 from ct2stream.encoder import Encoder, SyncEncoder
+from ct2stream.errors import ModelLoadError
 from ct2stream.host import usable_cores
 from ct2stream.model import Model
 from ct2stream.options import check_integer, check_text
 from ct2stream.sync import SyncModel
 from ct2stream.text.formats import format_named
+from ct2stream.text.vocabulary import Vocabulary
 from ct2stream.waiting import Outcome
+
+logger = logging.getLogger("ct2stream")
 
 M = TypeVar("M", Model, Encoder)
 
@@ -65,6 +70,7 @@ class LoadOptions(EncoderOptions, total=False):
     speculate: bool | NgramCorpus | None
     chat_template: str | None
     reply_format: str | None
+    draft_model: str | os.PathLike[str] | None
 
 
 def _corpus(speculate: Any) -> NgramCorpus | None:
@@ -104,7 +110,9 @@ class _Loader:
         self._indexes = _device_indexes(given.get("device_index", 0))
         self._given = given
         self._bounds = Bounds(**{f.name: given[f.name] for f in fields(Bounds) if f.name in given})
-        self._corpus = _corpus(given.get("speculate", False))
+        self._corpus = _corpus(given.get("speculate", True))
+        if not isinstance(given.get("draft_model", ""), str | os.PathLike):
+            raise TypeError("draft_model must be a Hub id or a model's folder")
         # To ask for arithmetic in int8 is to ask for int8, whatever that costs the model.
         asked = "int8" if given.get("compute_type", "").startswith("int8") else None
         self._source = Source(
@@ -146,8 +154,9 @@ class _Loader:
     def _load(self) -> Engine:
         given, source = self._given, self._source
         folder = open_folder(source, self._abandoned, given.get("context_length"))
-        if self._corpus is not None and folder.kind != "decoder":
-            raise ValueError("speculate is for decoder-only models, and this is not one.")
+        drafting = [name for name in ("speculate", "draft_model") if given.get(name, False)]
+        if drafting and folder.kind != "decoder":
+            raise ValueError(f"{drafting[0]} is for decoder-only models, and this is not one.")
         # The accelerator's linear layers, on which a step's exactness rests, have no int16.
         layers = [] if given.get("compute_type") == "int16" else paged_layers(folder.contents)
         with ThreadPoolExecutor(1) as pool:
@@ -167,22 +176,65 @@ class _Loader:
                 config = folder.model_config(
                     tokenizer, computed, given.get("context_length"), accelerated
                 )
+                corpus = self._corpus if engines.step or given.get("speculate") else None
                 inputs = INPUT_PROCESSORS[config.kind](
-                    tokenizer, config, self._corpus, given.get("reply_format")
+                    tokenizer, config, corpus, given.get("reply_format")
                 )
+                if folder.manifest.get("quantization") == "int4" and not accelerated:
+                    logger.warning(
+                        "With no accelerator, %s is no smaller or faster in int4 than in int8, "
+                        "which is more accurate.",
+                        source.name,
+                    )
                 if engines.step is not None:
                     layout = PageLayout(layers, half=computed != "float32")
-                    return Engine(ContinuousRunner(engines, config, self._bounds, layout), inputs)
-                if self._corpus is not None:
-                    logging.getLogger("ct2stream").warning(
-                        "speculate has no effect on this model here: drafts need continuous "
-                        "batching, and that needs the accelerator."
+                    draft_model = self._load_draft_model(folder, inputs.vocabulary)
+                    runner = ContinuousRunner(engines, config, self._bounds, layout, draft_model)
+                    return Engine(runner, inputs)
+                for name in drafting:
+                    logger.warning(
+                        "%s has no effect on this model here: drafts need continuous batching, "
+                        "and that needs the accelerator.",
+                        name,
                     )
                 return Engine(BatchedRunner(engines, config, self._bounds), inputs)
             except BaseException:
                 if opening.exception() is None:
                     opening.result().wait()
                 raise
+
+    def _load_draft_model(self, main: ModelFolder, vocabulary: Vocabulary) -> DraftModel | None:
+        if "draft_model" not in self._given:
+            return None
+        name, source = os.fspath(self._given["draft_model"]), self._source
+        own = replace(source, name=name, revision=None, quantization=None, tokenizer=None)
+        folder = open_folder(own, self._abandoned, None)
+        tokens = main.tokens[: vocabulary.size]  # any more only pad a vocabulary
+        if folder.tokens[: len(tokens)] != tokens:
+            raise ModelLoadError(
+                f"{name} cannot draft for {source.name}, since their tokenizers differ. Give "
+                "draft_model a smaller model of the same family."
+            )
+        if not (layers := paged_layers(folder.contents)):
+            raise ModelLoadError(
+                f"{name} cannot be a draft_model, since the accelerator cannot batch it "
+                "continuously. Choose another decoder-only model."
+            )
+        cores = self._given.get("threads") or usable_cores()
+        engines = open_engines(
+            folder.path,
+            kind="decoder",
+            paged=True,
+            device="cpu",
+            indexes=[0],
+            compute_type="default",
+            threads=cores,
+        )
+        config = ModelConfig(
+            tokens, folder.review.context_length(None, None), frozenset(), "decoder"
+        )
+        layout = PageLayout(layers, half=engines.each[0].compute_type != "float32")
+        return DraftModel(engines, config, layout, folder.contents.work / main.contents.work)
 
     def _load_encoder(self) -> EncoderEngine:
         folder = EncoderFolder(locate(self._source, self._abandoned), self._source.name)

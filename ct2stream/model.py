@@ -252,7 +252,7 @@ class BaseModel(Generic[S, B, T]):
 
     def _corpus(self) -> NgramCorpus:
         if self._engine.inputs.corpus is None:
-            raise ValueError("Corpora need a model that was loaded with speculate=True.")
+            raise ValueError("This model does not draft from corpora. Load it with speculate=True.")
         return self._engine.inputs.corpus
 
     def _submit(self, prompt: Any, options: Options, toolset: Toolset | None = None) -> S:

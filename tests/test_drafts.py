@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from ct2stream import NgramCorpus
+from ct2stream import ConstraintError, NgramCorpus
+from ct2stream.draft.lookup import Lookup
+from ct2stream.sampling.logits_processor import LogitsProcessor
 from ct2stream.text.prompts import Prompts
 from tests.helpers import ids, wait_for
 from tests.native import needs_accelerator
@@ -69,6 +71,26 @@ def test_learning_is_off_by_default_and_bounded():
     assert 990 in known and len(known) <= 10
 
 
+@pytest.mark.parametrize("grows", [False, True])
+def test_lookup_finds_the_longest_suffix_in_a_text_or_in_the_reply(grows):
+    draw, symbols = random.Random(0), [0, 0xD800, 200_000]
+    for _ in range(100):
+        text, reply = ("".join(draw.choices("012", k=draw.randrange(1, 40))) for _ in range(2))
+        lookup = Lookup([symbols[int(digit)] for digit in text], grows=grows)
+        if not grows:
+            assert lookup.propose(2) == [symbols[int(digit)] for digit in text[:2]]
+            lookup.push(7)
+        seen = text if grows else ""
+        for digit in reply:
+            known, seen = seen if grows else text, seen + digit
+            lookup.push(symbols[int(digit)])
+            longest = next(seen[at:] for at in range(len(seen) + 1) if seen[at:] in known)
+            assert lookup.length == len(longest)
+            proposal = "".join(str(symbols.index(token)) for token in lookup.propose(5))
+            assert longest + proposal in (seen if grows else text)
+            assert proposal or not (grows and longest)
+
+
 @pytest.fixture
 def drafting(load, monkeypatch):
     """A model whose texts are lists of ids."""
@@ -125,6 +147,70 @@ def test_drafts_serve_any_options_and_several_requests_at_once(drafting, options
     assert [step.token_id for step in steps] == expected.token_ids
 
 
+SCHEMA = {
+    "type": "object",
+    "properties": {f"the field {name}": {"type": "string", "maxLength": 9} for name in "abcdef"},
+    "required": [f"the field {name}" for name in "abcdef"],
+    "additionalProperties": False,
+}
+
+
+@needs_accelerator
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 3}, {"logprobs": True}])
+def test_drafts_go_through_what_a_grammar_forces_and_change_nothing(drafting, options):
+    model = drafting(speculate=False)
+    options = {"json_schema": SCHEMA, "max_tokens": 300, **options}
+    expected, steps = model.generate(PROMPT, **options).result(), model.stats().engine_calls
+    for wrong in [None, *range(0, len(expected.token_ids), 3)]:
+        guess = [5 if place == wrong else token for place, token in enumerate(expected.token_ids)]
+        got = model.generate(PROMPT, prediction=spelled(guess), **options).result()
+        assert (got.token_ids, got.logprobs) == (expected.token_ids, expected.logprobs)
+        if wrong is None:
+            assert model.stats().engine_calls - steps < steps / 2
+
+
+@needs_accelerator
+def test_a_failure_past_the_end_of_a_reply_does_not_count(drafting, alone, monkeypatch):
+    expected, real = alone(PROMPT, 60), LogitsProcessor.draw
+
+    def draw(rules, *given):
+        if rules.count > 40:
+            raise ConstraintError("a dead end")
+        return real(rules, *given)
+
+    monkeypatch.setattr(LogitsProcessor, "draw", draw)
+    model, options = drafting(), {"prediction": spelled(expected), "max_tokens": 60}
+    result = model.generate(PROMPT, stop_token_ids=[expected[39]], **options).result()
+    assert result.token_ids == expected[:40] and result.usage.rejected_prediction_tokens
+    with pytest.raises(ConstraintError) as caught:
+        model.generate(PROMPT, **options).result()
+    assert caught.value.usage.completion_tokens == 41
+
+
+@needs_accelerator
+def test_drafts_shorten_as_they_are_rejected_and_as_the_step_fills(drafting, alone):
+    model, expected = drafting(speculate=False), alone(PROMPT, 200)
+
+    def drafted(every, count=1):
+        guess = [5 if place % every == every - 1 else token for place, token in enumerate(expected)]
+        batch = model.generate_batch([PROMPT] * count, prediction=spelled(guess), max_tokens=200)
+        usage = batch.results()[-1].usage
+        return usage.accepted_prediction_tokens, usage.rejected_prediction_tokens
+
+    assert drafted(999)[0] > 180
+    accepted, rejected = drafted(6)
+    assert accepted > 80 and rejected < 200
+    assert sum(drafted(2)) < 40 and sum(drafted(6, count=32)) < (accepted + rejected) / 3
+
+
+def test_a_reply_drafts_from_itself_by_default(load, runner, caplog):
+    options = {"logit_bias": {500: 50}, "max_tokens": 60}
+    on, off = (load(speculate=s).generate(PROMPT, **options).result() for s in (None, False))
+    assert on.token_ids == off.token_ids and not off.usage.accepted_prediction_tokens
+    assert bool(on.usage.accepted_prediction_tokens) == (runner == "continuous")
+    assert "speculate" not in caplog.text
+
+
 def test_without_the_accelerator_a_prediction_is_a_hint_that_changes_nothing(
     drafting, alone, monkeypatch, caplog
 ):
@@ -145,7 +231,7 @@ def test_a_corpus_drafts_until_it_is_removed(drafting, alone):
     model.remove_corpus("answers")
     assert not model.generate(PROMPT, max_tokens=120).result().usage.accepted_prediction_tokens
     with pytest.raises(ValueError, match="speculate=True"):
-        drafting().add_corpus("answers", "1 2")
+        drafting(speculate=False).add_corpus("answers", "1 2")
 
 
 @needs_accelerator

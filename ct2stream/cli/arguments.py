@@ -67,7 +67,7 @@ _METAVARS: dict[Any, str] = {
     boolean: "true|false",
 }
 CONVERTING: Flags = {
-    "quantization": (str, "int8 (the default, unless it loses too much), float32, float16, ..."),
+    "quantization": (str, "int8 (the default, unless it loses too much), int4, float32, ..."),
     "revision": (str, "a branch, tag or commit on the Hub"),
     "trust_remote_code": (None, "let the model's repository run its own code"),
 }
@@ -85,7 +85,8 @@ LOADING: Flags = {
     "max_queue": (int, "requests that may wait"),
     "prefix_cache_mb": (float, "memory for shared prefixes; 0 turns the cache off"),
     "batch_memory_mb": (float, "memory for the rows that run"),
-    "speculate": (None, "check drafts of replies that repeat known text"),
+    "speculate": (bool, "check drafts of replies that repeat known text (default: where it can)"),
+    "draft_model": (str, "a smaller model with the same tokenizer, to draft replies"),
 }
 SAMPLING: Flags = {
     "max_tokens": (int, "the longest reply (default: the rest of the context in a chat, else 512)"),
@@ -147,6 +148,8 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
         flag = "--" + name.replace("_", "-")
         if kind is None:
             group.add_argument(flag, action="store_true", help=about)
+        elif kind is bool:  # with neither flag it is None
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
         else:
             group.add_argument(flag, type=kind, metavar=_METAVARS.get(kind, "N"), help=about)
     if flags is SAMPLING:

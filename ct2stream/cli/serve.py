@@ -52,7 +52,9 @@ def run(args: Namespace) -> int:
     if not 0 <= args.drain < 10**6:
         raise ValueError(f"--drain must be a number of seconds, not {args.drain}.")
     corpora = {name: files.read_text(name) for name in args.corpus or ()}
-    args.speculate |= bool(corpora)
+    if corpora and args.speculate is False:
+        raise ValueError("--corpus is for drafts, which --no-speculate turns off. Leave one out.")
+    args.speculate = True if corpora else args.speculate
     named = sources.named(args.models, vars(args))
     api_key = os.environ.get("CT2STREAM_API_KEY") if args.api_key is None else args.api_key
     allowed_hosts = args.allowed_host

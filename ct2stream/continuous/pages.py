@@ -11,6 +11,7 @@ import numpy as np
 
 from ct2stream.config import PAGE, PageLayout
 from ct2stream.core.prefixes import PrefixKeys
+from ct2stream.core.sequence import Sequence
 
 
 def pages_for(tokens: int) -> int:
@@ -122,6 +123,13 @@ class PagePool:
                     self._withdraw(index[key], key)
                 index[key], pages[number].keys[key] = pages[number], table.keys.before(number)
                 self._digests[table.keys.before(number)] += 1
+
+    def retire(self, table: PageTable, sequence: Sequence) -> None:
+        """The sequence has ended, or is pre-empted. What it has computed stays in the cache."""
+        # Where a prompt was cut off is no end that its sender chose.
+        if table.length > sequence.request.prompt_tokens:
+            self.publish(table, table.length)
+        self.release(table, expendable=sequence.bulk and sequence.done)
 
     def release(self, table: PageTable, expendable: bool = False) -> None:
         held = [item for pages in table.groups for item in pages.items()]

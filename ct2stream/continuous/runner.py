@@ -8,39 +8,54 @@ from typing import Any
 from ct2stream.backend.opening import Engines
 from ct2stream.backend.stepper import Span, Stepper
 from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.continuous.draft_model import DraftModel
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scheduler import Scheduler, Segment
 from ct2stream.core.bounds import Bounds
 from ct2stream.core.cores import shared_cores
 from ct2stream.core.runner import Runner, failure
 from ct2stream.core.sequence import Sequence
+from ct2stream.draft.budget import Budget
+from ct2stream.errors import Error
 from ct2stream.sampling.distribution import Scores
 from ct2stream.sampling.logits_processor import Choice
-
-_UNUSED = Choice(0)  # for a row whose token is not wanted
 
 
 class ContinuousRunner(Runner):
     def __init__(
-        self, engines: Engines, config: ModelConfig, bounds: Bounds, layout: PageLayout
+        self,
+        engines: Engines,
+        config: ModelConfig,
+        bounds: Bounds,
+        layout: PageLayout,
+        draft_model: DraftModel | None = None,
     ) -> None:
         super().__init__(engines, config, bounds)
         self.pool = PagePool(layout)
         self.scheduler = Scheduler(self.waiting, self.pool, bounds.max_batch_size, self.totals)
         self._stepper = Stepper(engines, layout, config.tokens[0])
-        self._cores = shared_cores()
+        self._cores, self._layout, self.draft_model = shared_cores(), layout, draft_model
 
     def cached(self) -> tuple[int, int]:
-        return len(self.pool.idle), self.pool.idle_bytes
+        drafts = self.draft_model.pool.idle_bytes if self.draft_model else 0
+        return len(self.pool.idle), self.pool.idle_bytes + drafts
 
     def stop(self) -> None:
         super().stop()
         self._remove_ended()
-        self.pool.resize(0)
+        self._set_memory(0, 0)
+        if self.draft_model:
+            self.draft_model.engines.close()
 
     def _set_memory(self, running: float, cached: float) -> None:
-        self.scheduler.memory = running
-        self.pool.resize(cached)
+        """A draft model's pages hold the same tokens, so it gets its share of both limits."""
+        share = 1.0
+        if self.draft_model:
+            own, other = self._layout.token_bytes, self.draft_model.layout.token_bytes
+            share = own / (own + other)
+            self.draft_model.pool.resize(cached * (1 - share))
+        self.scheduler.memory = running * share
+        self.pool.resize(cached * share)
 
     def _add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -54,13 +69,30 @@ class ContinuousRunner(Runner):
             return math.inf
         for sequence, end, *_ in segments:
             self._begin(sequence, self.scheduler.running[sequence].length, end)
+        self._add_drafts(segments)
         self._run(segments)
         return 0
+
+    def _add_drafts(self, segments: list[Segment]) -> None:
+        """Lookup costs nothing, so a draft model guesses only where it is the likelier."""
+        running = self.scheduler.running
+        budget = Budget(sum(segment.end - running[segment.sequence].length for segment in segments))
+        for_model = []
+        for segment in segments:
+            if segment.room and (drafter := segment.sequence.drafter):
+                if self.draft_model and drafter.acceptance > drafter.lookup_chance:
+                    for_model.append(segment)
+                else:
+                    segment.draft.extend(drafter.look_up(segment.room, budget))
+        if self.draft_model and for_model:
+            self.draft_model.draft(for_model, budget)
 
     def _remove_ended(self) -> None:
         for sequence in [sequence for sequence in self.scheduler.running if sequence.done]:
             self.scheduler.remove(sequence)
             self._forget(sequence)
+        if self.draft_model:
+            self.draft_model.keep_only(self.scheduler.running)
 
     def _run(self, segments: list[Segment]) -> None:
         step = _Step(segments)
@@ -86,7 +118,8 @@ class ContinuousRunner(Runner):
                 self._settle(segment, step.accepted[segment.sequence])
 
     def _span(self, segment: Segment, table: PageTable) -> Span:
-        sequence, end, outputs, draft = segment
+        sequence, end, chooses, _, draft = segment
+        outputs = 1 + len(draft) if chooses else 0
         self.pool.extend(table, end + len(draft))
         ids = sequence.tokens[table.length : end] + draft
         return Span(table.length, ids, outputs, table.addresses(end + len(draft)))
@@ -96,7 +129,7 @@ class ContinuousRunner(Runner):
         if sequence.prefill and end == len(sequence.tokens):
             request.cached_tokens = end
             request.finish("stop")
-        elif segment.outputs and not sequence.done and sequence.rules.constrained:
+        elif segment.chooses and not sequence.done and sequence.rules.constrained:
             try:
                 sequence.force()
             except Exception as error:
@@ -113,11 +146,11 @@ class _Step:
         self._rows = [
             (segment.sequence, guess)
             for segment in segments
-            if segment.outputs
+            if segment.chooses
             for guess in [*segment.draft, None]
         ]
         self.scored = any(sequence.request.settings.logprobs for sequence, _ in self._rows)
-        self.choices: list[Choice] = []
+        self.choices: list[Choice | Error | None] = []  # None for a row that does not count
         self._undelivered = zip(self._rows, self.choices, strict=False)
         self.accepted = dict.fromkeys((segment.sequence for segment in segments), 0)  # of drafts
         self.turn = ExitStack()  # at the cores
@@ -127,23 +160,24 @@ class _Step:
         self.turn.close()
         stopped: set[Sequence] = set()
         for (sequence, guess), row in zip(self._rows, logits, strict=False):
-            choice = _UNUSED
-            if sequence not in stopped and not sequence.done:
-                choice = self._draw(sequence, row)
-            if choice is _UNUSED or choice.token != guess or choice.last:
+            choice = None if sequence in stopped or sequence.done else self._choose(sequence, row)
+            if not isinstance(choice, Choice) or choice.token != guess or choice.last:
                 stopped.add(sequence)
             self.choices.append(choice)
             sequence.request.drafts_rejected += guess is not None
-        return [(choice.token, choice.logprob or 0.0) for choice in self.choices]
+        return [
+            (choice.token, choice.logprob or 0.0) if isinstance(choice, Choice) else (0, 0.0)
+            for choice in self.choices
+        ]
 
-    def _draw(self, sequence: Sequence, logits: Scores) -> Choice:
-        request = sequence.request
-        early = sequence.rules.count < request.min_tokens
+    def _choose(self, sequence: Sequence, logits: Scores) -> Choice | Error:
+        """A failure waits for its turn, since the reply may end with one of the rows before it."""
+        request, rules = sequence.request, sequence.rules
+        banned = request.end_ids if rules.count < request.min_tokens else ()
         try:
-            return sequence.rules.draw(logits, request.end_ids if early else (), self.scored)
+            return rules.accept_forced() or rules.draw(logits, banned, self.scored)
         except BaseException as error:
-            request.fail(failure(error))
-            return _UNUSED
+            return failure(error)
 
     def on_step(self, result: Any) -> bool:
         """Send a `GenerationStepResult` to its request's queue, and end its row.
@@ -153,13 +187,17 @@ class _Step:
         if row := next(self._undelivered, None):
             (sequence, guess), choice = row
             request = sequence.request
-            if choice is not _UNUSED and not sequence.done:
+            if choice is None or sequence.done:
+                return True
+            if isinstance(choice, Error):
+                request.fail(choice)
+            else:
                 if choice.token == guess:
                     self.accepted[sequence] += 1
                     request.drafts_accepted += 1
                     request.drafts_rejected -= 1
                 try:
-                    sequence.commit(choice, result)
+                    sequence.commit(choice, None if choice.forced else result)
                 except BaseException as error:  # one that escaped would fail every row
                     request.fail(failure(error))
         return True

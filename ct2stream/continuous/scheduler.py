@@ -19,14 +19,16 @@ from ct2stream.core.totals import Totals
 BUDGET = 128
 _BUDGET_WITH_NO_REPLIES = 256
 _FORCED = 8  # of the tokens that a grammar has forced on a reply, how many it may put in any step
+_LONGEST_DRAFT = 32
 _TURN = PAGE  # tokens; and the least that prompts get of any step
 
 
 class Segment(NamedTuple):
     sequence: Sequence
     end: int  # its tokens are computed up to here
-    outputs: int  # how many tokens it can choose
-    draft: list[int]  # guesses at all but the last of those, which are computed too
+    chooses: bool  # whether those are all, and a token is to follow
+    room: int  # for a draft
+    draft: list[int]  # guesses at what follows, which the runner adds, and are computed too
 
 
 class Scheduler:
@@ -52,7 +54,7 @@ class Scheduler:
         segments = [_reply_segment(sequence, start, spare) for sequence, start in replies.items()]
         for sequence, end in ends.items():
             chooses = end == len(sequence.tokens) and not sequence.prefill
-            segments.append(Segment(sequence, end, int(chooses), []))
+            segments.append(Segment(sequence, end, chooses, 0, []))
         return segments
 
     def advance(self, sequence: Sequence, end: int) -> None:
@@ -61,15 +63,11 @@ class Scheduler:
         sequence.reached = max(sequence.reached, end)
 
     def remove(self, sequence: Sequence) -> None:
-        table = self.running.pop(sequence)
+        self._pool.retire(self.running.pop(sequence), sequence)
         if sequence in self._reading:
             self._reading.remove(sequence)
         if sequence is self._overtaker:
             self._overtaker = None
-        # Where a prompt was cut off is no end that its sender chose.
-        if table.length > sequence.request.prompt_tokens:
-            self._pool.publish(table, table.length)
-        self._pool.release(table, expendable=sequence.bulk and sequence.done)
 
     def _admit(self, now: float) -> None:
         places = Counter(sequence.owner for sequence in self.running)
@@ -185,7 +183,6 @@ def _is_short(sequence: Sequence) -> bool:
 
 def _reply_segment(sequence: Sequence, start: int, spare: int) -> Segment:
     if (end := start + _FORCED + spare) < len(sequence.tokens):
-        return Segment(sequence, end, 0, [])
-    most = min(spare, sequence.request.remaining - 1)
-    draft = sequence.drafter.draft(most) if sequence.drafter and most > 0 else []
-    return Segment(sequence, len(sequence.tokens), 1 + len(draft), draft)
+        return Segment(sequence, end, False, 0, [])
+    room = min(spare, _LONGEST_DRAFT, sequence.request.remaining - 1)
+    return Segment(sequence, len(sequence.tokens), True, room, [])

@@ -15,7 +15,8 @@ from ct2stream.decoding.grammars import Grammars
 from ct2stream.decoding.matcher import Matcher
 from ct2stream.decoding.tool_grammar import placeholders, reply_grammar
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.draft.drafter import Drafter
+from ct2stream.draft.drafter import Drafter, DraftSource
+from ct2stream.draft.lookup import Lookup
 from ct2stream.errors import ConstraintError, Error, PromptError
 from ct2stream.host import find_python
 from ct2stream.sampling.logits_processor import LogitsProcessor
@@ -150,7 +151,7 @@ class InputProcessor:
             separate_reasoning=isinstance(prompt, Chat) and prompt.separate_reasoning,
         )
         rules = self._rules(settings, self._matcher(request, before, follows, compiles), before)
-        drafter = None if rules.constrained or not before else self._drafter(settings, before)
+        drafter = self._drafter(settings, before) if before else None
         sequence = Sequence(
             request, ids, self._keys(request, ids), rules, drafter, hidden, target_prefix
         )
@@ -206,14 +207,15 @@ class InputProcessor:
             prompt=before,
         )
 
-    def _drafter(self, settings: Settings, ids: list[int]) -> Drafter | None:
+    def _drafter(self, settings: Settings, ids: list[int]) -> Drafter:
         # No reply can follow a prediction past the end of the context.
         text = (settings.prediction or "")[: 16 * self._config.context_length]
-        prediction = self.prompts.fragment(text) if text else []
-        if not prediction and self.corpus is None:
-            return None
-        texts = [prediction] if self.corpus is None else [prediction, ids]
-        return Drafter(texts, self.corpus, len(self._config.tokens))
+        sources: list[DraftSource] = (
+            [Lookup(self.prompts.fragment(text), grows=False)] if text else []
+        )
+        if self.corpus is not None:
+            sources += [Lookup(ids, grows=True), self.corpus.matcher()]
+        return Drafter(sources, len(self._config.tokens))
 
 
 class SourceProcessor(InputProcessor):

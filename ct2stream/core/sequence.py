@@ -57,7 +57,7 @@ class Sequence:
         """Commit what the grammar leaves no choice in: it costs the model no step."""
         if self.rules.finished:
             self.request.finish("stop")
-        elif not self.request.settings.logprobs:
-            for token in self.rules.forced():
-                if not self.commit(self.rules.accept(token)):
-                    break
+            return
+        while choice := self.rules.accept_forced():
+            if not self.commit(choice):
+                break

@@ -1,1 +1,1 @@
-"""Guessing what a reply will say next, and checking the guess when that pays."""
+"""Guessing what a reply will say next, and judging how much of a guess is worth checking."""

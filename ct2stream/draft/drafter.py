@@ -1,39 +1,68 @@
-"""One request's drafts."""
+"""One request's drafts, and how often each kind has been right."""
 
-from itertools import takewhile
+import math
+from collections import deque
+from collections.abc import Sequence
 
-from ct2stream.draft.corpus import Matcher, NgramCorpus
+from ct2stream.draft.budget import Budget
+from ct2stream.draft.corpus import Matcher
+from ct2stream.draft.lookup import Lookup
 
-MIN_MATCH = 4  # tokens that a reply must have followed a source before it yields a draft
-_LONGEST = 32
+DraftSource = Lookup | Matcher
 
-
-def _matcher(ids: list[int]) -> Matcher:
-    corpus = NgramCorpus(len(ids))
-    corpus.add("text", [ids])
-    return corpus.matcher()
+_FIRST_TRUST = 0.25  # so a match of four tokens is as likely to go on as not
+_FIRST_ACCEPTANCE = 0.7
+# How far each token moves an estimate. Unused, a draft model slowly regains its chance.
+_TRUST_STEP, _ACCEPTANCE_STEP, _RECOVERY_STEP = 0.5, 0.1, 0.003
 
 
 class Drafter:
-    """It follows the reply through some texts, and a corpus if there is one."""
+    """It follows the reply through its `sources`. It learns from every guess, drafted or not."""
 
-    def __init__(
-        self, texts: list[list[int]], corpus: NgramCorpus | None, vocabulary_size: int
-    ) -> None:
-        self._vocabulary_size = vocabulary_size
-        self._sources = [_matcher(text) for text in texts if text]
-        if corpus is not None:
-            self._sources.append(corpus.matcher())
+    def __init__(self, sources: Sequence[DraftSource], vocabulary_size: int) -> None:
+        self._sources, self._vocabulary_size = sources, vocabulary_size
+        self._trust = _FIRST_TRUST  # the odds that a match goes on, for each token of it
+        self.guesses: deque[int] = deque()  # a draft model's, of the next tokens
+        self.acceptance = _FIRST_ACCEPTANCE  # of those
 
     def push(self, token_id: int) -> None:
+        if (source := self._best_source()) and (guess := source.propose(1)):
+            surprise = (guess == [token_id]) - self._chance(source.length)
+            self._trust *= math.exp(_TRUST_STEP * surprise)
         for source in self._sources:
             source.push(token_id)
 
-    def draft(self, most: int) -> list[int]:
-        """The longer a reply has followed a source, the further it is likely to go on doing so."""
-        source = max(self._sources, key=lambda source: source.length)
-        if source.length < MIN_MATCH:
-            return []
-        proposed = source.propose(min(most, source.length // 2, _LONGEST))
-        # A corpus that was given as ids may be another tokenizer's.
-        return list(takewhile(lambda token: token < self._vocabulary_size, proposed))
+        if not self.guesses:
+            self.acceptance += _RECOVERY_STEP * (_FIRST_ACCEPTANCE - self.acceptance)
+        elif self.guesses.popleft() == token_id:
+            self.acceptance += _ACCEPTANCE_STEP * (1 - self.acceptance)
+        else:
+            self.acceptance -= _ACCEPTANCE_STEP * self.acceptance
+            self.guesses.clear()
+
+    @property
+    def lookup_chance(self) -> float:
+        """That the first token which `look_up` finds is right."""
+        source = self._best_source()
+        return self._chance(source.length) if source else 0
+
+    def look_up(self, most: int, budget: Budget) -> list[int]:
+        """What followed the longest match, as far as that is worth its place in the step."""
+        draft: list[int] = []
+        if source := self._best_source():
+            chance = 1.0
+            for token in source.propose(most):
+                chance *= self._chance(source.length + len(draft))
+                # A corpus that was given as ids may be another tokenizer's.
+                if token >= self._vocabulary_size or not budget.take(chance):
+                    break
+                draft.append(token)
+        return draft
+
+    def _best_source(self) -> DraftSource | None:
+        return max(self._sources, key=lambda source: source.length, default=None)
+
+    def _chance(self, matched: int) -> float:
+        """The longer a reply has followed a source, the likelier it is to go on doing so."""
+        odds = self._trust * matched
+        return odds / (1 + odds)

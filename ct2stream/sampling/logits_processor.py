@@ -1,7 +1,8 @@
 """One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
 
+import copy
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,10 +26,11 @@ class Choice(NamedTuple):
     logprob: float | None = None
     top: dict[int, float] | None = None
     last: bool = False  # the grammar allows nothing after it
+    forced: bool = False  # the grammar left no choice in it
 
 
 class LogitsProcessor:
-    """Each token of the reply passes through one of `draw`, `correct` and `accept`.
+    """Each token of the reply passes through `draw`, `correct`, `accept` or `accept_forced`.
 
     The continuous runner has it draw. In the batched runner CTranslate2 draws, with `sampling` and
     without the `suppressed` tokens, and if that `needs_logits` to check, it corrects.
@@ -63,6 +65,7 @@ class LogitsProcessor:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array([b if b > _BAN else _BANNED for b in bias.values()], np.float32)
         self.constrained = matcher is not None
+        self._forced: deque[int] | None = None  # after the last token chosen; None until asked
 
         self._random = np.random.default_rng(0 if sampling.greedy else seed)
         self._counts: Counter[int] = Counter()  # of the reply's tokens
@@ -94,9 +97,28 @@ class LogitsProcessor:
     def finished(self) -> bool:
         return self._matcher is not None and self._matcher.finished
 
-    def forced(self) -> list[int]:
-        """The tokens that must come next, whatever the model thinks of them."""
-        return self._matcher.forced() if self._matcher else []
+    def accept_forced(self) -> Choice | None:
+        """Take the next token, if it must come whatever the model thinks, and needs no log-prob."""
+        if self._matcher is None or self._logprobs:
+            return None
+        forced = deque(self._matcher.forced()) if self._forced is None else self._forced
+        choice = self.accept(forced.popleft())._replace(forced=True) if forced else None
+        self._forced = forced
+        return choice
+
+    def guess(self, logits: Scores, ahead: int) -> tuple[int, float]:
+        """From a draft model's logits, the token after `ahead` more, and its chance.
+
+        It is drawn with the very random number that the real one will be. Nothing changes.
+        """
+        if self._asked.greedy:
+            likely = distribution(logits, Sampling(temperature=1, top_k=0), min_p=0.01)
+            token = int(logits.argmax())
+        else:
+            likely, random = self._distribution(logits), copy.deepcopy(self._random)
+            random.random(ahead)
+            token = likely.draw(random)
+        return token, float(likely.weights[likely.ids == token].sum() / likely.weights.sum())
 
     def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
         """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
@@ -134,6 +156,7 @@ class LogitsProcessor:
     def accept(self, token: int, scores: Scores | None = None) -> Choice:
         """Take this as the reply's next token. With `scores`, it gets its log-prob."""
         self._add_ngram(token)
+        self._forced = None
         self.count += 1
         self._counts[token] += 1
         if self._matcher:

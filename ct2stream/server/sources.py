@@ -8,7 +8,12 @@ from typing import Any
 import ct2stream
 from ct2stream.server.catalog import Served
 
-_OF_ONE_MODEL = ("name", "revision", "tokenizer")
+_OF_ONE_MODEL = {
+    "name": "Write NAME=MODEL",
+    "revision": "Convert that one first",
+    "tokenizer": "Convert that one first",
+    "draft_model": "Serve that one by itself",
+}
 
 
 def named(entries: Sequence[str], options: Mapping[str, Any]) -> dict[str, str]:
@@ -17,7 +22,7 @@ def named(entries: Sequence[str], options: Mapping[str, Any]) -> dict[str, str]:
         raise ValueError("Give at least one model.")
     for option in _OF_ONE_MODEL:
         if len(entries) > 1 and options.get(option) is not None:
-            cure = "Write NAME=MODEL" if option == "name" else "Convert that one first"
+            cure = _OF_ONE_MODEL[option]
             raise ValueError(f"{option} is for a single model, and there are several. {cure}.")
     sources: dict[str, str] = {}
     for entry in entries:
