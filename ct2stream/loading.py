@@ -5,12 +5,12 @@ import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from ct2stream.backend.opening import Engines, open_engines
 from ct2stream.batched.runner import BatchedRunner
-from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.config import PageLayout
 from ct2stream.continuous.draft_model import DraftModel
 from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
@@ -18,7 +18,7 @@ from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.convert.files import compute_type
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
-from ct2stream.convert.opening import open_folder
+from ct2stream.convert.opening import open_draft_folder, open_folder
 from ct2stream.convert.paging import paged_layers
 from ct2stream.convert.tokenizer import copy_tokenizer, load_tokenizer, with_template
 from ct2stream.convert.wrapped import wrapped_config
@@ -31,13 +31,11 @@ from ct2stream.embedding.backend import EncoderBackend
 from ct2stream.embedding.engine import EncoderEngine
 from ct2stream.embedding.inputs import EncoderInputs
 from ct2stream.encoder import Encoder, SyncEncoder
-from ct2stream.errors import ModelLoadError
 from ct2stream.host import usable_cores
 from ct2stream.model import Model
 from ct2stream.options import check_integer, check_text
 from ct2stream.sync import SyncModel
 from ct2stream.text.formats import format_named
-from ct2stream.text.vocabulary import Vocabulary
 from ct2stream.waiting import Outcome
 
 logger = logging.getLogger("ct2stream")
@@ -105,6 +103,8 @@ class _Loader:
             check_integer(name, given[name], 1)
         for name in given.keys() & {"device", "compute_type", "chat_template"}:
             check_text(name, given[name])
+        if given.get("compute_type") == "int4":
+            raise ValueError("int4 is no compute_type. Give quantization='int4'.")
         if "reply_format" in given:
             format_named(given["reply_format"])
         self._indexes = _device_indexes(given.get("device_index", 0))
@@ -157,6 +157,9 @@ class _Loader:
         drafting = [name for name in ("speculate", "draft_model") if given.get(name, False)]
         if drafting and folder.kind != "decoder":
             raise ValueError(f"{drafting[0]} is for decoder-only models, and this is not one.")
+        drafts = None
+        if "draft_model" in given:
+            drafts = open_draft_folder(os.fspath(given["draft_model"]), source, self._abandoned)
         # The accelerator's linear layers, on which a step's exactness rests, have no int16.
         layers = [] if given.get("compute_type") == "int16" else paged_layers(folder.contents)
         with ThreadPoolExecutor(1) as pool:
@@ -180,15 +183,15 @@ class _Loader:
                 inputs = INPUT_PROCESSORS[config.kind](
                     tokenizer, config, corpus, given.get("reply_format")
                 )
-                if folder.manifest.get("quantization") == "int4" and not accelerated:
-                    logger.warning(
-                        "With no accelerator, %s is no smaller or faster in int4 than in int8, "
-                        "which is more accurate.",
-                        source.name,
-                    )
+                if folder.manifest.get("quantization") == "int4":
+                    self._check_int4(engines)
                 if engines.step is not None:
                     layout = PageLayout(layers, half=computed != "float32")
-                    draft_model = self._load_draft_model(folder, inputs.vocabulary)
+                    draft_model = (
+                        DraftModel(drafts, folder, inputs.vocabulary.size, engines.cores)
+                        if drafts
+                        else None
+                    )
                     runner = ContinuousRunner(engines, config, self._bounds, layout, draft_model)
                     return Engine(runner, inputs)
                 for name in drafting:
@@ -200,41 +203,23 @@ class _Loader:
                 return Engine(BatchedRunner(engines, config, self._bounds), inputs)
             except BaseException:
                 if opening.exception() is None:
-                    opening.result().wait()
+                    opening.result().close()
                 raise
 
-    def _load_draft_model(self, main: ModelFolder, vocabulary: Vocabulary) -> DraftModel | None:
-        if "draft_model" not in self._given:
-            return None
-        name, source = os.fspath(self._given["draft_model"]), self._source
-        own = replace(source, name=name, revision=None, quantization=None, tokenizer=None)
-        folder = open_folder(own, self._abandoned, None)
-        tokens = main.tokens[: vocabulary.size]  # any more only pad a vocabulary
-        if folder.tokens[: len(tokens)] != tokens:
-            raise ModelLoadError(
-                f"{name} cannot draft for {source.name}, since their tokenizers differ. Give "
-                "draft_model a smaller model of the same family."
+    def _check_int4(self, engines: Engines) -> None:
+        """For a model that is stored in int4."""
+        name, asked = self._source.name, self._given.get("quantization", "int4")
+        if asked != "int4":
+            logger.warning(
+                "%s is stored in int4, so %s makes it no more accurate. Load the original model.",
+                *(name, asked),
             )
-        if not (layers := paged_layers(folder.contents)):
-            raise ModelLoadError(
-                f"{name} cannot be a draft_model, since the accelerator cannot batch it "
-                "continuously. Choose another decoder-only model."
+        elif not (engines.accelerated and engines.each[0].compute_type.startswith("int8")):
+            logger.warning(
+                "%s is no smaller or faster in int4 than in int8, which is more accurate, unless "
+                "it has the accelerator and the default compute_type.",
+                name,
             )
-        cores = self._given.get("threads") or usable_cores()
-        engines = open_engines(
-            folder.path,
-            kind="decoder",
-            paged=True,
-            device="cpu",
-            indexes=[0],
-            compute_type="default",
-            threads=cores,
-        )
-        config = ModelConfig(
-            tokens, folder.review.context_length(None, None), frozenset(), "decoder"
-        )
-        layout = PageLayout(layers, half=engines.each[0].compute_type != "float32")
-        return DraftModel(engines, config, layout, folder.contents.work / main.contents.work)
 
     def _load_encoder(self) -> EncoderEngine:
         folder = EncoderFolder(locate(self._source, self._abandoned), self._source.name)

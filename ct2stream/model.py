@@ -252,7 +252,10 @@ class BaseModel(Generic[S, B, T]):
 
     def _corpus(self) -> NgramCorpus:
         if self._engine.inputs.corpus is None:
-            raise ValueError("This model does not draft from corpora. Load it with speculate=True.")
+            raise ValueError(
+                "This model has no use for corpora. They need a decoder with continuous batching, "
+                "and speculate=True or its default."
+            )
         return self._engine.inputs.corpus
 
     def _submit(self, prompt: Any, options: Options, toolset: Toolset | None = None) -> S:

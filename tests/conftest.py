@@ -113,13 +113,13 @@ def wrapped(tiny, tokenizer):
 
 @pytest.fixture
 def stepped(load):
-    """Makes a model with the continuous runner, over a Spy."""
+    """Makes a model with the continuous runner, over a Spy, whose steps are not of drafts."""
 
     def make(*folder, **options):
         with pytest.MonkeyPatch.context() as patch:
             real = ctranslate2.Generator
             patch.setattr(ctranslate2, "Generator", lambda *a, **k: Spy(real(*a, **k)))
-            model = load(*folder, **options)
+            model = load(*folder, **{"speculate": False, **options})
         (spy,) = runner_of(model).engines.each
         spy.calls, spy.steps = [], 0
         return model, spy

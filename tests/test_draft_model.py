@@ -5,13 +5,13 @@ import random
 import pytest
 
 import ct2stream
-from ct2stream.continuous.draft_model import DraftModel
 from tests import test_same_bits
 from tests.helpers import COMMAND, ids, run, runner_of, wait_for
 from tests.native import VARIANTS, needs_accelerator
 from tests.test_int8 import change_weights, convert
 from tests.test_same_bits import bits
 from tests.tiny import write_tiny, write_tiny_t5
+from tests.tiny_encoders import write_tiny_encoder
 
 PROMPT = ids(70)
 OPTIONS = {"max_tokens": 100, "ignore_eos": True}
@@ -32,12 +32,17 @@ def sure(tmp_path_factory):
 
 
 @pytest.fixture
-def pair(load, sure, monkeypatch):
+def pair(load, sure):
     """Loads the model in float32, with its own int8 to draft, which is taken to be cheap."""
-    real = DraftModel.__init__
-    monkeypatch.setattr(DraftModel, "__init__", lambda *given: real(*given[:-1], 0.05))
     exact, rounded = convert(sure, quantization="float32"), convert(sure, quantization="int8")
-    return lambda **options: load(exact, **{"draft_model": rounded, "speculate": False, **options})
+
+    def make(**options):
+        model = load(exact, **{"draft_model": rounded, "speculate": False, **options})
+        if draft_model := runner_of(model).draft_model:
+            draft_model.cost = 0.05
+        return model
+
+    return make
 
 
 def computed(model, monkeypatch):
@@ -91,6 +96,26 @@ def test_a_later_turn_finds_its_start_in_the_draft_models_cache(pair, monkeypatc
 
 
 @needs_accelerator
+def test_it_reads_along_with_prefill_but_not_for_a_short_reply(pair, monkeypatch):
+    model = pair()
+    counts = computed(model, monkeypatch)
+    model.generate(ids(900), max_tokens=5).result()
+    assert not counts
+    assert model.prefill(ids(800)) and sum(counts) == 800
+    usage = model.generate(ids(800) + ids(3), max_tokens=8).result().usage
+    assert usage.accepted_prediction_tokens and sum(counts) < 830
+
+
+@needs_accelerator
+def test_one_that_is_too_large_to_pay_leaves_the_drafts_to_lookup(load, tiny, caplog, monkeypatch):
+    model, options = load(draft_model=tiny), {"logit_bias": {500: 50}, **OPTIONS}
+    counts = computed(model, monkeypatch)
+    usage = load().generate(PROMPT, **options).result().usage
+    assert model.generate(PROMPT, **options).result().usage == usage
+    assert usage.accepted_prediction_tokens and not counts and "would not pay" in caplog.text
+
+
+@needs_accelerator
 def test_both_caches_keep_within_the_limit(pair):
     model = pair(prefix_cache_mb=0.5)
     runner = runner_of(model)
@@ -114,13 +139,13 @@ def test_it_rests_while_it_is_wrong_or_the_step_is_full(pair, tmp_path, monkeypa
 
 
 @needs_accelerator
-@pytest.mark.parametrize("sizes", [(1000, 1024), (1024, 1000)])
+@pytest.mark.parametrize("sizes", [(1000, 998), (1000, 1024), (1024, 1000)])
 def test_vocabularies_may_be_padded_differently(load, tmp_path, sizes, caplog):
     main, other = (sharpened(tmp_path / str(size), vocab_size=size) for size in sizes)
     options = {"logit_bias": {sizes[0] - 1: 30}, "presence_penalty": 2, **OPTIONS}
     expected = load(main, quantization="int8").generate(PROMPT, **options).result()
     model = load(main, quantization="int8", draft_model=other)
-    runner_of(model).draft_model._cost = 0.05
+    runner_of(model).draft_model.cost = 0.05
     assert model.generate(PROMPT, **options).result().token_ids == expected.token_ids
     assert sizes[0] - 1 in expected.token_ids and "failed" not in caplog.text
 
@@ -137,12 +162,14 @@ def test_a_reply_outlives_a_failure_of_the_draft_model(pair, monkeypatch, caplog
 def test_a_model_that_cannot_draft_is_refused(load, tmp_path):
     t5 = write_tiny_t5(tmp_path / "t5")
     for other, reason in [
-        (write_tiny(tmp_path / "other", topic="objects"), "their tokenizers differ"),
+        (write_tiny(tmp_path / "other", topic="objects"), "has another tokenizer"),
         (t5, "cannot be a draft_model"),
+        (write_tiny_encoder(tmp_path / "encoder"), "draft_model cannot be opened"),
         (tmp_path / "nowhere", "neither a folder nor a Hub id"),
     ]:
-        with pytest.raises(ct2stream.ModelLoadError, match=reason):
+        with pytest.raises(ct2stream.ModelLoadError, match=reason) as caught:
             load(draft_model=other)
+        assert not isinstance(caught.value, ct2stream.ModelKindError)
     with pytest.raises(ValueError, match="draft_model is for decoder-only models"):
         load(t5, draft_model=t5)
     with pytest.raises(TypeError, match="draft_model must be"):

@@ -203,6 +203,14 @@ def test_drafts_shorten_as_they_are_rejected_and_as_the_step_fills(drafting, alo
     assert sum(drafted(2)) < 40 and sum(drafted(6, count=32)) < (accepted + rejected) / 3
 
 
+@needs_accelerator
+def test_a_step_that_fails_with_a_draft_is_tried_without_it(drafting, stepped, alone):
+    (model, spy), expected = stepped(), alone(PROMPT, 20)
+    spy.before_call = lambda rows: 1 / (len(rows) == 1)
+    result = model.generate(PROMPT, prediction=spelled(expected), max_tokens=20).result()
+    assert result.token_ids == expected and any(len(rows) > 1 for rows, _ in spy.calls)
+
+
 def test_a_reply_drafts_from_itself_by_default(load, runner, caplog):
     options = {"logit_bias": {500: 50}, "max_tokens": 60}
     on, off = (load(speculate=s).generate(PROMPT, **options).result() for s in (None, False))

@@ -111,6 +111,12 @@ def test_the_accelerator_and_the_plain_engine_agree(tiny4, load, monkeypatch, ca
 
     on = likeliest(load(tiny4, quantization="int4"))
     assert not any("no smaller" in warning for warning in warnings(caplog))
+    for options, words in [
+        ({"compute_type": "float32"}, "no smaller"),
+        ({"quantization": "float32"}, "no more accurate"),
+    ]:
+        load(tiny4, **options)
+        assert any(words in warning for warning in warnings(caplog))
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     assert abs(on - likeliest(load(tiny4))).mean() < 0.1
     assert any("no smaller or faster" in warning for warning in warnings(caplog))
@@ -189,3 +195,5 @@ def test_it_is_refused_by_name_where_it_cannot_work(tiny, tmp_path):
         load = ct2stream.load_encoder_sync if reason == "an encoder" else ct2stream.load_sync
         with pytest.raises(ct2stream.ModelLoadError, match=f"cannot be made int4: .*{reason}"):
             load(source, quantization="int4", progress=False)
+    with pytest.raises(ValueError, match="quantization='int4'"):
+        ct2stream.load_sync(tiny, compute_type="int4")

@@ -82,7 +82,13 @@ def test_the_engine_bans_tokens_by_itself_unless_logprobs_would_change():
     rules = LogitsProcessor(sampling=Sampling(), logit_bias={0: -100}, logprobs=True)
     assert not rules.suppressed
     choice = rules.correct(0, LOGITS)
-    assert choice == (1, pytest.approx(LOGITS[1] - np.log(np.exp(LOGITS).sum())), None, False)
+    assert choice == (
+        1,
+        pytest.approx(LOGITS[1] - np.log(np.exp(LOGITS).sum())),
+        None,
+        False,
+        False,
+    )
 
 
 @pytest.mark.filterwarnings("error")

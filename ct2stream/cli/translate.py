@@ -14,7 +14,7 @@ from ct2stream.cli import arguments, files
 from ct2stream.cli.terminal import complain, write
 
 _OPTIONS = "source_lang target_lang max_tokens repetition_penalty no_repeat_ngram_size".split()
-_FOR_DECODERS = ("chat_template", "reply_format", "prefix_cache_mb", "speculate")
+_FOR_DECODERS = ("chat_template", "reply_format", "prefix_cache_mb", "speculate", "draft_model")
 _FORMATS = {
     **dict.fromkeys([".txt", ".text"], "text"),
     **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "markdown"),

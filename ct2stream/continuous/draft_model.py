@@ -7,16 +7,21 @@ import logging
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ct2stream.backend.opening import Engines
+from ct2stream.backend.opening import open_engines
 from ct2stream.backend.stepper import Span, Stepper
-from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.config import PageLayout
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scheduler import Segment
+from ct2stream.convert.folder import ModelFolder
+from ct2stream.convert.paging import paged_layers
 from ct2stream.core.cores import shared_cores
 from ct2stream.core.sequence import Sequence
-from ct2stream.draft.budget import READING, Budget
-from ct2stream.draft.drafter import Drafter
+from ct2stream.draft.budget import BASE_TIME, Budget
+from ct2stream.draft.drafter import FIRST_ACCEPTANCE, Drafter
+from ct2stream.errors import ModelLoadError
 from ct2stream.sampling.distribution import Scores
+
+logger = logging.getLogger("ct2stream")
 
 _CATCHING_UP = 256  # tokens between two of the main model's steps
 
@@ -25,19 +30,41 @@ _CATCHING_UP = 256  # tokens between two of the main model's steps
 class _Draft:
     segment: Segment
     drafter: Drafter
-    table: PageTable
     chance: float = 1  # that all of it so far is accepted
 
 
 class DraftModel:
-    """`config` has the tokens that both models share. `cost` is its size over the main model's."""
-
     def __init__(
-        self, engines: Engines, config: ModelConfig, layout: PageLayout, cost: float
+        self, folder: ModelFolder, main: ModelFolder, vocabulary_size: int, cores: int
     ) -> None:
-        self.engines, self.layout, self.pool = engines, layout, PagePool(layout)
-        self._config, self._cost = config, cost
-        self._stepper = Stepper(engines, layout, config.tokens[0])
+        # Either may have a few more tokens at its end, as padding or for images.
+        self._size = min(vocabulary_size, len(folder.tokens), len(main.tokens))
+        if folder.tokens[: self._size] != main.tokens[: self._size]:
+            raise ModelLoadError(
+                f"The draft_model {folder.path} has another tokenizer than {main.path}. Choose a "
+                "smaller model of the same family."
+            )
+        self._context_length = folder.review.context_length(None, None)
+        self.cost = folder.contents.step_bytes / main.contents.step_bytes  # of its steps
+        if not Budget(1).is_worth(FIRST_ACCEPTANCE, self._token_time(1)):
+            logger.warning(
+                "The draft_model is %s of the main model's size, so its drafts would not pay, and "
+                "it is never run. Choose one of about a tenth.",
+                f"{self.cost:.0%}",
+            )
+        self.engines = open_engines(
+            folder.path,
+            kind="decoder",
+            paged=True,
+            device="cpu",
+            indexes=[0],
+            compute_type="default",
+            threads=cores,
+        )
+        half = self.engines.each[0].compute_type != "float32"
+        self.layout = PageLayout(paged_layers(folder.contents), half)
+        self.pool = PagePool(self.layout)
+        self._stepper = Stepper(self.engines, self.layout, folder.tokens[0])
         self._tables: dict[Sequence, PageTable] = {}
 
     def keep_only(self, running: Container[Sequence]) -> None:
@@ -45,95 +72,105 @@ class DraftModel:
             self.pool.retire(self._tables.pop(sequence), sequence)
 
     def draft(self, segments: list[Segment], budget: Budget) -> None:
-        """Add to each segment's draft for as long as that is worth a step of this model."""
+        """Add to each reply's draft while that is worth a step, and read along with a `prefill`."""
         try:
+            for sequence, end, *_ in segments:
+                if sequence.prefill and end <= self._context_length:
+                    self._read(sequence, end, _CATCHING_UP, budget)
             drafts = self._caught_up(segments, budget)
             while drafts:
                 drafts = self._worth_a_step(self._guess(drafts, budget), budget)
         except Exception:  # a draft is only a guess, so the replies can do without
-            logging.getLogger("ct2stream").exception("The draft model failed")
+            logger.exception("The draft model failed")
             for sequence, *_ in segments:
                 sequence.drafter = None
 
     def _caught_up(self, segments: list[Segment], budget: Budget) -> list[_Draft]:
         """The drafts that are worth starting, and whose sequences one step can finish reading."""
-        drafts = [
-            _Draft(segment, drafter, self._table(segment.sequence))
-            for segment in segments
-            if (drafter := segment.sequence.drafter)
-        ]
+        drafts = [_Draft(s, s.sequence.drafter) for s in segments if s.sequence.drafter]
         ready, left = [], _CATCHING_UP
         for draft in self._worth_a_step(drafts, budget):
-            tokens, table = draft.segment.sequence.tokens, draft.table
-            if not table.length:
-                self.pool.reuse(table, len(tokens))
-            if len(tokens) - table.length <= left:
+            sequence, end, *_ = draft.segment
+            unread = end - self._table(sequence).length
+            # Drafts save about half of a reply's time, which a short one must not spend on this.
+            if self.cost * unread > sequence.request.remaining * BASE_TIME / 2:
+                continue
+            if unread <= left:
                 ready.append(draft)
-                left -= len(tokens) - table.length
-            elif left:
-                self._run([self._span(table, tokens[table.length : table.length + left], 0)], [])
-                self.pool.advance(table, table.length + left, draft.segment.sequence.bulk)
-                left = 0
+            else:
+                self._read(sequence, end, left, budget)
+            left = max(0, left - unread)
         return ready
+
+    def _read(self, sequence: Sequence, end: int, most: int, budget: Budget) -> None:
+        """So many more of its tokens, up to `end`, with no guess."""
+        table = self._table(sequence)
+        if ids := sequence.tokens[table.length : min(end, table.length + most)]:
+            self._run([self._span(table, table.length, ids, 0)], [], budget)
+            self.pool.advance(table, table.length + len(ids), sequence.bulk)
 
     def _table(self, sequence: Sequence) -> PageTable:
         if sequence not in self._tables:
             self._tables[sequence] = self.pool.new_table(sequence.keys)
+            self.pool.reuse(self._tables[sequence], len(sequence.tokens))
         return self._tables[sequence]
 
+    def _token_time(self, drafts: int) -> float:
+        """Of making a guess beside so many drafts, and of checking it, as a `Budget` counts."""
+        return self.cost * (BASE_TIME / drafts + 1) + 1
+
     def _worth_a_step(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
-        time = 1 + self._cost * (READING / max(1, len(drafts)) + 1)
         return [
             draft
             for draft in drafts
-            if len(draft.segment.draft) < draft.segment.room
-            and draft.segment.end + len(draft.segment.draft) <= self._config.context_length
-            and budget.is_worth(draft.chance * draft.drafter.acceptance, time)
+            if len(draft.segment.draft) < draft.segment.max_draft
+            and draft.segment.end + len(draft.segment.draft) <= self._context_length
+            and budget.is_worth(
+                draft.chance * draft.drafter.acceptance, self._token_time(len(drafts))
+            )
         ]
 
     def _guess(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
         """One step. Returns the drafts that it has added to."""
-        spans = []
-        for draft in drafts:
-            (sequence, end, *_), guesses = draft.segment, draft.segment.draft
+        segments, spans = [draft.segment for draft in drafts], []
+        for sequence, end, *_, guesses in segments:
+            table = self._tables[sequence]
             if guesses:
-                spans.append(self._span(draft.table, guesses[-1:], 1, end + len(guesses) - 1))
+                spans.append(self._span(table, end + len(guesses) - 1, guesses[-1:], 1))
             else:
-                spans.append(self._span(draft.table, sequence.tokens[draft.table.length :], 1))
-        guessed = self._run(spans, [draft.segment for draft in drafts])
-        budget.spend(self._cost * (READING + len(drafts)))
+                spans.append(self._span(table, table.length, sequence.tokens[table.length :], 1))
         longer = []
-        for draft, (token, chance) in zip(drafts, guessed, strict=True):
-            segment = draft.segment
-            if not segment.draft:  # guesses are never cached, since they may be wrong
-                self.pool.advance(draft.table, segment.end, segment.sequence.bulk)
+        for draft, (token, chance) in zip(drafts, self._run(spans, segments, budget), strict=True):
+            sequence, end, *_, guesses = draft.segment
+            if not guesses:  # those are never cached, since they may be wrong
+                self.pool.advance(self._tables[sequence], end, sequence.bulk)
                 draft.drafter.guesses.clear()
             draft.drafter.guesses.append(token)
             draft.chance *= chance
             if budget.take(draft.chance):
-                segment.draft.append(token)
+                guesses.append(token)
                 longer.append(draft)
         return longer
 
-    def _span(self, table: PageTable, ids: list[int], outputs: int, start: int = 0) -> Span:
-        start = start or table.length
+    def _span(self, table: PageTable, start: int, ids: list[int], outputs: int) -> Span:
         self.pool.extend(table, start + len(ids))
-        # The main model may have more ids, which pad its vocabulary.
-        known = [token if token < len(self._config.tokens) else 0 for token in ids]
+        known = [token if token < self._size else 0 for token in ids]
         return Span(start, known, outputs, table.addresses(start + len(ids)))
 
-    def _run(self, spans: list[Span], guessing: list[Segment]) -> list[tuple[int, float]]:
+    def _run(
+        self, spans: list[Span], guessing: list[Segment], budget: Budget
+    ) -> list[tuple[int, float]]:
         """Returns each segment's next guess, and its chance."""
         guessed: list[tuple[int, float]] = []
 
         def choose(logits: Scores) -> list[tuple[int, float]]:
             for segment, row in zip(guessing, logits, strict=False):
-                known = row[: len(self._config.tokens)]
-                guessed.append(segment.sequence.rules.guess(known, len(segment.draft)))
+                guessed.append(segment.sequence.rules.guess(row[: self._size], len(segment.draft)))
             return []
 
         cores = shared_cores()
         with cores.turn(self.engines.cores):
             threads = cores.begin_step(self.engines.cores)
             self._stepper.run(spans, threads, False, choose, lambda _: True)
+        budget.spend(self.cost * (BASE_TIME + sum(len(span.ids) for span in spans)))
         return guessed

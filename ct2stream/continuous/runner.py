@@ -74,18 +74,13 @@ class ContinuousRunner(Runner):
         return 0
 
     def _add_drafts(self, segments: list[Segment]) -> None:
-        """Lookup costs nothing, so a draft model guesses only where it is the likelier."""
         running = self.scheduler.running
         budget = Budget(sum(segment.end - running[segment.sequence].length for segment in segments))
-        for_model = []
-        for segment in segments:
-            if segment.room and (drafter := segment.sequence.drafter):
-                if self.draft_model and drafter.acceptance > drafter.lookup_chance:
-                    for_model.append(segment)
-                else:
-                    segment.draft.extend(drafter.look_up(segment.room, budget))
-        if self.draft_model and for_model:
-            self.draft_model.draft(for_model, budget)
+        if self.draft_model:
+            self.draft_model.draft(list(filter(_is_for_draft_model, segments)), budget)
+        for sequence, _, _, most, draft in segments:
+            if most and not draft and sequence.drafter:
+                draft += sequence.drafter.look_up(most, budget)
 
     def _remove_ended(self) -> None:
         for sequence in [sequence for sequence in self.scheduler.running if sequence.done]:
@@ -107,9 +102,9 @@ class ContinuousRunner(Runner):
             self._stepper.run(spans, threads, step.scored, step.choose, step.on_step)
         except Exception as error:
             step.turn.close()
-            if len(segments) > 1 and not step.choices:
+            if (len(segments) > 1 or segments[0].draft) and not step.choices:
                 for segment in segments:  # whose fault it is shows when each runs alone
-                    self._run([segment])
+                    self._run([segment._replace(draft=[])])
             else:
                 for sequence, *_ in segments:
                     sequence.request.fail(failure(error))
@@ -136,6 +131,12 @@ class ContinuousRunner(Runner):
                 request.fail(failure(error))
         self.scheduler.advance(sequence, end)
         request.announce()
+
+
+def _is_for_draft_model(segment: Segment) -> bool:
+    """Lookup costs nothing, so a draft model guesses only where it is the likelier to be right."""
+    drafter = segment.sequence.drafter
+    return drafter.acceptance > drafter.lookup_chance if drafter else segment.sequence.prefill
 
 
 class _Step:

@@ -27,7 +27,7 @@ class Segment(NamedTuple):
     sequence: Sequence
     end: int  # its tokens are computed up to here
     chooses: bool  # whether those are all, and a token is to follow
-    room: int  # for a draft
+    max_draft: int  # tokens
     draft: list[int]  # guesses at what follows, which the runner adds, and are computed too
 
 
@@ -184,5 +184,5 @@ def _is_short(sequence: Sequence) -> bool:
 def _reply_segment(sequence: Sequence, start: int, spare: int) -> Segment:
     if (end := start + _FORCED + spare) < len(sequence.tokens):
         return Segment(sequence, end, False, 0, [])
-    room = min(spare, _LONGEST_DRAFT, sequence.request.remaining - 1)
-    return Segment(sequence, len(sequence.tokens), True, room, [])
+    max_draft = min(spare, _LONGEST_DRAFT, sequence.request.remaining - 1)
+    return Segment(sequence, len(sequence.tokens), True, max_draft, [])

@@ -69,7 +69,7 @@ class Source:
             raise ModelLoadError(f"{self.name} cannot be made int4: {reason}. {cure}")
 
     def check_stored(self, manifest: dict[str, Any]) -> None:
-        """CTranslate2 can change a converted model to any other type as it loads it."""
+        """Refuse to make a converted model int4, the one type that loading cannot give it."""
         if manifest.get("quantization") != "int4":
             self.refuse_int4(
                 "it is converted already, and int4 is made from the original weights",

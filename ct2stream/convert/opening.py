@@ -2,12 +2,14 @@
 
 import logging
 import threading
+from dataclasses import replace
 
 from ct2stream.convert.cache import locate, mended_copy
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.given import TOKENIZER, digest_of
 from ct2stream.convert.hub import require_named_tokenizer
 from ct2stream.convert.job import Source
+from ct2stream.convert.paging import paged_layers
 from ct2stream.convert.tokenizer import open_given
 from ct2stream.errors import ModelLoadError
 
@@ -37,4 +39,19 @@ def open_folder(
             if context_length or not review.context_limit or abandoned.is_set():
                 raise
             logger.warning("%s could not be mended. %s", folder.path, error)
+    return folder
+
+
+def open_draft_folder(name: str, main: Source, abandoned: threading.Event) -> ModelFolder:
+    """Of the main model's options, it takes only those on trust and progress."""
+    source = replace(main, name=name, revision=None, quantization=None, tokenizer=None)
+    try:
+        folder = open_folder(source, abandoned, None)
+    except ModelLoadError as error:  # a ModelKindError would be taken for the main model's
+        raise ModelLoadError(f"The draft_model cannot be opened. {error}") from error
+    if not paged_layers(folder.contents):
+        raise ModelLoadError(
+            f"{name} cannot be a draft_model, since the accelerator cannot batch it continuously. "
+            "Choose another decoder-only model."
+        )
     return folder

@@ -1,6 +1,5 @@
 """CTranslate2's model.bin: its table of contents, and a copy of it with other settings."""
 
-import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,9 +23,10 @@ class Contents:
     spans: dict[str, range] = field(default_factory=dict)  # where each variable lies in the file
 
     @property
-    def work(self) -> int:
-        """The weights that each token is multiplied by."""
-        return sum(math.prod(shape) for name, shape in self.shapes.items() if "embed" not in name)
+    def step_bytes(self) -> int:
+        """What a step reads: all but the embeddings, unless they are the output matrix too."""
+        tied = "decoder/projection/weight" not in self.spans
+        return sum(len(span) for name, span in self.spans.items() if tied or "embed" not in name)
 
     def layers(self, side: str) -> int:
         scopes = (name.split("/")[1] for name in self.shapes if name.startswith(f"{side}/layer_"))

@@ -119,7 +119,8 @@ def convert(
         "versions": versions,
     }
     write_manifest(output, manifest)
-    if source.progress and details.get(loss_name(details["quantization"])) is not None:
+    loss = None if "copied" in details else details[loss_name(details["quantization"])]
+    if source.progress and loss is not None:
         print(f"{describe_loss(source.name, read_manifest(output))}.", file=sys.stderr)
 
 

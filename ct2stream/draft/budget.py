@@ -5,13 +5,13 @@ tokens by a larger share than it raises its time. So the fuller a step, the sure
 """
 
 # Reading the weights, which a step does however few its tokens, takes about as long as this many.
-READING = 8
+BASE_TIME = 8.0
 
 
 class Budget:
     def __init__(self, tokens: int) -> None:
         """`tokens` are those that the step has without drafts."""
-        self._expected, self._time = float(tokens), READING + tokens
+        self._expected, self._time = float(tokens), BASE_TIME + tokens
 
     def is_worth(self, chance: float, time: float = 1) -> bool:
         """`chance` is that of the token and of all before it in its draft being accepted."""

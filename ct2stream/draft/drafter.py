@@ -11,7 +11,7 @@ from ct2stream.draft.lookup import Lookup
 DraftSource = Lookup | Matcher
 
 _FIRST_TRUST = 0.25  # so a match of four tokens is as likely to go on as not
-_FIRST_ACCEPTANCE = 0.7
+FIRST_ACCEPTANCE = 0.7
 # How far each token moves an estimate. Unused, a draft model slowly regains its chance.
 _TRUST_STEP, _ACCEPTANCE_STEP, _RECOVERY_STEP = 0.5, 0.1, 0.003
 
@@ -23,7 +23,7 @@ class Drafter:
         self._sources, self._vocabulary_size = sources, vocabulary_size
         self._trust = _FIRST_TRUST  # the odds that a match goes on, for each token of it
         self.guesses: deque[int] = deque()  # a draft model's, of the next tokens
-        self.acceptance = _FIRST_ACCEPTANCE  # of those
+        self.acceptance = FIRST_ACCEPTANCE  # of those
 
     def push(self, token_id: int) -> None:
         if (source := self._best_source()) and (guess := source.propose(1)):
@@ -33,7 +33,7 @@ class Drafter:
             source.push(token_id)
 
         if not self.guesses:
-            self.acceptance += _RECOVERY_STEP * (_FIRST_ACCEPTANCE - self.acceptance)
+            self.acceptance += _RECOVERY_STEP * (FIRST_ACCEPTANCE - self.acceptance)
         elif self.guesses.popleft() == token_id:
             self.acceptance += _ACCEPTANCE_STEP * (1 - self.acceptance)
         else:

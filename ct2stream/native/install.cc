@@ -95,11 +95,12 @@ bool layouts_hold() {
 // From -1 to 1, in no order.
 float noise(long index) { return static_cast<float>(std::sin(index * index)); }
 
-// The answers are several hundred, and rounding moves them by some tens at most.
-template <class T> bool linear_is_right(const Kernels& kernels, int type, long rows) {
+// The answers are several hundred, and rounding moves them by some tens at most. The weights are
+// multiples of `step`, so with 16 they lie on grids.
+template <class T> bool linear_is_right(const Kernels& kernels, int type, long rows, float step) {
   constexpr long kOutputs = 70, kInputs = 100;
   Owned weights({kOutputs, kInputs}, type), divisors({kOutputs}), input({rows, kInputs}), output;
-  const auto weight = [](long i) { return std::round(100 * noise(i)); };
+  const auto weight = [&](long i) { return step * std::round(100 / step * noise(i)); };
   for (long i = 0; i < weights.size; ++i) static_cast<T*>(weights.data)[i] = T(weight(i));
   for (long i = 0; i < input.size; ++i) input.floats()[i] = noise(i + 1) < 0 ? -1 : 1;
   std::fill_n(divisors.floats(), kOutputs, 1.F);
@@ -135,9 +136,10 @@ bool attention_agrees(const Kernels& kernels, long rows) {
 
 const char* check(const Kernels& kernels) {
   if (!layouts_hold()) return "CTranslate2 lays out its objects in another way";
-  for (const long rows : {1, 19})
-    if (!linear_is_right<int8_t>(kernels, engine::kInt8, rows) ||
-        !linear_is_right<float>(kernels, engine::kFloat32, rows))
+  for (const long rows : {1, 3, 19})
+    if (!linear_is_right<int8_t>(kernels, engine::kInt8, rows, 1) ||
+        !linear_is_right<int8_t>(kernels, engine::kInt8, rows, 16) ||
+        !linear_is_right<float>(kernels, engine::kFloat32, rows, 1))
       return "its trial of a linear layer went wrong";
   if (!attention_agrees(kernels, 3) || !attention_agrees(kernels, kFewQueries + 1))
     return "its trial attention differs from CTranslate2's";

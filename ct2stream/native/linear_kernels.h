@@ -264,8 +264,8 @@ void multiply_by(const Linear& layer, long panel, const uint8_t* unpacked, const
   const Finisher finisher(layer, first, tiles_from(0, 0).lines);
   for (long group = 0; group < scratch.groups; ++group) {
     const long row = group * kGroup<T>, rows = smaller<long>(kGroup<T>, layer.rows - row);
-    Ints room[kGroup<T> * kPanel / kLanes];
-    const Sums sums{room, kPanel / kLanes};
+    Ints storage[kGroup<T> * kPanel / kLanes];
+    const Sums sums{storage, kPanel / kLanes};
     finisher.prefetch(row, rows);
     for (long i = 0; i < kPanel; i += kWidth) {
       const auto tiles = tiles_from(i, lead + group * tile_bytes / scratch.groups);

@@ -18,14 +18,14 @@ from ct2stream.convert.direct.forward import ForwardPass, Tensors
 from ct2stream.convert.direct.rounding import row_scales
 
 
-class _Manner(NamedTuple):
+class _Tradeoff(NamedTuple):
     strength: float  # the power of a channel's size that is moved into its weights
     fewest_levels: float  # of the median weight after a norm, which has about 17 before smoothing
 
 
-_USUAL = _Manner(0.5, 11)
-_IF_MASSIVE = _Manner(0.5, 6)  # more of the weights' precision is given up for the activations'
-_FOR_INT4 = _Manner(0.25, 11)  # the weights have little to give
+_USUAL = _Tradeoff(0.5, 11)
+_IF_MASSIVE = _Tradeoff(0.5, 6)  # more of the weights' precision is given up for the activations'
+_FOR_INT4 = _Tradeoff(0.25, 11)  # the weights have little to give
 _LIMIT = 64  # of a scale; it keeps scaled weights within reach of float16
 _WIDEST = 4  # how wide a column of an MLP's last weights may grow, against the median
 _MASSIVE = 10  # of `massiveness`
@@ -89,7 +89,7 @@ def massiveness(output: Array) -> float:
 
 
 def _smooth_input(
-    tensors: Tensors, norm: str, roles: Sequence[str], x: Array, manner: _Manner
+    tensors: Tensors, norm: str, roles: Sequence[str], x: Array, tradeoff: _Tradeoff
 ) -> None:
     """Between a norm, whose output is `x`, and the linear layers that read it."""
     if (mean := _centre(tensors, norm, x)) is not None:
@@ -100,29 +100,29 @@ def _smooth_input(
     relative = x / np.maximum(usual, np.median(usual) / 1e3 + 1e-12)
     weights = _sizes(*(tensors[role] for role in roles))
     some = np.concatenate([tensors[role][:: 1 + len(tensors[role]) // 128] for role in roles])
-    scales = _scales(_sizes(relative), weights, manner.strength)
-    scales = _keeping_levels(scales, some, manner.fewest_levels)
+    scales = _scales(_sizes(relative), weights, tradeoff.strength)
+    scales = _keeping_levels(scales, some, tradeoff.fewest_levels)
     _divide(tensors, norm, scales)
     for role in roles:
         tensors[role] *= scales
 
 
 def _smooth_values(
-    stack: Stack, tensors: Tensors, prefix: str, mixed: Array, manner: _Manner
+    stack: Stack, tensors: Tensors, prefix: str, mixed: Array, tradeoff: _Tradeoff
 ) -> None:
     """Between the values and attention's output. Heads that share values must share scales."""
     shape = (stack.kv_heads, -1, stack.head_size)
     by_head = (_sizes(m).reshape(shape) for m in (mixed, tensors[f"{prefix}o"]))
     activations, weights = (np.linalg.norm(heads, 4, axis=1) for heads in by_head)
-    shared = _scales(activations, weights, manner.strength)
+    shared = _scales(activations, weights, tradeoff.strength)
     tensors[f"{prefix}o"] *= np.repeat(shared, stack.heads // stack.kv_heads, axis=0).ravel()
     _divide(tensors, f"{prefix}v", shared.ravel())
 
 
-def _smooth_inner(tensors: Tensors, inner: Array, manner: _Manner) -> Array:
+def _smooth_inner(tensors: Tensors, inner: Array, tradeoff: _Tradeoff) -> Array:
     """Few channels fire for each token, so the text says less of them. Returns them, smoothed."""
     weights = _sizes(tensors["down"])
-    scales = _scales(_sizes(inner), weights, 0.8 * manner.strength)
+    scales = _scales(_sizes(inner), weights, 0.8 * tradeoff.strength)
     widest = (_WIDEST * np.median(scales * weights) + 1e-12) / (weights + 1e-12)
     scales = np.minimum(scales, np.maximum(widest, 1 / _LIMIT))
     tensors["down"] *= scales
@@ -174,20 +174,20 @@ def smooth_layer(stack: Stack, tensors: Tensors, calibration: ForwardPass, int4:
     """Change the tensors of the pre-norm layer that `calibration` has just been through."""
     inputs, outputs = calibration.inputs, calibration.outputs
 
-    def manner(last: str) -> _Manner:
+    def tradeoff(last: str) -> _Tradeoff:
         if massiveness(outputs[last]) > _MASSIVE:
             return _IF_MASSIVE
         return _FOR_INT4 if int4 else _USUAL
 
-    _smooth_input(tensors, "attention_norm", ("q", "k", "v"), inputs["q"], manner("o"))
-    _smooth_values(stack, tensors, "", inputs["o"], manner("o"))
+    _smooth_input(tensors, "attention_norm", ("q", "k", "v"), inputs["q"], tradeoff("o"))
+    _smooth_values(stack, tensors, "", inputs["o"], tradeoff("o"))
     if "cross_q" in tensors:
-        _smooth_input(tensors, "cross_norm", ("cross_q",), inputs["cross_q"], manner("cross_o"))
-        _smooth_values(stack, tensors, "cross_", inputs["cross_o"], manner("cross_o"))
+        _smooth_input(tensors, "cross_norm", ("cross_q",), inputs["cross_q"], tradeoff("cross_o"))
+        _smooth_values(stack, tensors, "cross_", inputs["cross_o"], tradeoff("cross_o"))
     roles = ("gate", "up") if "gate" in tensors else ("up",)
-    _smooth_input(tensors, "mlp_norm", roles, inputs["up"], manner("down"))
+    _smooth_input(tensors, "mlp_norm", roles, inputs["up"], tradeoff("down"))
     if "gate" in tensors or stack.activation == "relu":  # no other lets a scale through
-        parts = _count_parts(_smooth_inner(tensors, inputs["down"], manner("down")))
+        parts = _count_parts(_smooth_inner(tensors, inputs["down"], tradeoff("down")))
         if parts.max() > 1:
             _split_inner(tensors, parts)
 
