@@ -46,9 +46,9 @@ class Concurrent:
 
 
 class Ours(Concurrent):
-    def __init__(self, model: str = SMALL, **options: object) -> None:
+    def __init__(self, model: str = SMALL) -> None:
         async def load() -> ct2stream.Model:
-            return await ct2stream.load(model, **options)
+            return await ct2stream.load(model, speculate=False)
 
         self.model = asyncio.run(load())
 
@@ -106,11 +106,11 @@ class Server(Concurrent):
 
 
 def gguf_weights(model: str, kind: str = "Q8_0", llama_server: str = "") -> Path:
-    """Q4_K_M is made from float16, by the llama-quantize that lies beside the server."""
+    """The 4-bit types are made from float16, by the llama-quantize that lies beside the server."""
     weights = Path(tempfile.gettempdir()) / f"ct2stream-{Path(model).name}-{kind}.gguf"
     if not weights.exists():
         partial = weights.with_suffix(".partial")
-        if kind == "Q4_K_M":
+        if kind.startswith("Q4"):
             program = Path(llama_server).with_name("llama-quantize")
             command = [program, gguf_weights(model, "F16"), partial, kind]
         else:
@@ -179,11 +179,17 @@ class LlamaServer(Server):
 
 class OursOverHttp(Server):
     def __init__(
-        self, model: str = SMALL, checkout: str | None = None, accelerated: bool = True
+        self,
+        model: str = SMALL,
+        checkout: str | None = None,
+        accelerated: bool = True,
+        flags: str = "--no-speculate",
     ) -> None:
+        """Like the peers, it checks no drafts unless it is asked to."""
         variables = {} if accelerated else {"CT2STREAM_NATIVE": "0"}
         # With -m, a package in the working directory comes before an installed one.
-        self.start([sys.executable, "-m", "ct2stream", "serve", model], checkout, **variables)
+        command = [sys.executable, "-m", "ct2stream", "serve", model, *shlex.split(flags)]
+        self.start(command, checkout, **variables)
 
     async def serve(self, job: Job) -> None:
         body = {
@@ -226,6 +232,11 @@ def add_flags(parser: argparse.ArgumentParser, workloads: list[str]) -> None:
     parser.add_argument("--before", help="another checkout, to run as a contender")
 
 
+def llama_tunings(program: str, model: str, kind: str, room: Room) -> list[Callable[[], Server]]:
+    commands = (f"{shlex.quote(program)} {flags}" for flags in LlamaServer.TUNINGS)
+    return [functools.partial(LlamaServer, command, model, kind, room) for command in commands]
+
+
 def chosen(
     args: argparse.Namespace, model: str, room: Room
 ) -> dict[str, list[Callable[[], Server]]]:
@@ -233,12 +244,11 @@ def chosen(
     ours = functools.partial(OursOverHttp, model)
     field = {"ct2stream": [ours], UNACCELERATED: [functools.partial(ours, accelerated=False)]}
     if args.before:
-        field["Before"] = [functools.partial(ours, checkout=args.before)]
+        drafts = Path(args.before, "ct2stream/draft/lookup.py").exists()  # unless it is told not to
+        flags = "--no-speculate" if drafts else ""
+        field["Before"] = [functools.partial(ours, checkout=args.before, flags=flags)]
     for kind in llama_types(model) if args.llama_server else ():
-        commands = (f"{shlex.quote(args.llama_server)} {flags}" for flags in LlamaServer.TUNINGS)
-        field[f"llama-server {kind}"] = [
-            functools.partial(LlamaServer, command, model, kind, room) for command in commands
-        ]
+        field[f"llama-server {kind}"] = llama_tunings(args.llama_server, model, kind, room)
     if args.openvino:
         field["OpenVINO"] = [functools.partial(OpenVino, args.openvino, model)]
     if unknown := set(args.skip) - field.keys():

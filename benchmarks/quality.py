@@ -73,10 +73,10 @@ def perplexity(scores: np.ndarray) -> float:
     return math.exp(-scores.mean())
 
 
-def llama_perplexity(
+def llama_perplexities(
     server: str, weights: Path, text: str, tokenizer: tokenizers.Tokenizer
-) -> float:
-    """Its own program for this, which scores the second half of each window."""
+) -> list[float]:
+    """After each window, by its own program for this, which scores the second half of each."""
     # Its windows must be the same, and transformers may have dropped SmolLM2's rule for digits.
     splitting = "smollm" if "Digits" in str(tokenizer.pre_tokenizer) else "gpt-2"
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
@@ -87,7 +87,7 @@ def llama_perplexity(
         done = subprocess.run(
             [*map(str, command), "--no-escape", "--no-warmup"], capture_output=True, text=True
         )
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
+    return list(map(float, re.findall(r"\[\d+\]([\d.]+),", done.stdout)))
 
 
 def openvino_log_probs(python: str, model: str, rows: list[list[int]]) -> np.ndarray:
@@ -112,9 +112,9 @@ def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
         found = {"ct2stream": on, contenders.UNACCELERATED: off}
         for kind in contenders.llama_types(name) if args.llama_server else ():
             weights = contenders.gguf_weights(name, kind, args.llama_server)
-            found[f"llama-server {kind}"] = llama_perplexity(
+            found[f"llama-server {kind}"] = llama_perplexities(
                 args.llama_server, weights, text, tokenizer
-            )
+            )[-1]
         if args.openvino:
             theirs = openvino_log_probs(args.openvino, name, rows)
             found["OpenVINO"] = perplexity(theirs[:, LENGTH // 2 :])

@@ -7,6 +7,7 @@ import argparse
 import copy
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from benchmarks.common import LARGE, SMALL, prose
 from benchmarks.results import print_table
 
 Runs = list[list[w.Job]]
+Starts = dict[str, list[Callable[[], contenders.Server]]]
 WORKLOADS = ["lone", "long", "apart", "burst", "mixed"]
 
 
@@ -60,26 +62,24 @@ def race(
     return [[workload.title(), key, *(column[key] for column in columns)] for key in columns[0]]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help=f"run {LARGE}")
-    contenders.add_flags(parser, WORKLOADS)
-    args = parser.parse_args()
-    model = LARGE if args.large else SMALL
+def compare(
+    model: str, workloads: list[str], repeats: int, choose: Callable[[contenders.Room], Starts]
+) -> tuple[list[str], list[list[object]]]:
+    """The header and the rows of a table."""
     tokenizer = tokenizers.Tokenizer.from_file(
         str(ct2stream.convert_model(model) / "tokenizer.json")
     )
     prompts = w.Prompts(tokenizer.encode(prose()).ids, 0)
-    draws = {name: getattr(prompts, name) for name in args.only}
-    if args.large:
+    draws = {name: getattr(prompts, name) for name in workloads}
+    if model == LARGE:
         draws |= {"long": partial(prompts.long, 800), "apart": partial(prompts.apart, 0.7)}
-    rounds = {name: [draws[name]() for _ in range(args.repeats)] for name in args.only}
+    rounds = {name: [draws[name]() for _ in range(repeats)] for name in workloads}
 
     firsts = [each[0] for each in rounds.values()]
     lengths = [[len(job.ids) + job.new_tokens for job in jobs] for jobs in firsts]
     slots = max(map(len, lengths))
     room = contenders.Room(slots, each=max(map(max, lengths)), total=2 * max(map(sum, lengths)))
-    starts = contenders.chosen(args, model, room)
+    starts = choose(room)
     field: dict[str, list[contenders.Server]] = {name: [] for name in starts}
     try:
         for name, tunings in starts.items():
@@ -91,7 +91,17 @@ def main() -> None:
         for servers in field.values():
             for server in servers:
                 server.stop()
-    print_table(["Workload", "Measure", *field], rows, f"serving {Path(model).name}")
+    return ["Workload", "Measure", *field], rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", action="store_true", help=f"run {LARGE}")
+    contenders.add_flags(parser, WORKLOADS)
+    args = parser.parse_args()
+    model = LARGE if args.large else SMALL
+    choose = partial(contenders.chosen, args, model)
+    print_table(*compare(model, args.only, args.repeats, choose), f"serving {Path(model).name}")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,10 @@ def warm(model: ct2stream.SyncModel) -> None:
 
 def hinted(args: argparse.Namespace) -> None:
     # Two models, or the second asking of each prompt could find it in the prefix cache.
-    with ct2stream.load_sync(args.granite) as plain, ct2stream.load_sync(args.granite) as model:
+    with (
+        ct2stream.load_sync(args.granite, speculate=False) as plain,
+        ct2stream.load_sync(args.granite, speculate=False) as model,
+    ):
         warm(plain), warm(model)
         free, bound = [], []
         for question, schema in CASES:
@@ -90,7 +93,7 @@ def hinted(args: argparse.Namespace) -> None:
 
 
 def unhinted(args: argparse.Namespace) -> None:
-    with ct2stream.load_sync(SMALL) as model:
+    with ct2stream.load_sync(SMALL, speculate=False) as model:
         warm(model)
         cases = [(tokenize(model, question), schema) for question, schema in CASES]
         ways = {"json_schema": [ask(model, prompt, json_schema=schema) for prompt, schema in cases]}
@@ -113,7 +116,7 @@ def ask_llama(client: httpx.Client, prompt: list[int], schema: dict[str, Any]) -
 
 
 def options(_: argparse.Namespace) -> None:
-    with ct2stream.load_sync(SMALL) as model:
+    with ct2stream.load_sync(SMALL, speculate=False) as model:
         warm(model)
         common = model.tokenize(" the a and of")
         frequency = {"frequency_penalty=0.5": {"frequency_penalty": 0.5}}

@@ -7,6 +7,8 @@ import logging
 from collections.abc import Container
 from dataclasses import dataclass
 
+import numpy as np
+
 from ct2stream.backend.opening import open_engines
 from ct2stream.backend.stepper import Span, Stepper
 from ct2stream.config import PageLayout
@@ -106,7 +108,7 @@ class DraftModel:
         """So many more of its tokens, up to `end`, with no guess."""
         table = self._table(sequence)
         if ids := sequence.tokens[table.length : min(end, table.length + most)]:
-            self._run([self._span(table, table.length, ids, 0)], [], budget)
+            self._run([self._span(table, table.length, ids, 0)], budget)
             self.pool.advance(table, table.length + len(ids), sequence.bulk)
 
     def _table(self, sequence: Sequence) -> PageTable:
@@ -132,15 +134,16 @@ class DraftModel:
 
     def _guess(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
         """One step. Returns the drafts that it has added to."""
-        segments, spans = [draft.segment for draft in drafts], []
-        for sequence, end, *_, guesses in segments:
+        spans = []
+        for draft in drafts:
+            sequence, end, *_, guesses = draft.segment
             table = self._tables[sequence]
             if guesses:
                 spans.append(self._span(table, end + len(guesses) - 1, guesses[-1:], 1))
             else:
                 spans.append(self._span(table, table.length, sequence.tokens[table.length :], 1))
         longer = []
-        for draft, (token, chance) in zip(drafts, self._run(spans, segments, budget), strict=True):
+        for draft, (token, chance) in zip(drafts, self._run(spans, budget), strict=True):
             sequence, end, *_, guesses = draft.segment
             if not guesses:  # those are never cached, since they may be wrong
                 self.pool.advance(self._tables[sequence], end, sequence.bulk)
@@ -157,15 +160,14 @@ class DraftModel:
         known = [token if token < self._size else 0 for token in ids]
         return Span(start, known, outputs, table.addresses(start + len(ids)))
 
-    def _run(
-        self, spans: list[Span], guessing: list[Segment], budget: Budget
-    ) -> list[tuple[int, float]]:
-        """Returns each segment's next guess, and its chance."""
+    def _run(self, spans: list[Span], budget: Budget) -> list[tuple[int, float]]:
+        """Returns the likeliest token of each output, and its probability."""
         guessed: list[tuple[int, float]] = []
 
         def choose(logits: Scores) -> list[tuple[int, float]]:
-            for segment, row in zip(guessing, logits, strict=False):
-                guessed.append(segment.sequence.rules.guess(row[: self._size], len(segment.draft)))
+            for row in logits[:, : self._size]:
+                token = int(row.argmax())
+                guessed.append((token, 1 / float(np.exp(row - row[token]).sum())))
             return []
 
         cores = shared_cores()

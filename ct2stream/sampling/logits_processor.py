@@ -1,6 +1,5 @@
 """One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
 
-import copy
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
@@ -105,20 +104,6 @@ class LogitsProcessor:
         choice = self.accept(forced.popleft())._replace(forced=True) if forced else None
         self._forced = forced
         return choice
-
-    def guess(self, logits: Scores, ahead: int) -> tuple[int, float]:
-        """From a draft model's logits, the token after `ahead` more, and its chance.
-
-        It is drawn with the very random number that the real one will be. Nothing changes.
-        """
-        if self._asked.greedy:
-            likely = distribution(logits, Sampling(temperature=1, top_k=0), min_p=0.01)
-            token = int(logits.argmax())
-        else:
-            likely, random = self._distribution(logits), copy.deepcopy(self._random)
-            random.random(ahead)
-            token = likely.draw(random)
-        return token, float(likely.weights[likely.ids == token].sum() / likely.weights.sum())
 
     def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
         """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
