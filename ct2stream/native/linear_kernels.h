@@ -97,12 +97,13 @@ void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to
       }
       UNROLL for (int i = 0; i < R * V; ++i) {
         const auto& halves = block->runs[i / V][run];
-        auto sum = (Shorts)sums[i / V][i % V];
+        Bits& sum = sums[i / V][i % V];
         if constexpr (kNibbles) {
           const Shorts lows = tiles.lines.template lows<false>(i % V, run) - 128;
-          sum = sum * tiles.lines.steps(i % V, run) + lows * (Shorts)repeated(halves.totals);
+          const Shorts steps = tiles.lines.steps(i % V, run);
+          sum = (Bits)((Shorts)sum * steps + lows * (Shorts)repeated(halves.totals));
         }
-        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)((Bits)sum, repeated(halves.steps));
+        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)(sum, repeated(halves.steps));
       }
     }
   }
