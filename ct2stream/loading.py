@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 from ct2stream.backend.opening import Engines, open_engines
 from ct2stream.batched.runner import BatchedRunner
 from ct2stream.config import PageLayout
-from ct2stream.continuous.draft_model import DraftModel
+from ct2stream.continuous.draft_model import load_draft_model
 from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
 from ct2stream.convert.encoder_folder import EncoderFolder
@@ -159,7 +159,8 @@ class _Loader:
             raise ValueError(f"{drafting[0]} is for decoder-only models, and this is not one.")
         drafts = None
         if "draft_model" in given:
-            drafts = open_draft_folder(os.fspath(given["draft_model"]), source, self._abandoned)
+            name = os.fspath(given["draft_model"])
+            drafts = open_draft_folder(name, source, folder.tokens, self._abandoned)
         # The accelerator's linear layers, on which a step's exactness rests, have no int16.
         layers = [] if given.get("compute_type") == "int16" else paged_layers(folder.contents)
         with ThreadPoolExecutor(1) as pool:
@@ -188,9 +189,7 @@ class _Loader:
                 if engines.step is not None:
                     layout = PageLayout(layers, half=computed != "float32")
                     draft_model = (
-                        DraftModel(drafts, folder, inputs.vocabulary.size, engines.cores)
-                        if drafts
-                        else None
+                        load_draft_model(drafts, folder, engines.cores) if drafts else None
                     )
                     runner = ContinuousRunner(engines, config, self._bounds, layout, draft_model)
                     return Engine(runner, inputs)

@@ -1,10 +1,12 @@
 """A second model's drafts: they save steps, keep their own KV cache, and change no bit."""
 
+import itertools
 import random
 
 import pytest
 
 import ct2stream
+from ct2stream.convert.folder import ModelFolder
 from tests import test_same_bits
 from tests.helpers import COMMAND, ids, run, runner_of, wait_for
 from tests.native import VARIANTS, needs_accelerator
@@ -32,17 +34,17 @@ def sure(tmp_path_factory):
 
 
 @pytest.fixture
-def pair(load, sure):
-    """Loads the model in float32, with its own int8 to draft, which is taken to be cheap."""
+def cheap(monkeypatch):
+    """Any draft model is taken to cost a twentieth of its main model."""
+    sizes = itertools.cycle([1, 20])
+    monkeypatch.setattr(ModelFolder, "step_bytes", property(lambda _: next(sizes)))
+
+
+@pytest.fixture
+def pair(load, sure, cheap):
+    """Loads the model in float32, with its own int8 to draft."""
     exact, rounded = convert(sure, quantization="float32"), convert(sure, quantization="int8")
-
-    def make(**options):
-        model = load(exact, **{"draft_model": rounded, "speculate": False, **options})
-        if draft_model := runner_of(model).draft_model:
-            draft_model.cost = 0.05
-        return model
-
-    return make
+    return lambda **options: load(exact, **{"draft_model": rounded, "speculate": False, **options})
 
 
 def computed(model, monkeypatch):
@@ -107,12 +109,28 @@ def test_it_reads_along_with_prefill_but_not_for_a_short_reply(pair, monkeypatch
 
 
 @needs_accelerator
-def test_one_that_is_too_large_to_pay_leaves_the_drafts_to_lookup(load, tiny, caplog, monkeypatch):
+def test_one_that_is_too_large_to_pay_leaves_the_drafts_to_lookup(load, tiny, caplog):
     model, options = load(draft_model=tiny), {"logit_bias": {500: 50}, **OPTIONS}
-    counts = computed(model, monkeypatch)
     usage = load().generate(PROMPT, **options).result().usage
     assert model.generate(PROMPT, **options).result().usage == usage
-    assert usage.accepted_prediction_tokens and not counts and "would not pay" in caplog.text
+    assert usage.accepted_prediction_tokens and "would not pay" in caplog.text
+    assert runner_of(model).draft_model is None
+
+
+@needs_accelerator
+def test_requests_that_start_alike_share_its_reading(pair, monkeypatch):
+    model = pair()
+    counts, prompts = computed(model, monkeypatch), [ids(896) + ids(9, i) for i in range(3)]
+    results = model.generate_batch(prompts, max_tokens=30, ignore_eos=True).results()
+    assert all(result.usage.accepted_prediction_tokens for result in results)
+    assert sum(counts) < 896 + 400
+
+
+@needs_accelerator
+def test_it_does_without_memory_that_it_is_not_given(pair, monkeypatch):
+    model = pair(batch_memory_mb=0.1)
+    counts = computed(model, monkeypatch)
+    assert len(model.generate(ids(500), **OPTIONS).result().token_ids) == 100 and not counts
 
 
 @needs_accelerator
@@ -140,12 +158,11 @@ def test_it_rests_while_it_is_wrong_or_the_step_is_full(pair, tmp_path, monkeypa
 
 @needs_accelerator
 @pytest.mark.parametrize("sizes", [(1000, 998), (1000, 1024), (1024, 1000)])
-def test_vocabularies_may_be_padded_differently(load, tmp_path, sizes, caplog):
+def test_vocabularies_may_be_padded_differently(load, cheap, tmp_path, sizes, caplog):
     main, other = (sharpened(tmp_path / str(size), vocab_size=size) for size in sizes)
     options = {"logit_bias": {sizes[0] - 1: 30}, "presence_penalty": 2, **OPTIONS}
     expected = load(main, quantization="int8").generate(PROMPT, **options).result()
     model = load(main, quantization="int8", draft_model=other)
-    runner_of(model).draft_model.cost = 0.05
     assert model.generate(PROMPT, **options).result().token_ids == expected.token_ids
     assert sizes[0] - 1 in expected.token_ids and "failed" not in caplog.text
 
@@ -158,8 +175,7 @@ def test_a_reply_outlives_a_failure_of_the_draft_model(pair, monkeypatch, caplog
     assert caplog.text.count("The draft model failed") == 1
 
 
-@needs_accelerator
-def test_a_model_that_cannot_draft_is_refused(load, tmp_path):
+def test_a_model_that_cannot_draft_is_refused(load, runner, tmp_path):
     t5 = write_tiny_t5(tmp_path / "t5")
     for other, reason in [
         (write_tiny(tmp_path / "other", topic="objects"), "has another tokenizer"),

@@ -85,7 +85,7 @@ LOADING: Flags = {
     "max_queue": (int, "requests that may wait"),
     "prefix_cache_mb": (float, "memory for shared prefixes; 0 turns the cache off"),
     "batch_memory_mb": (float, "memory for the rows that run"),
-    "speculate": (bool, "check drafts of replies that repeat known text (default: where it can)"),
+    "speculate": (bool, "draft from the prompt and from corpora (default: where it can)"),
     "draft_model": (str, "a smaller model with the same tokenizer, to draft replies"),
 }
 SAMPLING: Flags = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from ct2stream.backend.opening import open_engines
 from ct2stream.backend.stepper import Span, Stepper
-from ct2stream.config import PageLayout
+from ct2stream.config import PAGE, PageLayout
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scheduler import Segment
 from ct2stream.convert.folder import ModelFolder
@@ -20,7 +20,6 @@ from ct2stream.core.cores import shared_cores
 from ct2stream.core.sequence import Sequence
 from ct2stream.draft.budget import BASE_TIME, Budget
 from ct2stream.draft.drafter import FIRST_ACCEPTANCE, Drafter
-from ct2stream.errors import ModelLoadError
 from ct2stream.sampling.distribution import Scores
 
 logger = logging.getLogger("ct2stream")
@@ -35,25 +34,30 @@ class _Draft:
     chance: float = 1  # that all of it so far is accepted
 
 
+def _token_time(cost: float, drafts: int) -> float:
+    """Of making a guess for one of so many drafts, and of checking it, as a `Budget` counts."""
+    return cost * (BASE_TIME / drafts + 1) + 1
+
+
+def load_draft_model(folder: ModelFolder, main: ModelFolder, cores: int) -> "DraftModel | None":
+    cost = folder.step_bytes / main.step_bytes
+    if Budget(1).is_worth(FIRST_ACCEPTANCE, _token_time(cost, 1)):
+        return DraftModel(folder, min(len(folder.tokens), len(main.tokens)), cost, cores)
+    logger.warning(
+        "The draft_model is %s of the main model's size, so its drafts would not pay, and it is "
+        "not loaded. Choose one of about a tenth.",
+        f"{cost:.0%}",
+    )
+    return None
+
+
 class DraftModel:
-    def __init__(
-        self, folder: ModelFolder, main: ModelFolder, vocabulary_size: int, cores: int
-    ) -> None:
-        # Either may have a few more tokens at its end, as padding or for images.
-        self._size = min(vocabulary_size, len(folder.tokens), len(main.tokens))
-        if folder.tokens[: self._size] != main.tokens[: self._size]:
-            raise ModelLoadError(
-                f"The draft_model {folder.path} has another tokenizer than {main.path}. Choose a "
-                "smaller model of the same family."
-            )
+    """Both models have the ids below `size`. `cost` is that of a step, against the main model's."""
+
+    def __init__(self, folder: ModelFolder, size: int, cost: float, cores: int) -> None:
+        self._size, self._cost = size, cost
         self._context_length = folder.review.context_length(None, None)
-        self.cost = folder.contents.step_bytes / main.contents.step_bytes  # of its steps
-        if not Budget(1).is_worth(FIRST_ACCEPTANCE, self._token_time(1)):
-            logger.warning(
-                "The draft_model is %s of the main model's size, so its drafts would not pay, and "
-                "it is never run. Choose one of about a tenth.",
-                f"{self.cost:.0%}",
-            )
+        self.memory: float = 0  # bytes, for the pages of running sequences
         self.engines = open_engines(
             folder.path,
             kind="decoder",
@@ -77,7 +81,11 @@ class DraftModel:
         """Add to each reply's draft while that is worth a step, and read along with a `prefill`."""
         try:
             for sequence, end, *_ in segments:
-                if sequence.prefill and end <= self._context_length:
+                if (
+                    sequence.prefill
+                    and end <= self._context_length
+                    and self._has_memory_for(sequence)
+                ):
                     self._read(sequence, end, _CATCHING_UP, budget)
             drafts = self._caught_up(segments, budget)
             while drafts:
@@ -95,7 +103,9 @@ class DraftModel:
             sequence, end, *_ = draft.segment
             unread = end - self._table(sequence).length
             # Drafts save about half of a reply's time, which a short one must not spend on this.
-            if self.cost * unread > sequence.request.remaining * BASE_TIME / 2:
+            if self._cost * unread > sequence.request.remaining * BASE_TIME / 2:
+                continue
+            if not self._has_memory_for(sequence):
                 continue
             if unread <= left:
                 ready.append(draft)
@@ -112,14 +122,17 @@ class DraftModel:
             self.pool.advance(table, table.length + len(ids), sequence.bulk)
 
     def _table(self, sequence: Sequence) -> PageTable:
+        """With all that the cache has of it, which another sequence may just have read."""
         if sequence not in self._tables:
             self._tables[sequence] = self.pool.new_table(sequence.keys)
-            self.pool.reuse(self._tables[sequence], len(sequence.tokens))
-        return self._tables[sequence]
+        table, length = self._tables[sequence], len(sequence.tokens)
+        if not table.length or length - table.length > PAGE:
+            self.pool.reuse(table, length)
+        return table
 
-    def _token_time(self, drafts: int) -> float:
-        """Of making a guess beside so many drafts, and of checking it, as a `Budget` counts."""
-        return self.cost * (BASE_TIME / drafts + 1) + 1
+    def _has_memory_for(self, sequence: Sequence) -> bool:
+        lacking = self.pool.lacking(self._table(sequence), len(sequence.tokens))
+        return self.pool.held_bytes + lacking <= self.memory
 
     def _worth_a_step(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
         return [
@@ -128,7 +141,7 @@ class DraftModel:
             if len(draft.segment.draft) < draft.segment.max_draft
             and draft.segment.end + len(draft.segment.draft) <= self._context_length
             and budget.is_worth(
-                draft.chance * draft.drafter.acceptance, self._token_time(len(drafts))
+                draft.chance * draft.drafter.acceptance, _token_time(self._cost, len(drafts))
             )
         ]
 
@@ -174,5 +187,5 @@ class DraftModel:
         with cores.turn(self.engines.cores):
             threads = cores.begin_step(self.engines.cores)
             self._stepper.run(spans, threads, False, choose, lambda _: True)
-        budget.spend(self.cost * (BASE_TIME + sum(len(span.ids) for span in spans)))
+        budget.spend(self._cost * (BASE_TIME + sum(len(span.ids) for span in spans)))
         return guessed

@@ -53,6 +53,7 @@ class ContinuousRunner(Runner):
         if self.draft_model:
             own, other = self._layout.token_bytes, self.draft_model.layout.token_bytes
             share = own / (own + other)
+            self.draft_model.memory = running * (1 - share)
             self.draft_model.pool.resize(cached * (1 - share))
         self.scheduler.memory = running * share
         self.pool.resize(cached * share)

@@ -56,6 +56,14 @@ class ModelFolder:
             )
         self.review = Review(path, self.manifest, self._config, self.contents)
 
+    @property
+    def step_bytes(self) -> float:
+        """About what a step reads: everything except embeddings that are only looked up."""
+        spans = self.contents.spans
+        tied = "decoder/projection/weight" not in spans
+        stored = sum(len(span) for name, span in spans.items() if tied or "embed" not in name)
+        return stored * (0.6 if self.manifest.get("quantization") == "int4" else 1)
+
     def _read_tokens(self, side: str) -> list[str]:
         path = vocabulary_file(self.path, side)
         if path is None:

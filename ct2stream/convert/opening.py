@@ -1,6 +1,7 @@
 """From what a caller names to a folder that the engine runs as transformers would."""
 
 import logging
+import re
 import threading
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from ct2stream.convert.tokenizer import open_given
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
+
+_PADDING = re.compile(r"<(no_token|extra_id)_\d+>")  # as the two converters spell it
 
 
 def open_folder(
@@ -42,13 +45,24 @@ def open_folder(
     return folder
 
 
-def open_draft_folder(name: str, main: Source, abandoned: threading.Event) -> ModelFolder:
-    """Of the main model's options, it takes only those on trust and progress."""
+def open_draft_folder(
+    name: str, main: Source, tokens: list[str], abandoned: threading.Event
+) -> ModelFolder:
+    """Of the main model's options, it takes only those on trust and progress.
+
+    Either model may have a few more tokens than the other at its end, as padding or for images.
+    """
     source = replace(main, name=name, revision=None, quantization=None, tokenizer=None)
     try:
         folder = open_folder(source, abandoned, None)
     except ModelLoadError as error:  # a ModelKindError would be taken for the main model's
         raise ModelLoadError(f"The draft_model cannot be opened. {error}") from error
+    for own, other in zip(folder.tokens, tokens, strict=False):
+        if own != other and not (_PADDING.fullmatch(own) or _PADDING.fullmatch(other)):
+            raise ModelLoadError(
+                f"The draft_model {name} has another tokenizer than {main.name}. Choose a smaller "
+                "model of the same family."
+            )
     if not paged_layers(folder.contents):
         raise ModelLoadError(
             f"{name} cannot be a draft_model, since the accelerator cannot batch it continuously. "

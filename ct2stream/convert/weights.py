@@ -22,12 +22,6 @@ class Contents:
     settings: dict[str, Any]  # the value of each scalar, and RoPE's lists of factors
     spans: dict[str, range] = field(default_factory=dict)  # where each variable lies in the file
 
-    @property
-    def step_bytes(self) -> int:
-        """What a step reads: all but the embeddings, unless they are the output matrix too."""
-        tied = "decoder/projection/weight" not in self.spans
-        return sum(len(span) for name, span in self.spans.items() if tied or "embed" not in name)
-
     def layers(self, side: str) -> int:
         scopes = (name.split("/")[1] for name in self.shapes if name.startswith(f"{side}/layer_"))
         return len(set(scopes) - {"layer_norm"})

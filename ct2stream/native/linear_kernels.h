@@ -97,13 +97,12 @@ void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to
       }
       UNROLL for (int i = 0; i < R * V; ++i) {
         const auto& halves = block->runs[i / V][run];
-        Bits& sum = sums[i / V][i % V];
         if constexpr (kNibbles) {
           const Shorts lows = tiles.lines.template lows<false>(i % V, run) - 128;
-          const Shorts steps = tiles.lines.steps(i % V, run);
-          sum = (Bits)((Shorts)sum * steps + lows * (Shorts)repeated(halves.totals));
+          const Shorts above = (Shorts)sums[i / V][i % V] * tiles.lines.steps(i % V, run);
+          sums[i / V][i % V] = (Bits)(above + lows * (Shorts)repeated(halves.totals));
         }
-        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)(sum, repeated(halves.steps));
+        totals[i / V][i % V] += (Ints)WIDE(madd_epi16)(sums[i / V][i % V], repeated(halves.steps));
       }
     }
   }
