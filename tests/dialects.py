@@ -1,6 +1,7 @@
 """Tokenizers and chat templates that speak each format of tool calls."""
 
 import functools
+import json
 import pydoc_data.topics
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from ct2stream.text.vocabulary import Vocabulary
 
 END = "<|end|>"
 MARKERS = "<think> </think> <tool_call> </tool_call> <|python_tag|> <|tool_call|>".split()
-MARKERS += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
+MARKERS += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|/tool_call|>"]
 # A marker may be a special token, an added token that is not special, or several ordinary ones.
 KINDS = ["special", "added", "spelled"]
 # As much of each family's template as its format is known by.
@@ -23,7 +24,23 @@ TEMPLATES = {
     "mistral-ids": "[TOOL_CALLS] name [CALL_ID] id [ARGS]",
     "mistral-array": "[TOOL_CALLS][",
     "granite3": "<|start_of_role|> respond with <|tool_call|>",
+    "qwen3_coder": "<tool_call>\n<function=name>\n<parameter=key>",
+    "pythonic": "<|start_header_id|> [func_name1(key=value)]",
+    "phi4_mini": "<|tool|> tools <|/tool|>",
 }
+
+
+def in_xml(name, arguments):
+    """As Qwen's templates write a call: JSON for what nests, and Python's str for the rest."""
+    lines = ["<tool_call>", f"<function={name}>"]
+    for key, value in arguments.items():
+        text = json.dumps(value) if isinstance(value, dict | list) else str(value)
+        lines += [f"<parameter={key}>", text, "</parameter>"]
+    return "\n".join([*lines, "</function>", "</tool_call>"])
+
+
+def in_python(name, arguments, spell=repr):
+    return f"{name}({', '.join(f'{key}={spell(value)}' for key, value in arguments.items())})"
 
 
 def tool(name, strict=None, **properties):

@@ -66,6 +66,24 @@ _BY_TURNS = (
 )
 ALTERNATING = _BY_TURNS + with_calls()
 NO_SYSTEM = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + ALTERNATING
+IN_XML = chatml(
+    "{{ m.content }}{% for c in m.tool_calls %}<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for key, value in c.function.arguments | items %}<parameter={{ key }}>\n{{ value }}\n"
+    "</parameter>\n{% endfor %}</function>\n</tool_call>{{ '' if loop.last else '\n' }}{% endfor %}"
+)
+IN_PYTHON = chatml(
+    "{{ m.content }}{% if m.tool_calls %}[{% for c in m.tool_calls %}{{ c.function.name }}("
+    "{% for key, value in c.function.arguments | items %}{{ key }}={{ value | tojson }}"
+    "{{ '' if loop.last else ', ' }}{% endfor %}){{ ']' if loop.last else ', ' }}{% endfor %}"
+    "{% endif %}",
+    TOOLS.replace("in <tool_call> tags", "as [func_name1(key=value)]"),
+)
+# Takes its tools from a message, as text, and writes no calls.
+TOOLS_IN_SYSTEM = chatml(
+    "{{ m.content }}{% set message = m %}"
+    "{% if 'tools' in m %}<|tool|>{{ '' + message['tools'] }}<|/tool|>{% endif %}",
+    before="",
+)
 INST = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
     "{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"

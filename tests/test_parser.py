@@ -12,9 +12,10 @@ from ct2stream.events import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
 from ct2stream.text.formats import format_named
 from ct2stream.text.parser import Parser, ReplyParser
 from ct2stream.text.scanner import Scanner
+from tests.dialects import in_python, in_xml, tool
 
 CASES = json.loads((Path(__file__).parent / "reply_cases.json").read_text("utf-8"))
-TOOLS = [{"type": "function", "function": {"name": name}} for name in ("tide", "note")]
+TOOLS = [tool("tide"), tool("note", text={"type": "string"})]
 
 
 def parse(format, pieces, tools=TOOLS, **options):
@@ -211,6 +212,9 @@ MARKERS = {
     "llama3": ["<|python_tag|>"],
     "mistral": ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
     "granite3": ["<|tool_call|>"],
+    "qwen3_coder": ["<tool_call>", "</tool_call>"],
+    "pythonic": ["<|python_tag|>"],
+    "phi4_mini": ["<|tool_call|>", "<|/tool_call|>"],
 }
 
 
@@ -221,6 +225,9 @@ def write_call(format, name, arguments):
         "llama3": f"<|python_tag|>{call}",
         "mistral": f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}",
         "granite3": f"<|tool_call|>[{call}]",
+        "qwen3_coder": in_xml(name, arguments),
+        "pythonic": f"<|python_tag|>[{in_python(name, arguments)}]",
+        "phi4_mini": f"<|tool_call|>[{call}]<|/tool_call|>",
     }[format]
 
 
@@ -244,7 +251,9 @@ def random_value(draw, format, depth=0):
 def test_calls_come_back_as_written_and_a_cut_gives_only_whole_ones(format):
     draw = random.Random(format)
     for _ in range(150):
-        calls = [("note", {"v": random_value(draw, format)}) for _ in range(draw.randrange(1, 4))]
+        values = [random_value(draw, format) for _ in range(draw.randrange(1, 4))]
+        # Where a string has no quotes, its tool says that it is one.
+        calls = [("note", {"text" if isinstance(v, str) else "v": v}) for v in values]
         text = "<think>Hm.</think>So:\n" + "\n".join(write_call(format, *call) for call in calls)
         assert folded(parse(format, random_pieces(draw, text))) == ("So:", "Hm.", calls)
         content, _, whole = folded(parse(format, random_pieces(draw, text[: draw.randrange(99)])))
@@ -257,6 +266,11 @@ def test_any_jumble_loses_no_word_and_shows_no_marker(format):
     draw = random.Random(format)
     parts = [*MARKERS[format] * 2, "<think>", "</think>", *'{}[]",:;\\<\n ', CALL]
     parts += ['{"name": "tide", "arguments": ', '{"k": "', '"}', write_call(format, "tide", {})]
+    parts += {
+        "qwen3_coder": ["<function=tide>", "<parameter=", "a>", "</parameter>", "</function>"] * 3,
+        "pythonic": ["[tide(", "[note(text=", "a=", ", tide(", *"()'="] * 2,
+        "phi4_mini": ["functools["] * 3,
+    }.get(format, [])
     for _ in range(1000):
         words = [f"w{number}x" for number in range(draw.randrange(6))]
         chosen = words + draw.choices(parts, k=draw.randrange(12))
@@ -323,7 +337,7 @@ def test_a_broken_array_invents_no_call(text):
 @pytest.mark.parametrize("keep_broken", [False, True])
 def test_a_damaged_array_reads_the_same_however_it_is_split(keep_broken):
     def events(pieces):
-        parser = Parser(format_named("mistral"), ["tide"], keep_broken=keep_broken)
+        parser = Parser(format_named("mistral"), {"tide": {}}, keep_broken=keep_broken)
         return merged([event for piece in pieces for event in parser.push(piece)] + parser.flush())
 
     draw = random.Random(0)

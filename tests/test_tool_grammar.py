@@ -12,12 +12,23 @@ from sentencepiece import SentencePieceProcessor
 
 from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import Grammars
-from ct2stream.decoding.tool_grammar import placeholders, reply_grammar
+from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.errors import ConstraintError, PromptError
 from ct2stream.text.dialect import Dialect
 from ct2stream.text.tools import check_tools
 from ct2stream.text.vocabulary import Vocabulary
-from tests.dialects import END, KINDS, TEMPLATES, backend, dialect, encode, read, tool
+from tests.dialects import (
+    END,
+    KINDS,
+    TEMPLATES,
+    backend,
+    dialect,
+    encode,
+    in_python,
+    in_xml,
+    read,
+    tool,
+)
 from tests.helpers import CHECKER, lark_of
 
 PORT = {"enum": ["Oban", "Cork"]}
@@ -45,6 +56,9 @@ def written(format, *calls):
         "mistral-ids": "".join(named).replace("[ARGS]", "[CALL_ID]a1b2c3d4e[ARGS]"),
         "mistral-array": f"[TOOL_CALLS] [{', '.join(with_ids)}]",
         "granite3": f"<|tool_call|>[{', '.join(objects)}]",
+        "qwen3_coder": "\n".join(in_xml(*call) for call in calls),
+        "pythonic": f"[{', '.join(in_python(*call, json.dumps) for call in calls)}]",
+        "phi4_mini": f"<|tool_call|>[{', '.join(objects)}]<|/tool_call|>",
     }[format]
 
 
@@ -68,7 +82,8 @@ class Request:
     def matcher(self):
         insets = self.answer.insets if self.answer else {}
         for name, placeholder in placeholders(self.toolset).items() if self.toolset else ():
-            insets[placeholder] = lark_of(**dict([self.toolset.formats[name]]))
+            lark = lark_of(**dict([self.toolset.formats[name]]))
+            insets[placeholder] = tool_input(self.dialect, lark)
         return grammars(self.kind).matcher(self.lark, {self.end}, insets=insets)
 
     def allows(self, text):
@@ -135,14 +150,15 @@ def test_a_named_tool(kind, format):
 @every_format
 def test_strict_binds_only_a_call_that_has_begun(kind, format):
     request = Request(kind, format)
-    opener = "<|python_tag|>" * (format == "llama3")
+    is_llama = format in ("llama3", "pythonic")
+    opener = "<|python_tag|>" * is_llama
     for text in ("", "1 < 2 [so] é", '{"name": "Biscuit"}', "<think>Hm.</think>\n\nNo."):
         assert request.allows(text)
     for before in ("", opener, f"Wait.\n{opener}", "<think>\nHm.\n</think>\n\n"):
         assert request.allows(before + written(format, OBAN, ("tide.log", {"any": [1]})))
         assert not request.allows(before + written(format, LYON))
         assert not request.allows(before + written(format, LOG, LYON))
-    assert request.allows(written(format, OBAN) + "\nDone.") == (format != "llama3")
+    assert request.allows(written(format, OBAN) + "\nDone.") == (not is_llama)
 
 
 def test_a_marker_spelled_out_is_no_way_round():
@@ -220,7 +236,7 @@ def test_plain_tools_need_no_grammar():
     assert Request("added", "hermes", tools=TOOLS[1:]).lark is None
 
 
-@pytest.mark.parametrize("format", ["hermes", "llama3"])
+@pytest.mark.parametrize("format", ["hermes", "llama3", "qwen3_coder", "pythonic"])
 def test_references_in_parameters_resolve(format):
     given = tool("go", True, to={"$ref": "#/$defs/Port"})
     given["function"]["parameters"]["$defs"] = {"Port": PORT}
@@ -246,10 +262,11 @@ def test_an_invalid_keyword_stops_a_strict_tool_and_costs_another_only_itself(fa
     assert place in caplog.text
 
 
-def test_many_tools():
+@pytest.mark.parametrize("format", ["hermes", "qwen3_coder", "pythonic"])
+def test_many_tools(format):
     tools = [tool(f"t{number}", port=PORT) for number in range(128)]
-    request = Request("added", "hermes", "required", tools)
-    assert request.allows(written("hermes", ("t127", {"port": "Cork"}), ("t1", {"port": "Oban"})))
+    request = Request("added", format, "required", tools)
+    assert request.allows(written(format, ("t127", {"port": "Cork"}), ("t1", {"port": "Oban"})))
 
 
 def test_no_format_no_enforcement():

@@ -14,6 +14,7 @@ import pytest
 
 import ct2stream
 from ct2stream import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
+from ct2stream.text.formats import FORMATS
 from tests.dialects import tool
 from tests.helpers import ROOT, Spy, run
 from tests.templates import CALLING, THINKING
@@ -192,7 +193,7 @@ def test_mistakes_are_named(load, caller):
         caller.chat("Hi", tools=[remote]).result()
 
 
-@pytest.mark.parametrize("format", ["hermes", "llama3", "mistral", "granite3"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_named_tool_is_called_whatever_the_model_wants(load, format):
     model = load(chat_template=CALLING, reply_format=format)
     batch = model.chat_batch(["Hi", "Well?"], tools=TOOLS, tool_choice=tool("tide"), temperature=1)

@@ -12,8 +12,9 @@ from ct2stream.core.settings import Settings
 from ct2stream.decoding.checking import Checker, NotCached
 from ct2stream.decoding.constraints import Constraint
 from ct2stream.decoding.grammars import Grammars
+from ct2stream.decoding.insets import InsetSource
 from ct2stream.decoding.matcher import Matcher
-from ct2stream.decoding.tool_grammar import placeholders, reply_grammar
+from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
@@ -176,7 +177,7 @@ class InputProcessor:
             return self._grammars.matcher(lark, request.end_ids, before, compiles, insets)
         return None
 
-    def _insets(self, settings: Settings, compiles: bool) -> dict[str, str | tuple[str, ...]]:
+    def _insets(self, settings: Settings, compiles: bool) -> dict[str, InsetSource]:
         insets = settings.constraint.insets if settings.constraint else {}
         if toolset := settings.toolset:
             for tool, placeholder in placeholders(toolset).items():
@@ -186,7 +187,7 @@ class InputProcessor:
                 except ConstraintError as error:
                     raise ConstraintError(f"Tool {tool!r}: {error}") from None
                 assert checked is not None
-                insets[placeholder] = checked.lark
+                insets[placeholder] = tool_input(self._dialect, checked.lark)
         return insets
 
     def _rules(

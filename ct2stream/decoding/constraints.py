@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ct2stream.decoding.checking import LONE_SURROGATE, LONGEST, Check, Part
+from ct2stream.decoding.insets import InsetSource
 from ct2stream.decoding.schemas import json_expression
 from ct2stream.decoding.spelling import CHOICES
 from ct2stream.errors import ConstraintError
@@ -45,7 +46,7 @@ class Constraint:
         return lark
 
     @property
-    def insets(self) -> dict[str, str | tuple[str, ...]]:
+    def insets(self) -> dict[str, InsetSource]:
         """What the placeholders in its grammar stand for."""
         return {CHOICES: tuple(self.value)} if self.option == "choices" else {}
 

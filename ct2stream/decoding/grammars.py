@@ -7,7 +7,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ct2stream.decoding.checking import CACHED_GRAMMARS, NotCached, limits
-from ct2stream.decoding.insets import Inset, OneOf, StringContents, Trie, Unescaped
+from ct2stream.decoding.insets import (
+    Inset,
+    InsetSource,
+    OneOf,
+    StringContents,
+    Trie,
+    Unescaped,
+    Unquoted,
+    UnquotedContents,
+)
 from ct2stream.decoding.matcher import Branch, Matcher
 from ct2stream.decoding.parsers import failure
 from ct2stream.decoding.spelling import CHOICES, Spelling
@@ -44,12 +53,12 @@ class Grammars:
         end_ids: Collection[int],
         prompt_ids: Sequence[int] = (),
         wait: bool = True,
-        insets: Mapping[str, str | tuple[str, ...]] | None = None,
+        insets: Mapping[str, InsetSource] | None = None,
     ) -> Matcher:
         """Start a reply whose text continues `prompt_ids`. Raises ConstraintError.
 
         To compile is slow, so unless it may `wait`, it raises NotCached instead. `insets` has what
-        each placeholder stands for: one of some texts, or a JSON string's contents in a grammar.
+        each placeholder stands for: one of some texts, or a string's contents in a grammar.
         """
         if self._tokens is None and not wait:
             raise NotCached
@@ -72,7 +81,7 @@ class Grammars:
         matcher.mask()
         return matcher
 
-    def _inset_maker(self, inset: str | tuple[str, ...], wait: bool) -> Callable[[bool], Inset]:
+    def _inset_maker(self, inset: InsetSource, wait: bool) -> Callable[[bool], Inset]:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if isinstance(inset, tuple):
@@ -80,6 +89,10 @@ class Grammars:
                 raise NotCached
             tries = [self._trie(inset, False), self._trie(inset, self._vocabulary.dummy_space)]
             return lambda drops_space: OneOf(tries[drops_space], self._size)
+        if isinstance(inset, Unquoted):
+            tokenizer, spelling = self._load()
+            parser = self._parser(tokenizer, inset.lark, wait)
+            return lambda _: UnquotedContents(parser.deep_copy(), spelling, inset.tags)
         if self._unescaped is None:
             if not wait:
                 raise NotCached

@@ -1,7 +1,7 @@
 """Parts of a reply that a grammar cannot describe. It has a placeholder token in each one's place.
 
 llguidance matches bytes, so it cannot hold a text to certain tokens, nor apply a grammar to what a
-JSON string means rather than to how it is escaped.
+JSON string means rather than to how it is escaped, nor end a grammar's text at a closing tag.
 """
 
 import re
@@ -76,6 +76,42 @@ class OneOf:
             ((token, node),) = node.children.items()
             tokens.append(token)
         return tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Unquoted:
+    """A string with no quotes or escapes, which follows a grammar and has none of some tags."""
+
+    lark: str
+    tags: tuple[str, ...]
+
+
+InsetSource = str | tuple[str, ...] | Unquoted
+
+
+class UnquotedContents:
+    def __init__(self, parser: "LLMatcher", spelling: Spelling, tags: Iterable[str]) -> None:
+        self._parser, self._spelling = parser, spelling
+        self._tags = tuple(tag.encode() for tag in tags)
+        self._starts = [tag[:size] for tag in self._tags for size in range(1, len(tag))]
+        self._begun = b""  # the start of a tag that the text ends with
+
+    @property
+    def complete(self) -> bool:
+        return self._parser.is_accepting()
+
+    def mask(self) -> Mask:
+        mask = read_mask(self._parser, self._spelling.size)
+        mask[self._spelling.completing(self._begun, self._tags)] = False
+        return mask
+
+    def commit(self, token: int) -> None:
+        text = self._begun + self._spelling.tokens[token]
+        self._begun = max(filter(text.endswith, self._starts), key=len, default=b"")
+        consume(self._parser, token)
+
+    def forced(self) -> list[int]:
+        return []
 
 
 class Unescaped:

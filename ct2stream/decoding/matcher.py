@@ -39,12 +39,16 @@ class Branch(NamedTuple):
             mask &= self.first
         return mask if self.inset is None else mask | self.inset.mask()
 
-    def after(self, token: int) -> "Branch":
-        if self.inset is not None and self.inset.mask()[token]:
-            self.inset.commit(token)
-            return Branch(self.parser, inset=self.inset)
-        consume(self.parser, token)
-        return Branch(self.parser)
+    def after(self, token: int, size: int) -> list["Branch"]:
+        if self.inset is None or not self.inset.mask()[token]:
+            consume(self.parser, token)
+            return [Branch(self.parser)]
+        branches = [Branch(self.parser, inset=self.inset)]
+        # The line feed after an unquoted string may be its own, or that of its closing tag.
+        if self.inset.complete and read_mask(self.parser, size)[token]:
+            branches += Branch(self.parser.deep_copy()).after(token, size)
+        self.inset.commit(token)
+        return branches
 
 
 class Matcher:
@@ -103,7 +107,8 @@ class Matcher:
         branches = self._branches
         if len(branches) > 1:
             branches = [branch for branch in branches if branch.mask(self._size)[token]]
-        self._branches, self._mask = [branch.after(token) for branch in branches], None
+        self._branches = [new for branch in branches for new in branch.after(token, self._size)]
+        self._mask = None
         is_gap = token in self._gaps and not any(branch.inset for branch in self._branches)
         self._gaps_in_a_row = self._gaps_in_a_row + 1 if is_gap else 0
         self._open_insets()

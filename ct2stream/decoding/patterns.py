@@ -5,6 +5,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 ANY_CHARACTER = r"[\s\S]"
+# Each correction costs a prefill, so a model's own spacing must pass. It cannot run on for ever.
+SPACE = r"(?:\n{0,2}\x20{0,12})"
 
 # Nothing here backtracks, since the text that it reads is a stranger's.
 _ESCAPE = (
@@ -122,6 +124,34 @@ def regular(pattern: str) -> Regular:
     if forks and ahead:  # they bind the first branch alone
         return Regular(["".join(kept)], False)
     return Regular(["".join(kept), *ahead], exact and not look)
+
+
+def whole_match(pattern: str) -> str | None:
+    """For a regular pattern, a Lark regex for the texts in which it is found.
+
+    None if it has an anchor anywhere but at an end of one of its outermost branches.
+    """
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for token in _tokens(pattern):
+        depth += token.startswith("(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(token)
+    anything = f"{ANY_CHARACTER}*"
+    for branch in branches:
+        branch[:] = branch[1:] if branch[:1] == ["^"] else [anything, *branch]
+        branch[:] = branch[:-1] if branch[-1:] == ["$"] else [*branch, anything]
+        if {"^", "$", r"\A", r"\z"}.intersection(branch):
+            return None
+    whole = "|".join(map("".join, branches))
+    return re.sub(r"[/\n\r]", lambda found: _literal(found[0]), f"(?:{whole})")
+
+
+def escape(text: str) -> str:
+    """A Lark regex for just this text."""
+    return re.sub(r"[^\w]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
 
 
 def _is_regular(token: str) -> bool:

@@ -17,10 +17,12 @@ from ct2stream.decoding.canonical import (
     subschemas,
 )
 from ct2stream.decoding.checking import LONE_SURROGATE, Check, Part, Uncompilable
+from ct2stream.decoding.parameters import Parameters
 from ct2stream.decoding.patterns import for_python, none_of
 from ct2stream.decoding.rewriting import FORMATS, LOOSENABLE, Rewriting, Source
 from ct2stream.decoding.validation import Postcondition
 from ct2stream.errors import ConstraintError
+from ct2stream.text.formats.base import Syntax
 
 _COMPILER_OPTIONS = {
     # Compact, spaced and indented JSON all pass, but a model cannot write blanks for ever.
@@ -43,16 +45,19 @@ def json_expression(
     tool: str | None = None,
     strict: bool = True,
     within: Callable[[Schema], Node] | None = None,
+    syntax: Syntax = "json",
 ) -> str:
     """The body of a Lark rule for the JSON that fits `schema`, which is a tool's or the answer's.
 
     What the grammar cannot hold is loosened, and left to a postcondition if the schema is `strict`.
     If not, what is invalid in it is loosened too. `within` makes it a part of a larger schema.
+    A tool's arguments may be in another `syntax` than JSON's.
     """
     name = _name_of(tool)
     check_has_keyword(schema, tool)
     try:
-        return _Expression(json.loads(_dump(schema, name)), check, tool, strict, within).write()
+        copy = json.loads(_dump(schema, name))
+        return _Expression(copy, check, tool, strict, within, syntax).write()
     except SchemaFault as fault:
         raise ConstraintError(f"{name}: {fault}.") from None
     except RecursionError:
@@ -101,9 +106,10 @@ class _Expression:
         tool: str | None,
         strict: bool,
         within: Callable[[Schema], Node] | None,
+        syntax: Syntax,
     ) -> None:
         self._check, self._tool, self._strict, self._within = check, tool, strict, within
-        self._name = _name_of(tool)
+        self._name, self._syntax = _name_of(tool), syntax
         self._invalid: list[str] = []
         self._source = Source(canonical(schema, None if strict else self._invalid))
 
@@ -123,18 +129,28 @@ class _Expression:
     def _rewrite(self, skipped: Collection[str]) -> Rewriting:
         return Rewriting(self._source, skipped, self._exhausts)
 
-    def _part(self, schema: Schema, definitions: Node) -> Part:
+    def _json(self, schema: Schema, definitions: Node) -> str:
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
         text = _dump({**whole, **definitions, "x-guidance": _COMPILER_OPTIONS}, self._name)
-        has_regex = bool(re.search(r'"pattern(Properties)?"', text))
-        return Part(f"start: %json {text}", self._name, has_regex, optional=not self._strict)
+        return f"%json {text}"
+
+    def _part(self, schema: Schema, definitions: Node) -> Part:
+        body = self._json(schema, definitions)
+        has_regex = bool(re.search(r'"pattern(Properties)?"', body))
+        return Part(f"start: {body}", self._name, has_regex, optional=not self._strict)
 
     def _whole(self, rewriting: Rewriting) -> Part:
         schema = self._within(rewriting.schema) if self._within else rewriting.schema
-        return self._part(schema, rewriting.definitions)
+        part = self._part(schema, rewriting.definitions)
+        if self._syntax == "json":
+            return part
+        body = Parameters(rewriting, self._syntax, self._json).expression()
+        return part._replace(lark=f"start: {body}")
 
     def _settle(self, rewriting: Rewriting) -> str:
         part = self._whole(rewriting)
+        # In another syntax, a value may be read as another type than the grammar took it for.
+        is_converted = self._syntax != "json" and self._tool is not None
         if places := [*self._invalid, *rewriting.loosened]:
             listed = ", ".join(map(shown, places[:_PLACES_SHOWN]))
             if len(places) > _PLACES_SHOWN:
@@ -146,7 +162,7 @@ class _Expression:
             else:
                 warning += " Make the tool strict to have its calls validated."
             part = part._replace(warning=warning)
-        elif self._strict and _has_open_object(rewriting):
+        elif self._strict and (is_converted or _has_open_object(rewriting)):
             part = part._replace(postcondition=self._postcondition(loosened=False))
         self._check(part)
         return part.lark.removeprefix("start: ")

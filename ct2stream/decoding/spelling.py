@@ -1,7 +1,8 @@
 """A model's vocabulary, in the shape of the tokenizer that llguidance asks for."""
 
+import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -42,6 +43,12 @@ class Spelling:
         self.tokens.append(_SPECIAL + b"[end]")
         self.placeholders = {name: i for i, name in enumerate([CHOICES, *TOOL_INPUTS], size + 1)}
         self.tokens += [_SPECIAL + name.encode() for name in self.placeholders]
+        self.completing = cache(self._completing)
+
+    def _completing(self, before: bytes, tags: tuple[bytes, ...]) -> list[int]:
+        """The tokens that would put one of some tags into a text that ends with `before`."""
+        search = re.compile(b"|".join(map(re.escape, tags))).search
+        return [i for i, token in enumerate(self.tokens[: self.size]) if search(before + token)]
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens that the model would know `text` by, in the middle of a reply."""

@@ -4,26 +4,27 @@ llguidance's lexer takes the longest match and never goes back. So free text and
 spelled after it make one terminal, and so does each run of a call's fixed text.
 """
 
-import json
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from ct2stream.decoding.canonical import Node, Schema, shown
 from ct2stream.decoding.checking import Check
 from ct2stream.decoding.constraints import Constraint
+from ct2stream.decoding.insets import Unquoted
+from ct2stream.decoding.parameters import one_string
+from ct2stream.decoding.patterns import SPACE, escape
 from ct2stream.decoding.schemas import check_has_keyword, json_expression
 from ct2stream.decoding.spelling import TOOL_INPUTS
 from ct2stream.errors import ConstraintError, PromptError
 from ct2stream.text.dialect import Dialect
 from ct2stream.text.formats import FORMATS
-from ct2stream.text.formats.base import ARGUMENTS, NAME, Format
+from ct2stream.text.formats.base import ARGUMENTS, NAME, Format, Layout, Syntax
+from ct2stream.text.formats.qwen3_coder import TAGS
 from ct2stream.text.tools import Toolset
 
 _ANY = "(?s:.*)"
-# Each correction costs a prefill, so a model's own spacing must pass. It cannot run on for ever.
-_SPACE = r"(?:\n{0,2}\x20{0,12})"
 
 
 def reply_grammar(
@@ -74,8 +75,10 @@ def placeholders(toolset: Toolset) -> dict[str, str]:
     return dict(zip(toolset.formats, TOOL_INPUTS, strict=False))
 
 
-def _escape(text: str) -> str:
-    return re.sub(r"[^\w]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
+def tool_input(dialect: Dialect, lark: str) -> str | Unquoted:
+    """The inset for a tool's string that follows this grammar."""
+    is_xml = dialect.format and dialect.format.layout(dialect.template).syntax == "xml"
+    return Unquoted(lark, TAGS) if is_xml else lark
 
 
 def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,23 +89,19 @@ def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _arguments(function: Mapping[str, Any], required: bool, check: Check) -> str:
+def _arguments(function: Mapping[str, Any], required: bool, check: Check, syntax: Syntax) -> str:
     """A call that the model was made to write keeps to its schema too, where that is possible."""
     name, strict, warning = function["name"], bool(function.get("strict")), ""
     if strict or required:
         try:
-            return json_expression(_parameters(function), check, name, strict)
+            return json_expression(_parameters(function), check, name, strict, syntax=syntax)
         except ConstraintError as error:
             if strict:
                 raise
             warning = f"Tool {name!r} may be called with any object: {shown(str(error))}"
-    return json_expression({"type": "object"}, lambda part: check(part._replace(warning=warning)))
-
-
-def _one_string(function: Mapping[str, Any], placeholder: str) -> str:
-    (name,) = function["parameters"]["properties"]
-    key = _escape(json.dumps(name, ensure_ascii=False))
-    return rf'/\{{{_SPACE}{key}{_SPACE}:{_SPACE}"/ {placeholder} /"{_SPACE}\}}/'
+    return json_expression(
+        {"type": "object"}, lambda part: check(part._replace(warning=warning)), syntax=syntax
+    )
 
 
 def _call_as_json(function: Mapping[str, Any], key: str, check: Check) -> str:
@@ -119,8 +118,9 @@ def _call_as_json(function: Mapping[str, Any], key: str, check: Check) -> str:
 
 def _bare_start(toolset: Toolset) -> str:
     """What the parser takes for the start of a call with no opener."""
-    names = "|".join(map(_escape, sorted(toolset.names)))
-    return rf'\{{ ("type" : "function" , )*"name" : "(?:{names})"'.replace(" ", r"\s*")
+    names = "|".join(map(escape, sorted(toolset.schemas)))
+    as_json = rf'\{{ ("type" : "function" , )*"name" : "(?:{names})"'
+    return rf"{as_json}|\[ (?:{names})\(".replace(" ", r"\s*")
 
 
 class _Grammar:
@@ -143,13 +143,13 @@ class _Grammar:
 
     def text_without(self, *markers: str, start: str = "") -> str:
         """Free text with none of `markers` in it, and which does not start with a given regex."""
-        unwanted = f"{_ANY}(?:{'|'.join(map(_escape, markers))})" + (start and rf"|\s*(?:{start})")
+        unwanted = f"{_ANY}(?:{'|'.join(map(escape, markers))})" + (start and rf"|\s*(?:{start})")
         return self._define(f"/{_ANY}/ & ~/(?:{unwanted}){_ANY}/", "TEXT")
 
     def up_to(self, text: str, marker: str) -> str:
         if marker in self._dialect.special:
             return f"{text} {self.pieces([marker])}"
-        return self._define(f"{text} /{_escape(marker)}/", "TEXT")
+        return self._define(f"{text} /{escape(marker)}/", "TEXT")
 
     def pieces(self, pieces: Sequence[str], name: str = "", arguments: str = "") -> str:
         """The pieces of a Layout."""
@@ -158,19 +158,21 @@ class _Grammar:
             if apart:
                 parts += [arguments if p == ARGUMENTS else f"<[{special[p]}]>" for p in run]
             else:
-                regex = "".join(_escape(p) if p in self._markers else p for p in run)
-                parts.append(f"/{regex.replace(' ', _SPACE).replace(NAME, _escape(name))}/")
+                regex = "".join(escape(p) if p in self._markers else p for p in run)
+                parts.append(f"/{regex.replace(' ', SPACE).replace(NAME, escape(name))}/")
         return " ".join(parts)
 
     def with_tools(self, format: Format, toolset: Toolset, answer: str | None) -> str:
         self._markers |= {*format.openers, *format.markers}
         # Text that starts as reasoning or a call does must go on as one.
-        start = _escape(self._dialect.think.start)
+        start = escape(self._dialect.think.start)
         if format.bare:
             start += f"|{_bare_start(toolset)}"
         if not toolset.allowed:
-            return self.text_without(*format.openers, *format.markers, start=start)
-        calls = self._calls(format, toolset)
+            return self.text_without(*format.starts, *format.markers, start=start)
+        layout = format.layout(self._dialect.template)
+        arguments = self._arguments_of(toolset, layout.syntax)
+        calls = self._calls(layout, arguments)
         opener = self._define(" | ".join(self.pieces([one]) for one in format.openers))
         space = self.pieces([" "])
         if toolset.required and format.bare:
@@ -181,33 +183,44 @@ class _Grammar:
         if answer is not None:
             key, formats = format.bare, toolset.formats
             plain = [f for f in toolset.allowed if f["name"] not in formats]
-            bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
+            if layout.syntax == "python":
+                bare = [calls]
+            else:
+                bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
             return self._define(
                 " | ".join([self.nest(answer), only_calls, *map(self._define, bare)])
             )
 
-        def opened(text: str) -> str:
-            return self._define(" | ".join(self.up_to(text, one) for one in format.openers))
+        def then_calls(text: str) -> str:
+            ways = [f"{self.up_to(text, one)} {calls}" for one in format.openers]
+            if format.lead:
+                rest = self._calls(replace(layout, before=()), arguments)
+                ways.append(f"{self.up_to(text, format.lead)} {rest}")
+            return self._define(" | ".join(ways))
 
-        first, later = (self.text_without(*format.openers, start=s) for s in (start, ""))
-        begun = f"{opened(first)} {calls}"
+        first, later = (self.text_without(*format.starts, start=s) for s in (start, ""))
+        begun = then_calls(first)
         if format.bare:  # text after a call could be read as another
             return self._define(f"{first} | {begun} {space} | {calls} {space}")
-        more = f"({opened(later)} {calls})*"
-        return self._define(f"{first} | {begun} {more} {later}")
+        return self._define(f"{first} | {begun} {then_calls(later)}* {later}")
 
-    def _calls(self, format: Format, toolset: Toolset) -> str:
-        """All that follows one opener."""
-        layout = format.layout(self._dialect.template)
-        strings, each = placeholders(toolset), []
+    def _arguments_of(self, toolset: Toolset, syntax: Syntax) -> dict[str, str]:
+        """The rule for each tool's arguments."""
+        strings, rules = placeholders(toolset), {}
         for function in toolset.allowed:
             if (name := function["name"]) in strings:
-                arguments = _one_string(function, strings[name])
+                arguments = one_string(function, strings[name], syntax)
             else:
-                arguments = _arguments(function, toolset.required, self._check)
-            each.append(self.pieces(layout.call, name, self._define(arguments)))
-        call = self._define(" | ".join(each))
-        more = f"({self.pieces(layout.between)} {call})*" if layout.between else ""
-        return self._define(
-            f"{self.pieces(layout.before)} {call} {more} {self.pieces(layout.after)}"
-        )
+                arguments = _arguments(function, toolset.required, self._check, syntax)
+            rules[name] = self._define(arguments)
+        return rules
+
+    def _calls(self, layout: Layout, arguments: Mapping[str, str]) -> str:
+        """All that follows one opener."""
+
+        def call(*before: str) -> str:
+            each = (self.pieces([*before, *layout.call], *tool) for tool in arguments.items())
+            return self._define(" | ".join(each))
+
+        more = f"({self.pieces(layout.between)} {call()})*" if layout.between else ""
+        return self._define(f"{call(*layout.before)} {more} {self.pieces(layout.after)}")

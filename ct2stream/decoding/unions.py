@@ -5,7 +5,15 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from ct2stream.decoding.canonical import TYPES, Node, Schema, as_list, subschemas, target
+from ct2stream.decoding.canonical import (
+    TYPES,
+    Node,
+    Schema,
+    SchemaFault,
+    as_list,
+    subschemas,
+    target,
+)
 
 _STEPS = 50_000  # for a whole schema, since the work is quadratic in a union's branches
 _DEPTH = 8
@@ -25,7 +33,7 @@ def types_of(node: Node) -> set[str]:
     return {"number" if name == "integer" else name for name in as_list(node.get("type", [*TYPES]))}
 
 
-class _Case(NamedTuple):
+class Case(NamedTuple):
     """One way to fit a schema, with some of what is then known of the value."""
 
     nodes: tuple[Node, ...]
@@ -34,7 +42,7 @@ class _Case(NamedTuple):
     required: set[str]
 
     @classmethod
-    def of(cls, node: Node) -> "_Case":
+    def of(cls, node: Node) -> "Case":
         types, values, listed = types_of(node), None, listed_values(node)
         if listed is not None:
             types &= set(map(type_of, listed))
@@ -42,10 +50,10 @@ class _Case(NamedTuple):
                 values = {json.dumps(int(v) if _is_whole(v) else v) for v in listed}
         return cls((node,), types, values, set(node.get("required", ())))
 
-    def meet(self, other: "_Case") -> "_Case":
+    def meet(self, other: "Case") -> "Case":
         values = other.values if self.values is None else self.values
         nodes, required = self.nodes + other.nodes, self.required | other.required
-        return _Case(nodes, self.types & other.types, values, required)
+        return Case(nodes, self.types & other.types, values, required)
 
     def lists(self, name: str) -> list[Node]:
         return [node for node in self.nodes if name in node.get("properties", ())]
@@ -64,7 +72,7 @@ class Unions:
 
     def __init__(self, root: Node) -> None:
         self._root, self._steps = root, _STEPS
-        self._known: dict[int, list[_Case]] = {}
+        self._known: dict[int, list[Case]] = {}
         self.required: dict[int, set[str]] = defaultdict(set)  # tags, which must be written
         self.forbidden: dict[int, set[str]] = defaultdict(set)  # what another branch requires
         self.exclusive: set[int] = set()  # once those two hold
@@ -75,8 +83,16 @@ class Unions:
             except _OutOfSteps:
                 break
 
+    def cases(self, schema: Schema) -> list[Case]:
+        """The ways to fit a schema. Raises SchemaFault if there are too many."""
+        self._steps = _STEPS
+        try:
+            return [case for case in self._cases(schema) if case.types]
+        except _OutOfSteps:
+            raise SchemaFault("its unions combine in too many ways. Simplify them") from None
+
     def _separate(self, union: Node) -> bool:
-        own, branches = _Case.of(union), union["oneOf"]
+        own, branches = Case.of(union), union["oneOf"]
         cases = [(i, own.meet(c)) for i, branch in enumerate(branches) for c in self._cases(branch)]
         # pydantic needs its tag even where the tag has a default, or is not the only difference.
         for _, case in cases:
@@ -88,11 +104,11 @@ class Unions:
                 exclusive &= all(both)
         return exclusive
 
-    def _require(self, case: _Case, name: str) -> None:
+    def _require(self, case: Case, name: str) -> None:
         for node in case.lists(name)[-1:]:
             self.required[id(node)].add(name)
 
-    def _tag(self, one: _Case, other: _Case) -> bool:
+    def _tag(self, one: Case, other: Case) -> bool:
         """Require an optional property whose values tell two objects apart."""
         if one.types & other.types != {"object"}:
             return False
@@ -106,7 +122,7 @@ class Unions:
                 return True
         return False
 
-    def _forbid(self, branch: Schema, one: _Case, other: _Case) -> bool:
+    def _forbid(self, branch: Schema, one: Case, other: Case) -> bool:
         """Keep a branch from a property that only the other one asks for."""
         if one.types & other.types != {"object"} or len(one.nodes) != 2:
             return False
@@ -116,10 +132,10 @@ class Unions:
         self.forbidden[id(branch)].add(min(names))
         return True
 
-    def _all_exclude(self, ones: list[_Case], others: list[_Case], depth: int = 0) -> bool:
+    def _all_exclude(self, ones: list[Case], others: list[Case], depth: int = 0) -> bool:
         return all(self._exclude(one, other, depth) for one in ones for other in others)
 
-    def _exclude(self, one: _Case, other: _Case, depth: int = 0) -> bool:
+    def _exclude(self, one: Case, other: Case, depth: int = 0) -> bool:
         self._step()
         common = one.types & other.types
         if not common or (one.values and other.values and one.values.isdisjoint(other.values)):
@@ -131,7 +147,7 @@ class Unions:
             for name in sorted(one.required | other.required)
         )
 
-    def _property(self, case: _Case, name: str) -> list[_Case]:
+    def _property(self, case: Case, name: str) -> list[Case]:
         self._step()
         for node in reversed(case.nodes):
             if name in node.get("properties", ()):
@@ -140,15 +156,15 @@ class Unions:
                 return []
         return self._cases(True)
 
-    def _cases(self, schema: Schema, depth: int = 0) -> list[_Case]:
+    def _cases(self, schema: Schema, depth: int = 0) -> list[Case]:
         """Whatever fits the schema fits one of these."""
         if isinstance(schema, bool) or depth > _DEPTH:
-            return [] if schema is False else [_Case.of({})]
+            return [] if schema is False else [Case.of({})]
         if id(schema) not in self._known:
             terms = [[term] for term in schema.get("allOf", ())]
             terms += [schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema]
             terms += [[target(self._root, schema["$ref"])]] if "$ref" in schema else []
-            cases = [_Case.of(schema)]
+            cases = [Case.of(schema)]
             for branches in terms:
                 others = [case for branch in branches for case in self._cases(branch, depth + 1)]
                 self._step(sum(len(case.nodes) for case in cases) * len(others))

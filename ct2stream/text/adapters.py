@@ -35,8 +35,8 @@ def arguments_as_text(messages: list[Message]) -> list[Message]:
     ]
 
 
-def calls_as_content(opener: str, messages: list[Message]) -> list[Message]:
-    """For templates that ask for calls but never write one, as SmolLM3's and Granite 3's."""
+def calls_as_content(opener: str, closer: str, messages: list[Message]) -> list[Message]:
+    """For templates that ask for calls but never write one: SmolLM3's, Granite 3's and Phi's."""
     adapted: list[Message] = []
     for message in map(dict, messages):
         calls = [
@@ -44,12 +44,24 @@ def calls_as_content(opener: str, messages: list[Message]) -> list[Message]:
             for call in message.pop("tool_calls", ())
         ]
         if opener == "<tool_call>":
-            blocks = [f"{opener}\n{call}\n</tool_call>" for call in calls]
+            blocks = [f"{opener}\n{call}\n{closer}" for call in calls]
         else:
-            blocks = [f"{opener}[{', '.join(calls)}]"] if calls else []
+            blocks = [f"{opener}[{', '.join(calls)}]{closer}"] if calls else []
         content = "\n".join(filter(None, [message["content"], *blocks]))
         adapted.append({**message, "content": content})
     return adapted
+
+
+def tools_in_system(messages: list[Message], tools: Iterable[Message]) -> list[Message]:
+    """For templates that look for tools in a system message, as Phi-4-mini's does.
+
+    The shape of the tools, and the message that stands in for none, are those of its model card.
+    """
+    first, *rest = messages
+    if first["role"] != "system" or "tools" in first:
+        first = {"role": "system", "content": "You are a helpful assistant with some tools."}
+        rest = messages
+    return [{**first, "tools": _json(list(map(function_of, tools)))}, *rest]
 
 
 def one_call_each(messages: list[Message]) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Any
 from ct2stream.errors import PromptError
 from ct2stream.text import adapters, folding
 from ct2stream.text.encoder import Encoder
+from ct2stream.text.formats.phi4_mini import Phi4Mini
 from ct2stream.text.masking import Masker
 from ct2stream.text.messages import Message, as_data, with_function
 from ct2stream.text.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ _RESERVED_ARGS = frozenset(
 )
 _TRACER = str(10**15 + secrets.randbelow(9 * 10**15))
 _TRACERS = re.compile(rf"{_TRACER}\d{{8}}")
+_TOOLS_OF_MESSAGE = re.compile(r"""message(\[['"]tools['"]\]|\.tools\b)""")
 
 
 def check_template_args(template_args: Any) -> dict[str, Any]:
@@ -96,6 +98,9 @@ class ChatTemplate:
         self._template = getattr(tokenizer, "chat_template", None) or ""
         self._named = self._template if isinstance(self._template, Mapping) else {}
         self._source = "\n".join(self._named.values()) or str(self._template)
+        self._tools_in_system = bool(_TOOLS_OF_MESSAGE.search(self._source))
+        if Phi4Mini().fits(self._source):  # its template does not name the markers of its calls
+            self._source += Phi4Mini.opener + Phi4Mini.closer
         self._masker = Masker(vocabulary, self._source)
         unknown = getattr(tokenizer, "unk_token_id", None)
         self._control_ids = set(self._masker.control.values()) - {unknown}
@@ -188,9 +193,11 @@ class ChatTemplate:
         if any("tool_calls" in message for message in messages):
             yield adapters.arguments_as_text
             yield adapters.one_call_each
-            for opener in ("<tool_call>", "<|tool_call|>"):
-                if opener in self._source:
-                    yield partial(adapters.calls_as_content, opener)
+            if "<tool_call>" in self._source:
+                yield partial(adapters.calls_as_content, "<tool_call>", "</tool_call>")
+            if "<|tool_call|>" in self._source:
+                closer = Phi4Mini.closer if Phi4Mini.closer in self._source else ""
+                yield partial(adapters.calls_as_content, "<|tool_call|>", closer)
         place = adapters.last_question(messages)
         if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
             earlier = self._try(messages[: place + 1], variables)
@@ -205,6 +212,8 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], variables: Variables) -> str:
         defaults = {"add_generation_prompt": not variables.get("continue_final_message")}
+        if self._tools_in_system and "tools" in variables:
+            messages = adapters.tools_in_system(messages, variables["tools"])
         try:
             return str(
                 self._tokenizer.apply_chat_template(

@@ -114,7 +114,7 @@ class Dialect:
         wrapper = None if constrained else self._wrapper
         parser = Parser(
             format,
-            toolset.names if toolset else (),
+            toolset.schemas if toolset else {},
             thinking=() if constrained and reasoning == "unlikely" else (self.think,),
             wrapper=wrapper,
             in_reasoning=reasoning == "open",

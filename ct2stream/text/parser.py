@@ -1,11 +1,11 @@
 """Taking a reply's text apart into reasoning, tool calls and the answer."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.calls import NEXT, Calls
+from ct2stream.text.calls import NEXT, Calls, Schemas
 from ct2stream.text.formats import format_named
 from ct2stream.text.formats.base import Format
 from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink
@@ -69,7 +69,7 @@ class Parser:
     def __init__(
         self,
         format: Format | None,
-        names: Collection[str] = (),
+        schemas: Schemas,
         *,
         thinking: Sequence[Tags] = (THINK,),
         wrapper: Tags | None = None,
@@ -79,12 +79,13 @@ class Parser:
     ) -> None:
         self.reasoned = in_reasoning
         self.answering = False  # whether it is too late for reasoning
-        self._names, self._verbatim = names, verbatim
+        self._schemas, self._verbatim = schemas, verbatim
         self._events: list[Event] = []
         self._called = self._cut = False
         self._scanner = Scanner()
         self._answer = Trimmer(trim_start=False)
-        self._calls = Calls(self._scanner, names, self._on_call, keep_broken)
+        calls_type = format.calls_type if format else Calls
+        self._calls = calls_type(self._scanner, schemas, self._on_call, keep_broken)
         self._steps = self._reply(format, thinking, wrapper)
 
     def push(self, text: str) -> list[Event]:
@@ -102,7 +103,7 @@ class Parser:
         self, format: Format | None, thinking: Sequence[Tags], wrapper: Tags | None
     ) -> Read[None]:
         scanner = self._scanner
-        markers = [*format.openers, *format.markers] if format else []
+        markers = [*format.starts, *format.markers] if format else []
         if thinking:
             yield from self._reasoning(thinking, format)
         if wrapper and self.reasoned:
@@ -116,7 +117,7 @@ class Parser:
         marker = ""
         if format and (format.bare or self._verbatim):
             yield from scanner.spaces()
-            if (yield from self._take_any(format.openers)):
+            if (yield from scanner.take_any(format.openers)):
                 scanner.commit()
                 marker = yield from self._read_calls(format, markers)
             elif format.bare:
@@ -128,27 +129,23 @@ class Parser:
         while marker := marker or (yield from scanner.until(markers, self._on_text)):
             if wrapper and marker == wrapper.end:
                 self._answer.interrupt()
-            if format and marker in format.openers:
+            if format and marker in format.starts:
+                if marker == format.lead:
+                    scanner.put_back(marker)
                 marker = yield from self._read_calls(format, markers)
             else:
                 marker = ""
         if rest := self._answer.flush():
             self._events.append(TextDelta(rest))
 
-    def _take_any(self, literals: Iterable[str]) -> Read[str]:
-        for literal in literals:
-            if (yield from self._scanner.take(literal)):
-                return literal
-        return ""
-
     def _reasoning(self, thinking: Sequence[Tags], format: Format | None) -> Read[None]:
         """Only a reply's start can be reasoning: further on, the tags are being talked about."""
         scanner, closers = self._scanner, dict(thinking)
         yield from scanner.spaces()
-        start = yield from self._take_any(closers)
+        start = yield from scanner.take_any(closers)
         ends = [closers[start]] if start else list(closers.values())
         opened = bool(start) or self.reasoned
-        if not opened and (self._verbatim or not (yield from self._take_any(ends))):
+        if not opened and (self._verbatim or not (yield from scanner.take_any(ends))):
             scanner.rewind()
             return
         self.reasoned = True
@@ -176,7 +173,7 @@ class Parser:
         Any others are only being thought about, and their text is returned.
         """
         scanner, tape, events = self._scanner, [opener], list[Event]()
-        calls = Calls(scanner, self._names, events.append)
+        calls = format.calls_type(scanner, self._schemas, events.append)
         scanner.tape = tape
         while True:
             try:
@@ -185,7 +182,7 @@ class Parser:
             except Mismatch:
                 scanner.rewind()
             yield from scanner.spaces()
-            if not (yield from self._take_any(format.openers)):
+            if not (yield from scanner.take_any(format.openers)):
                 break
             scanner.commit()
         is_last = not (yield from scanner.peek()) and not self._cut
@@ -206,6 +203,8 @@ class Parser:
                 self._scanner.commit()
             except Mismatch:
                 self._scanner.rewind()
+                if format.lead and not calls.unfinished:
+                    yield from self._show_lead(format.lead)
             send, calls.unfinished = calls.unfinished, None
             sink = self._on_text if send is None else self._rest_of_call(send)
             may_go_on, calls.in_array = calls.in_array, False
@@ -214,6 +213,14 @@ class Parser:
             if (marker := (yield from calls.until_next(markers, sink))) != NEXT:
                 return marker
             reading = calls.rest_of_array()
+
+    def _show_lead(self, lead: str) -> Read[None]:
+        """The lead of what was no call is text, and must not start that call again."""
+        gap = yield from self._scanner.spaces()
+        if (yield from self._scanner.take(lead)):
+            self._scanner.commit()
+            self._on_text(gap + lead)
+        self._scanner.rewind()
 
     def _rest_of_call(self, send: Sink) -> Sink:
         """For a broken call that is kept."""
@@ -241,9 +248,10 @@ class Parser:
 class ReplyParser:
     """Turns a reply's text into events as it comes, in constant time a character.
 
-    `format` is "hermes", "llama3", "mistral" or "granite3". Calls are looked for only if there are
-    `tools`. `in_reasoning` says that the prompt ended within a `<think>` block. The text must
-    include the markers, so decode it with `skip_special_tokens=False`.
+    `format` is "hermes", "llama3", "mistral", "granite3", "qwen3_coder", "pythonic" or
+    "phi4_mini". Calls are looked for only if there are `tools`. `in_reasoning` says that the prompt
+    ended within a `<think>` block. The text must include the markers, so decode it with
+    `skip_special_tokens=False`.
     """
 
     __slots__ = ("_parser",)
@@ -254,7 +262,7 @@ class ReplyParser:
         calls, toolset = format_named(format), check_tools(tools)
         self._parser: Parser | None = Parser(
             calls if toolset else None,
-            toolset.names if toolset else (),
+            toolset.schemas if toolset else {},
             thinking=(THINK, MISTRAL_THINK) if format == "mistral" else (THINK,),
             wrapper=RESPONSE if format == "granite3" else None,
             in_reasoning=in_reasoning,

@@ -6,7 +6,7 @@ Each method is a generator that yields when it needs more text. A parser is then
 
 import json
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 import regex
@@ -16,9 +16,9 @@ Read = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 # Deeper JSON could pass Python's recursion limit wherever it is next copied or rendered.
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
+SCALAR = re.compile(r"[-+.\w]*", re.ASCII)
 _SPACES = re.compile(r"\s*")
-_SCALAR = re.compile(r"[-+.\w]*", re.ASCII)
 _IN_STRING = re.compile(r'[^",\\\x00-\x1f]*')
 _BETWEEN_STRINGS = re.compile(r"[-+.:\w\s]*", re.ASCII)
 
@@ -27,12 +27,20 @@ class Mismatch(Exception):
     """The text is not what was expected, or ends too soon."""
 
 
+def lookahead(pattern: str) -> "regex.Pattern[str]":
+    """A pattern for `Scanner.sees`, in which a space stands for some whitespace, or none."""
+    return regex.compile(pattern.replace(" ", r"\s{0,40}"))
+
+
 class Nesting:
     """How deep in JSON's brackets and quotes a text has come, whether or not it is valid."""
 
+    quotes, openers, closers = '"', "{[", "}]"
+
     def __init__(self, text: str = "") -> None:
         self.open: list[str] = []
-        self.quoted = self.escaped = False
+        self.quoted = ""  # the quote that is open
+        self.escaped = False
         self.has_closed = False  # whether its first bracket has
         self.feed(text)
 
@@ -44,11 +52,13 @@ class Nesting:
         for character in text:
             if self.escaped or character == "\\":
                 self.escaped = not self.escaped
-            elif character == '"':
-                self.quoted = not self.quoted
-            elif character in "{[" and not self.quoted:
+            elif self.quoted:
+                self.quoted = "" if character == self.quoted else self.quoted
+            elif character in self.quotes:
+                self.quoted = character
+            elif character in self.openers:
                 self.open.append(character)
-            elif character in "}]" and not self.quoted and self.open:
+            elif character in self.closers and self.open:
                 self._close(character)
 
     def _close(self, bracket: str) -> None:
@@ -84,6 +94,10 @@ class Scanner:
             self._text, self._at = "".join(self._taken) + self._text[self._at :], 0
             self._taken.clear()
 
+    def put_back(self, marker: str) -> None:
+        """Go back over the marker that `until` has just returned."""
+        self._at -= len(marker)
+
     def _advance(self, end: int) -> str:
         piece, self._at = self._text[self._at : end], end
         self._taken.append(piece)
@@ -94,6 +108,11 @@ class Scanner:
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
+
+    def character(self) -> Read[str]:
+        if not (yield from self.peek()):
+            raise Mismatch
+        return self._advance(self._at + 1)
 
     def take(self, literal: str, *, or_its_start: bool = False) -> Read[bool]:
         """Read `literal` if it comes next, or with `or_its_start`, if the text ends within it."""
@@ -106,11 +125,18 @@ class Scanner:
         self._advance(self._at + len(ahead))
         return True
 
-    def sees(self, pattern: "regex.Pattern[str]") -> Read[bool]:
+    def take_any(self, literals: Iterable[str]) -> Read[str]:
+        """Read the first of `literals` that comes next. Returns it, or "" if none does."""
+        for literal in literals:
+            if (yield from self.take(literal)):
+                return literal
+        return ""
+
+    def sees(self, pattern: "regex.Pattern[str]", *, or_its_start: bool = False) -> Read[bool]:
         """Whether the text goes on so. It reads nothing, so the pattern must be short."""
         while found := pattern.match(self._text, self._at, partial=True):
             if not found.partial or self.ended:
-                return not found.partial
+                return or_its_start or not found.partial
             yield
         return False
 
@@ -162,7 +188,7 @@ class Scanner:
         """
         first = yield from self.peek()
         if first not in ('"', "{", "["):
-            return (yield from self.run(_SCALAR, sink))
+            return (yield from self.run(SCALAR, sink))
         pieces: list[str] = []
 
         def keep(piece: str) -> None:
@@ -174,7 +200,7 @@ class Scanner:
         while True:
             character = yield from self.peek()
             is_expected = character and (nesting.quoted or character in '"{}[],')
-            if not is_expected or len(nesting.open) > _MAX_DEPTH:
+            if not is_expected or len(nesting.open) > MAX_DEPTH:
                 raise Mismatch
             if (
                 character == ","

@@ -28,8 +28,10 @@ class Toolset:
     keeps_broken: bool = False
 
     @property
-    def names(self) -> frozenset[str]:
-        return frozenset(spec["function"]["name"] for spec in self.specs)
+    def schemas(self) -> dict[str, dict[str, Any]]:
+        """The parameters of each tool, by its name."""
+        functions = (spec["function"] for spec in self.specs)
+        return {function["name"]: function.get("parameters", {}) for function in functions}
 
     @property
     def enforced(self) -> bool:

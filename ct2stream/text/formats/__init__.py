@@ -10,12 +10,18 @@ from ct2stream.text.formats.granite3 import Granite3
 from ct2stream.text.formats.hermes import Hermes
 from ct2stream.text.formats.llama3 import Llama3
 from ct2stream.text.formats.mistral import Mistral
+from ct2stream.text.formats.phi4_mini import Phi4Mini
+from ct2stream.text.formats.pythonic import Pythonic
+from ct2stream.text.formats.qwen3_coder import Qwen3Coder
 
 FORMATS: dict[str, Format] = {
     "hermes": Hermes(),
     "llama3": Llama3(),
     "mistral": Mistral(),
     "granite3": Granite3(),
+    "qwen3_coder": Qwen3Coder(),
+    "pythonic": Pythonic(),
+    "phi4_mini": Phi4Mini(),
 }
 
 

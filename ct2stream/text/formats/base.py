@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ct2stream.text.calls import Calls
 from ct2stream.text.scanner import Read, Scanner
 
 NAME, ARGUMENTS = "NAME", "ARGUMENTS"
+Syntax = Literal["json", "xml", "python"]
 OBJECT = (r' \{ "name" : "NAME" , "arguments" : ', ARGUMENTS, r" \}")
 
 
@@ -23,6 +25,7 @@ class Layout:
     before: Sequence[str] = ()
     between: Sequence[str] = ()  # none if each call has an opener of its own
     after: Sequence[str] = ()
+    syntax: Syntax = "json"  # of ARGUMENTS, which include the `}`, `</function>` or `)` after them
 
 
 class Format(ABC):
@@ -33,10 +36,19 @@ class Format(ABC):
     markers: tuple[str, ...] = ()
     # If a reply may start with a call's JSON and no opener, the key that holds the arguments.
     bare: str | None = None
+    # What starts a call anywhere, in place of the opener and a layout's `before`. Unlike a marker,
+    # it is left for `read` to take, and it stays in the text if no call follows.
+    lead: str = ""
+    calls_type: type[Calls] = Calls
 
     @property
     def openers(self) -> tuple[str, ...]:
         return (self.opener, *self.aliases)
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """All that starts a call in the middle of a text."""
+        return (*self.openers, self.lead) if self.lead else self.openers
 
     @abstractmethod
     def fits(self, template: str) -> bool:

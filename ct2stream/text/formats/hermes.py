@@ -4,12 +4,11 @@ from ct2stream.text.calls import Calls
 from ct2stream.text.formats.base import OBJECT, Format, Layout
 from ct2stream.text.scanner import Read, Scanner
 
-_CLOSER = "</tool_call>"
-
 
 class Hermes(Format):
     opener = "<tool_call>"
-    markers = (_CLOSER,)
+    closer = "</tool_call>"
+    markers: tuple[str, ...] = (closer,)
 
     def fits(self, template: str) -> bool:
         # Qwen3-Coder and GLM put XML between the same tags.
@@ -17,14 +16,18 @@ class Hermes(Format):
 
     def read(self, scanner: Scanner, calls: Calls) -> Read[None]:
         yield from scanner.spaces()
+        yield from self.read_calls(scanner, calls)
+        scanner.commit()
+        yield from scanner.spaces()
+        if not (yield from scanner.take(self.closer, or_its_start=True)):
+            scanner.rewind()
+
+    def read_calls(self, scanner: Scanner, calls: Calls) -> Read[None]:
+        """Read what lies between the opener and the closer."""
         if (yield from scanner.peek()) == "[":
             yield from calls.array()
         else:
             yield from calls.object()
-        scanner.commit()
-        yield from scanner.spaces()
-        if not (yield from scanner.take(_CLOSER, or_its_start=True)):
-            scanner.rewind()
 
     def layout(self, template: str) -> Layout:
-        return Layout(OBJECT, after=(" ", _CLOSER))
+        return Layout(OBJECT, after=(" ", self.closer))

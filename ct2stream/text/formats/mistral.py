@@ -1,12 +1,9 @@
 """Mistral: `[TOOL_CALLS]name[ARGS]{...}`, or in older models `[TOOL_CALLS]` and a JSON array."""
 
-import re
-
-from ct2stream.text.calls import Calls
+from ct2stream.text.calls import TOOL_NAME, Calls
 from ct2stream.text.formats.base import ARGUMENTS, NAME, OBJECT, Format, Layout
 from ct2stream.text.scanner import Mismatch, Read, Scanner
 
-_WORD = re.compile(r"[\w.:/-]*")
 _ID = "[A-Za-z0-9]{9}"
 
 
@@ -19,10 +16,10 @@ class Mistral(Format):
 
     def read(self, scanner: Scanner, calls: Calls) -> Read[None]:
         yield from scanner.spaces()
-        if not (name := (yield from scanner.run(_WORD))):
+        if not (name := (yield from scanner.run(TOOL_NAME))):
             return (yield from calls.array())
         if (yield from scanner.take("[CALL_ID]")):
-            yield from scanner.run(_WORD)
+            yield from scanner.run(TOOL_NAME)
         if not (yield from scanner.take("[ARGS]")) and (yield from scanner.peek()) != "{":
             raise Mismatch
         yield from calls.arguments(name)

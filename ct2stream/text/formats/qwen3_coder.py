@@ -1,0 +1,100 @@
+"""Qwen3-Coder and Qwen3.5: `<tool_call><function=name><parameter=key>value</parameter>...`.
+
+A string has no quotes and no escapes, so only the tool's schema tells it from another value.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from ct2stream.text.calls import TOOL_NAME, Calls
+from ct2stream.text.formats.base import ARGUMENTS, Layout
+from ct2stream.text.formats.hermes import Hermes
+from ct2stream.text.literals import escaping, literal, quoted
+from ct2stream.text.parameters import Parameter
+from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink, lookahead
+
+KEY = r"[^<>\n]"
+# A string that has none of these is sure to be read as it was written.
+TAGS = ("<function=", "<parameter=", "</parameter>", "</tool_call>")
+
+_KEY = re.compile(f"{KEY}*")
+_PLAIN = re.compile(r"[^<\n]*")
+_AFTER_NAME = lookahead("> (<parameter=|</function>|</tool_call>)")
+_BRACKET = lookahead(r" [\[{]")
+_ONE_WORD = lookahead(r" [-+.\w]{1,100} </?(parameter|function)")
+_NEXT_CALL = lookahead(r"(<tool_call> )?<function=[^<>\n]{1,128}> (<parameter=|</function>)")
+# A string may be XML with the same tags, so one ends it only if the rest of a call follows.
+# Models also leave </parameter> out.
+_VALUE_END = lookahead(
+    r"\n?</parameter> (<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"
+    r"|\n(<parameter=|</function> </tool_call>)"
+)
+
+
+class Qwen3Coder(Hermes):
+    lead = "<function="
+
+    def fits(self, template: str) -> bool:
+        return all(tag in template for tag in (self.opener, self.lead, "<parameter="))
+
+    def read_calls(self, scanner: Scanner, calls: Calls) -> Read[None]:
+        if not (yield from scanner.take(self.lead)):
+            return (yield from super().read_calls(scanner, calls))
+        name = yield from scanner.run(TOOL_NAME)
+        if not name or not (yield from scanner.sees(_AFTER_NAME)):
+            raise Mismatch
+        yield from scanner.expect(">")
+        yield from calls.converted(name, partial(_arguments, scanner))
+
+    def layout(self, template: str) -> Layout:
+        call = ("NAME>", ARGUMENTS)
+        return Layout(call, before=(f" {self.lead}",), after=(" ", self.closer), syntax="xml")
+
+
+def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[None]:
+    send("{")
+    separator = ""
+    yield from scanner.spaces()
+    while (yield from scanner.take("<parameter=")):
+        key = yield from scanner.run(_KEY)
+        yield from scanner.expect(">")
+        send(f"{separator}{quoted(key)}: ")
+        yield from scanner.take("\n")
+        yield from _value(scanner, Parameter(schema, key), send)
+        yield from scanner.spaces()
+        yield from scanner.take("</parameter>")
+        yield from scanner.spaces()
+        separator = ", "
+    if not (yield from scanner.take_any(("</function>", "</tool_call>"))):
+        raise Mismatch
+    send("}")
+
+
+def _value(scanner: Scanner, parameter: Parameter, send: Sink) -> Read[None]:
+    """A value is held back only while its type is in doubt."""
+    types = parameter.types
+    may_nest = bool(types & {"array", "object"}) and (yield from scanner.sees(_BRACKET))
+    if may_nest and "string" not in types:
+        yield from scanner.spaces()
+        yield from literal(scanner, send)
+    elif types == {"string"} or (
+        "string" in types and not may_nest and not (yield from scanner.sees(_ONE_WORD))
+    ):
+        send('"')
+        yield from _text(scanner, escaping(send))
+        send('"')
+    else:
+        pieces: list[str] = []
+        yield from _text(scanner, pieces.append)
+        send(parameter.json_of("".join(pieces)))
+
+
+def _text(scanner: Scanner, sink: Sink) -> Read[None]:
+    yield from scanner.run(_PLAIN, sink)
+    while not (yield from scanner.sees(_VALUE_END, or_its_start=True)):
+        if (yield from scanner.sees(_NEXT_CALL)):
+            raise Mismatch
+        sink((yield from scanner.character()))
+        yield from scanner.run(_PLAIN, sink)
