@@ -17,7 +17,7 @@ from ct2stream.convert.cache import locate
 from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.convert.files import compute_type
 from ct2stream.convert.folder import ModelFolder
-from ct2stream.convert.job import Source
+from ct2stream.convert.job import Quantization, Source
 from ct2stream.convert.opening import open_draft_folder, open_folder
 from ct2stream.convert.paging import paged_layers
 from ct2stream.convert.tokenizer import copy_tokenizer, load_tokenizer, with_template
@@ -48,7 +48,7 @@ class EncoderOptions(TypedDict, total=False):
 
     device: str | None
     device_index: int | Sequence[int] | None
-    quantization: str | None
+    quantization: Quantization | None
     compute_type: str | None
     revision: str | None
     context_length: int | None

@@ -27,8 +27,8 @@ from ct2stream.convert.files import (
 )
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.hub import has_weights
-from ct2stream.convert.job import Source, check_flag, run_job
-from ct2stream.convert.loss import WIDER, is_too_lossy, loss_name, warn_of_loss
+from ct2stream.convert.job import Quantization, Source, check_flag, run_job
+from ct2stream.convert.loss import INT8_LOSS, WIDER, is_too_lossy, warn_of_loss
 from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.original import home_of
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
@@ -123,7 +123,7 @@ def _shortcoming(manifest: dict[str, Any]) -> str | None:
         return "it lacks any prompts that are empty"
     ours = manifest.get("converter") in ("direct", "official")
     int8 = str(manifest.get("quantization")).startswith("int8")
-    if ours and int8 and loss_name("int8") not in manifest and not encoder:
+    if ours and int8 and INT8_LOSS not in manifest and not encoder:
         return "int8 has since become more accurate"
     return None
 
@@ -228,7 +228,7 @@ def convert_model(
     source: str | os.PathLike[str],
     output_dir: str | os.PathLike[str] | None = None,
     *,
-    quantization: str | None = None,
+    quantization: Quantization | None = None,
     revision: str | None = None,
     force: bool = False,
     trust_remote_code: bool = False,
@@ -263,11 +263,11 @@ def convert_model(
         with staged(output) as staging:
             run_job(job, local, _fingerprint(local), staging, never)
             if wider := _wider(job, staging):
-                loss = read_manifest(staging)[key := loss_name("int8")]
+                loss = read_manifest(staging)[INT8_LOSS]
                 shutil.rmtree(staging)
                 staging.mkdir()
                 run_job(wider, local, _fingerprint(local), staging, never)
-                write_json(staging / MANIFEST, read_manifest(staging) | {key: loss})
+                write_json(staging / MANIFEST, read_manifest(staging) | {INT8_LOSS: loss})
     return output
 
 

@@ -13,12 +13,12 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ct2stream.errors import ModelKindError, ModelLoadError
 from ct2stream.host import find_python
 
-QUANTIZATIONS = (
+Quantization = Literal[
     "int4",
     "int8",
     "int8_float32",
@@ -27,7 +27,7 @@ QUANTIZATIONS = (
     "float16",
     "bfloat16",
     "float32",
-)
+]
 WRONG_KIND = 3  # the status with which the process then exits
 _BOOT = (
     "import json, sys; job = json.load(sys.stdin); sys.path[:] = job.pop('path'); "
@@ -47,7 +47,7 @@ class Source:
 
     name: str
     revision: str | None
-    quantization: str | None
+    quantization: Quantization | None
     trust_remote_code: bool
     progress: bool
     kind: Literal["generator", "encoder"] | None = None  # None takes either
@@ -58,8 +58,9 @@ class Source:
             raise TypeError(f"source must be a string or a path, not {type(self.name).__name__}")
         if not isinstance(self.revision, str | None):
             raise TypeError(f"revision must be a string, not {type(self.revision).__name__}")
-        if (kind := self.quantization) is not None and kind not in QUANTIZATIONS:
-            raise ValueError(f"quantization must be one of {QUANTIZATIONS}, not {kind!r}")
+        kind, kinds = self.quantization, get_args(Quantization)
+        if kind is not None and kind not in kinds:
+            raise ValueError(f"quantization must be one of {kinds}, not {kind!r}")
         check_flag("trust_remote_code", self.trust_remote_code)
         check_flag("progress", self.progress)
 

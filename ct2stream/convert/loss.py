@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,8 @@ from ct2stream.convert.files import ENCODER
 logger = logging.getLogger("ct2stream")
 
 LIMITS = {"int8": 0.05, "int4": 0.25}
-WIDER = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
+INT8_LOSS = "int8_loss"  # in the manifest
+WIDER: Final = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
 _WORST = 1e6  # it stands for a loss that is not a number, too
 Array = NDArray[np.float32]
 
