@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -19,8 +20,9 @@ import safetensors.numpy
 import ct2stream
 from ct2stream import ModelLoadError, convert_model
 from ct2stream.convert import cache as cache_module
+from tests.commands import on_terminal
 from tests.helpers import COMMAND, ROOT, ids, run, started, wait_for
-from tests.tiny import TEMPLATE, write_tiny
+from tests.tiny import TEMPLATE, write_tiny, write_tiny_adapter
 from tests.tiny_encoders import WIDTH, write_json, write_tiny_encoder
 
 
@@ -200,6 +202,14 @@ def write_rich(folder):
     return folder
 
 
+def write_gguf(folder):
+    """Such a repository often has a config.json, and a folder for each type."""
+    (folder / "Q4_K_M").mkdir(parents=True)
+    (folder / "Q4_K_M/model.gguf").write_bytes(b"GGUF")
+    write_json(folder / "config.json", {"model_type": "llama"})
+    return folder
+
+
 DENSE_MODULES = [
     ("Pooling", {"embedding_dimension": WIDTH}),
     ("Dense", {"in_features": WIDTH, "out_features": 5}),
@@ -227,6 +237,12 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
         "relu2": write_tiny(tmp_path / "r", hidden_act="relu2"),
         "yarn": write_tiny(tmp_path / "y", rope_scaling={"type": "yarn", "factor": 4, "new": 1}),
         "rich": write_rich(tmp_path / "rich"),
+        "gguf": write_gguf(tmp_path / "gguf"),
+        "bnb": write_tiny(tmp_path / "bnb", quantization_config={"quant_method": "bitsandbytes"}),
+        "lora": write_tiny_adapter(tmp_path / "lora", "test/plain", revision="v1"),
+        "dora": write_tiny_adapter(tmp_path / "dora", "test/plain", use_dora=True),
+        "qlora": write_tiny_adapter(tmp_path / "qlora", "test/bnb"),
+        "orphan": write_tiny_adapter(tmp_path / "orphan", "test/missing"),
     }
 
     class Handler(BaseHTTPRequestHandler):
@@ -314,6 +330,10 @@ def test_an_encoder_s_modules_are_fetched_but_not_for_the_wrong_function(hub):
         ("test/granite", "cannot be converted: .*some_new_setting"),
         ("test/relu2", "the activation relu2"),
         ("test/yarn", "sets new, and .* no yarn RoPE scaling"),
+        ("test/gguf", "is in GGUF"),
+        ("test/dora", "sets use_dora"),
+        ("test/qlora", "test/bnb is a quantized copy.*set base_model_name_or_path"),
+        ("test/orphan", "needs its base model.*no Hub model named test/missing.*set base_model"),
         ("test/gated", "is gated. Accept its terms"),
         ("test/unlisted", "answered with status 404.*mirror"),
         ("test/missing", "no folder and no Hub model"),
@@ -324,6 +344,38 @@ def test_refusals_come_before_any_weights(hub, name, cause):
     with pytest.raises(ModelLoadError, match=cause):
         ct2stream.load_sync(name)
     assert "model.safetensors" not in hub
+
+
+def test_gguf_is_refused_with_what_to_give_instead(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = write_gguf(tmp_path / "gguf")
+    names = ["model.gguf", "a/b/Model.GGUF", "owner/repo:Q4_K_M", "hf.co/owner/repo:UD-IQ2_M"]
+    for name in [*names, folder, folder / "Q4_K_M/model.gguf"]:
+        with pytest.raises(ModelLoadError, match=r"GGUF, which .* not read.*Hugging Face model"):
+            ct2stream.load_sync(name)
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    assert ct2stream.verify_model(convert_model(folder))
+
+
+def test_an_adapter_and_its_base_s_revision_come_from_the_hub(hub, source, tmp_path):
+    folder = convert_model("test/lora", quantization="float32")
+    assert (tmp_path / "hf/hub/models--test--plain/refs/v1").exists()
+    base = json.loads((folder / "ct2stream.json").read_text())["base"]
+    assert (base["source"], base["revision"]) == ("test/plain", "a" * 40)
+    local = convert_model(write_tiny_adapter(tmp_path / "local", source), quantization="float32")
+    assert scores(folder).tolist() == scores(local).tolist()
+
+
+def test_a_download_shows_one_bar_and_a_warm_cache_none(hub):
+    def bars(name):
+        """The last state of each line, but for the conversion's own bar."""
+        lines = on_terminal("convert", name, "--force").read().split("\r\n")
+        shown = [line.split("\r")[-1] for line in lines if "|" in line and "layer" not in line]
+        return [re.sub(r"\|.*", "", line) for line in shown]
+
+    assert bars("test/rich") == ["test/rich: 100%"]
+    assert bars("test/rich") == []
+    assert bars("test/dense") == ["test/dense: 100%"]
 
 
 def test_offline(hub, monkeypatch):

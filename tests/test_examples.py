@@ -12,7 +12,7 @@ import pytest
 from gradio_client import Client
 
 import ct2stream
-from tests.helpers import PATIENCE, ROOT, T5, address, free_port, ids, run, started
+from tests.helpers import PATIENCE, ROOT, T5, address, free_port, run, started
 from tests.wire import events
 
 
@@ -98,23 +98,6 @@ def test_convert_and_compare(source):
         "float32",
     )
     assert float(done.stdout.split("largest ")[-1]) < 1e-3
-
-
-def test_merge_lora(source, tmp_path, load, alone):
-    import peft
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    base = transformers.AutoModelForCausalLM.from_pretrained(source)
-    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, lora_alpha=32))
-    adapted.save_pretrained(tmp_path / "adapter")
-    arguments = [tmp_path / "adapter", tmp_path / "out", "--quantization", "float32"]
-    done = run(sys.executable, ROOT / "converters/merge_lora.py", *arguments)
-    assert done.returncode == 0, done.stderr
-    expected = adapted.generate(torch.tensor([ids(9)]), max_new_tokens=9)[0, 9:].tolist()
-    assert load(tmp_path / "out").generate(ids(9), max_tokens=9).result().token_ids == expected
-    assert expected != alone(ids(9), 9)
 
 
 def snippets():

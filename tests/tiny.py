@@ -73,6 +73,21 @@ def write_tiny_t5(folder):
     return _write(folder, config, shapes, 0, "types", bos_token="<|im_start|>")
 
 
+def write_tiny_adapter(folder, base, **changes):
+    """A LoRA for the tiny Llama, as peft would save it."""
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 4}
+    config |= {"target_modules": ["q_proj"], **changes}
+    random, weights = np.random.default_rng(0), {}
+    for index in range(2):
+        for name, shape in {"A": (2, WIDTH), "B": (WIDTH, 2)}.items():
+            at = f"base_model.model.model.layers.{index}.self_attn.q_proj.lora_{name}.weight"
+            weights[at] = random.normal(0, 0.2, shape).astype(np.float32)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
 def _write(folder, config, shapes, seed, topic, **settings):
     random = np.random.default_rng(seed)
     weights = {

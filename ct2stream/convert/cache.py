@@ -1,6 +1,5 @@
 """Where converted models are kept, and when one must be converted again."""
 
-import hashlib
 import logging
 import os
 import re
@@ -16,11 +15,10 @@ from ct2stream.convert.files import (
     ENCODER,
     FORMAT,
     MANIFEST,
-    MODULES,
-    TEMPLATES,
     WEIGHTS,
-    check_access,
     copy_small_files,
+    digest,
+    fingerprint_of,
     is_converted,
     read_manifest,
     write_json,
@@ -31,13 +29,12 @@ from ct2stream.convert.job import Quantization, Source, check_flag, run_job
 from ct2stream.convert.loss import INT8_LOSS, WIDER, is_too_lossy, warn_of_loss
 from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.original import home_of
+from ct2stream.convert.repository import local_folder
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.convert.weights import copy_with
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +55,8 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ct2stream"
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
-
-
 def holding(folder: Path, abandoned: threading.Event) -> AbstractContextManager[None]:
-    lock_file = cache_root() / "locks" / f"{_digest(str(folder.resolve()))}.lock"
+    lock_file = cache_root() / "locks" / f"{digest(str(folder.resolve()))}.lock"
     return exclusive(folder, lock_file, abandoned)
 
 
@@ -73,27 +66,18 @@ def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
     if is_displaced(path.resolve()):
         with holding(path.resolve(), abandoned):
             pass  # that has waited for its replacement, or put it back
-    if source.name and os.path.isdir(path):
-        if source.revision is not None:
-            raise ValueError(f"revision is for Hub models, and {path} is a folder.")
-        return path.resolve()
-    if os.path.exists(path) or not _HUB_ID.fullmatch(source.name):
-        check_access(path)
-        raise ModelLoadError(
-            f"{source.name!r} is neither a folder nor a Hub id. Give a model's folder, or an id "
-            "such as HuggingFaceTB/SmolLM2-360M-Instruct."
-        )
-    return None
+    local = local_folder(source.name)
+    if local and source.revision is not None:
+        raise ValueError(f"revision is for Hub models, and {path} is a folder.")
+    return local
 
 
-def _fingerprint(folder: Path | None) -> str | None:
-    if folder is None:
-        return None
-    paths = [*sorted(folder.iterdir()), *sorted(folder.glob(f"{TEMPLATES}/*"))]
-    if (folder / MODULES).is_file():
-        paths += sorted(folder.glob("[0-9]*/*"))
-    files = [(path.name, path.stat()) for path in paths if path.is_file()]
-    return _digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
+def _has_new_base(manifest: dict[str, Any]) -> bool:
+    """Whether an adapter's base is a folder that has changed. One that is gone is not needed."""
+    base = manifest.get("base")
+    if not (base and base["fingerprint"] and os.path.isdir(base["source"])):
+        return False
+    return bool(fingerprint_of(Path(base["source"])) != base["fingerprint"])
 
 
 def _is_current(entry: Path, fingerprint: str | None) -> bool:
@@ -102,14 +86,14 @@ def _is_current(entry: Path, fingerprint: str | None) -> bool:
         if manifest.get("format", FORMAT) > FORMAT:
             return True  # not ours to replace; opening it explains
         whole = all((entry / n).stat().st_size == size for n, size in manifest["files"].items())
-        return whole and manifest["fingerprint"] == fingerprint
+        return whole and manifest["fingerprint"] == fingerprint and not _has_new_base(manifest)
     except (ModelLoadError, OSError, KeyError):
         return False
 
 
 def _entry(origin: str, kind: str, revision: str | None) -> Path:
     label = re.sub(r"[^\w.-]+", "-", Path(origin).name).strip(".-")[:60] or "model"
-    return cache_root() / "models" / f"{label}-{kind}-{_digest([origin, revision])}"
+    return cache_root() / "models" / f"{label}-{kind}-{digest([origin, revision])}"
 
 
 def _shortcoming(manifest: dict[str, Any]) -> str | None:
@@ -160,7 +144,7 @@ def _cached(
 ) -> Path:
     """`commit` keeps a Hub model to one that has been downloaded."""
     entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
-    fingerprint = _fingerprint(local)
+    fingerprint = fingerprint_of(local)
     if force or not _is_current(entry, fingerprint):
         with holding(entry, abandoned):
             if force or not _is_current(entry, fingerprint):  # another process may have done it
@@ -206,7 +190,7 @@ def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
     entry, cure = _entry(str(folder.path), "mended", None), cures(review.faults)
     details = {"context_length": review.stated_context, "context_limit": review.mended_limit}
     settings = [(name, value.tolist()) for name, value in cure.items()]
-    fingerprint = _digest([_fingerprint(folder.path), settings, details])
+    fingerprint = digest([fingerprint_of(folder.path), settings, details])
     if _is_current(entry, fingerprint):
         return entry
     with holding(entry, abandoned):
@@ -261,12 +245,12 @@ def convert_model(
                     "force=True (--force on the command line)."
                 )
         with staged(output) as staging:
-            run_job(job, local, _fingerprint(local), staging, never)
+            run_job(job, local, fingerprint_of(local), staging, never)
             if wider := _wider(job, staging):
                 loss = read_manifest(staging)[INT8_LOSS]
                 shutil.rmtree(staging)
                 staging.mkdir()
-                run_job(wider, local, _fingerprint(local), staging, never)
+                run_job(wider, local, fingerprint_of(local), staging, never)
                 write_json(staging / MANIFEST, read_manifest(staging) | {INT8_LOSS: loss})
     return output
 

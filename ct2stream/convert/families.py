@@ -39,11 +39,6 @@ def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
 def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -> str:
     """Return the model's family, or say why it cannot be converted."""
     family = config.get("model_type")
-    if not config and (folder / "adapter_config.json").is_file():
-        raise ModelLoadError(
-            f"{source.name} is a PEFT adapter. Merge it into its base model first, as "
-            "converters/merge_lora.py does."
-        )
     if not isinstance(family, str):
         raise ModelLoadError(
             f"{source.name} has no config.json with a model_type, so it is not a transformers "

@@ -1,5 +1,6 @@
 """The names of a model's files, and reading those that hold JSON."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ from ct2stream.errors import ModelLoadError
 MANIFEST = "ct2stream.json"
 FORMAT = 1  # of the manifest and the folder around it
 WEIGHTS = "model.bin"
+CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # the forms of an original's weights
 TEMPLATES = "additional_chat_templates"
 MODULES = "modules.json"  # sentence-transformers' list of what follows the layers
 ENCODER, HEAD = "encoder.json", "head.safetensors"  # the same, once it is converted
@@ -60,6 +62,21 @@ def copy_small_files(folder: Path, output: Path) -> None:
                 place = output / path.relative_to(folder)
                 place.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, place)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def fingerprint_of(folder: Path | None) -> str | None:
+    """It changes when one of the model's files does."""
+    if folder is None:
+        return None
+    paths = [*sorted(folder.iterdir()), *sorted(folder.glob(f"{TEMPLATES}/*"))]
+    if (folder / MODULES).is_file():
+        paths += sorted(folder.glob("[0-9]*/*"))
+    files = [(path.name, path.stat()) for path in paths if path.is_file()]
+    return digest([(name, status.st_size, status.st_mtime_ns) for name, status in files])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

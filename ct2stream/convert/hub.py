@@ -5,6 +5,7 @@ A file therefore counts as absent only if the Hub has said so, now or to an earl
 """
 
 import glob
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,16 +13,16 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from ct2stream.convert.files import SMALL_FILES, TEMPLATES, WEIGHTS, read_json
+from ct2stream.convert.files import CHECKPOINTS, SMALL_FILES, TEMPLATES, WEIGHTS, read_json
 from ct2stream.convert.job import Source
 from ct2stream.convert.original import home_of
+from ct2stream.convert.progress import download_bar
 from ct2stream.errors import ModelLoadError
 
-CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
 _TOKENIZER = (
     "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json".split()
 )
-_VOCABULARIES = "vocab.* merges.* tekken.* *.model *.spm *.tiktoken".split()
+VOCABULARIES = "vocab.* merges.* tekken.* *.model *.spm *.tiktoken".split()
 
 
 class _Unreachable(ModelLoadError):
@@ -56,7 +57,7 @@ def require(source: Source, folder: Path, *patterns: str) -> None:
     commit = folder.name
     # A folder is taken as it is, so one that lacks a file would give wrong results in silence.
     instead = f"the folder {folder}, but only if you know that it has all of the model's files"
-    if listed := _listing(source.name, source.revision, commit):
+    if listed := listing(source, folder):
         instead = "a folder that has all of the model's files"
         names = [name for name in listed if any(_matches(name, pattern) for pattern in patterns)]
     elif names := [name for name in patterns if "*" not in name]:
@@ -80,7 +81,7 @@ def require_tokenizer(source: Source, folder: Path, chats: bool) -> None:
     templates = ["chat_template.jinja", f"{TEMPLATES}/*.jinja"] if chats else []
     require(source, folder, *_TOKENIZER, *templates)
     if not (folder / "tokenizer.json").is_file():
-        require(source, folder, *_VOCABULARIES)
+        require(source, folder, *VOCABULARIES)
 
 
 def require_named_tokenizer(source: Source) -> None:
@@ -99,18 +100,23 @@ def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
+def listing(source: Source, folder: Path) -> dict[str, int]:
+    """The size of each file of a snapshot's commit, or nothing if they are not known."""
+    return _listing(source.name, source.revision, folder.name)
+
+
 @cache
-def _listing(name: str, revision: str | None, commit: str) -> list[str]:
-    """A commit's files, or none if they are not known."""
+def _listing(name: str, revision: str | None, commit: str) -> dict[str, int]:
     import huggingface_hub
 
     with suppress(Exception):  # only its later versions keep such lists
-        return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
+        files = huggingface_hub.get_cached_repo_tree(name, revision=commit)
+        return {file.path: file.size for file in files}
     with suppress(Exception):  # asking for a file will say what is wrong
-        model = huggingface_hub.model_info(name, revision=revision, timeout=10)
+        model = huggingface_hub.model_info(name, revision=revision, timeout=10, files_metadata=True)
         if model.sha == commit:
-            return [file.rfilename for file in model.siblings or ()]
-    return []
+            return {file.rfilename: file.size or 0 for file in model.siblings or ()}
+    return {}
 
 
 def has_weights(folder: Path) -> bool:
@@ -125,14 +131,31 @@ def _files_of(folder: Path, form: str) -> Iterator[set[str]]:
         yield shards
 
 
-def fetch_weights(source: Source, folder: Path, forms: Sequence[str]) -> None:
-    """Fetch the first form of the weights to be had, whole or in shards, at the folder's commit."""
+def fetch_weights(
+    source: Source, folder: Path, forms: Sequence[str], subfolders: Sequence[str]
+) -> None:
+    """For each subfolder, fetch the first form of the weights to be had, whole or in shards."""
+    from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
+
+    parts = [[posixpath.join(subfolder, form) for form in forms] for subfolder in subfolders]
+    sizes, total = listing(source, folder), 0
+    for part in parts:
+        choices = (names for form in part for names in _files_of(folder, form))
+        names = next((names for names in choices if names <= sizes.keys()), set())
+        total += sum(sizes[name] for name in names if not (folder / name).is_file())
+    shown = source.progress and not HF_HUB_DISABLE_PROGRESS_BARS
+    with download_bar(source.name, folder.parent.parent, total if shown else 0):
+        for part in parts:
+            _fetch_first(source, folder, part)
+
+
+def _fetch_first(source: Source, folder: Path, forms: Sequence[str]) -> None:
     failure = None
     for form in forms:
         for names in _files_of(folder, form):
             wanted = [*map(glob.escape, names), f"{form}.index.json"]
             try:
-                _download(source, folder.name, wanted, progress=source.progress)
+                _download(source, folder.name, wanted)
             except _Unreachable as error:
                 failure = error  # another form may be cached
             if all((folder / name).is_file() for name in names):
@@ -146,12 +169,11 @@ def _download(
     revision: str | None,
     patterns: list[str],
     ignored: list[str] | None = None,
-    progress: bool = False,
 ) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    (enable_progress_bars if progress else disable_progress_bars)()
+    disable_progress_bars()
     with _asking(source.name, revision, source.name, "a local folder"):
         return Path(
             snapshot_download(

@@ -33,7 +33,9 @@ from ct2stream.convert.files import WEIGHTS, read_json, write_json
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Source
 from ct2stream.convert.loaders import complete_config
+from ct2stream.convert.lora import Lora
 from ct2stream.convert.loss import Array, perplexity_rise
+from ct2stream.convert.merging import merge_into_model
 from ct2stream.convert.original import stated_context
 from ct2stream.convert.samples import tokenize_samples
 from ct2stream.convert.tokenizer import declared_context
@@ -87,10 +89,16 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
     """Scores the text before the converter takes the model apart."""
 
     def __init__(
-        self, source: Source, folder: Path, tokenizer: Any, stored: str, shallow: bool = False
+        self,
+        source: Source,
+        folder: Path,
+        tokenizer: Any,
+        lora: Lora | None,
+        stored: str,
+        shallow: bool = False,
     ) -> None:
         super().__init__(str(folder), trust_remote_code=source.trust_remote_code)
-        self._name, self._tokenizer = source.name, tokenizer
+        self._name, self._tokenizer, self._lora = source.name, tokenizer, lora
         self._stored, self._shallow = stored, shallow
         self._rows: list[list[int]] = []
         self._expected: Array = np.zeros(0, np.float32)  # logits, by row and token
@@ -112,6 +120,8 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
                 f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}, and they "
                 "would be random. Use a checkpoint of the whole text-generating model."
             )
+        if self._lora:
+            merge_into_model(self._lora, model, whole=not self._shallow)
         self.config = model.config.to_dict()
         limit = exact_context(f for f in likely_faults(self.config) if f.sound and not f.cure)
         size = model.get_input_embeddings().num_embeddings
@@ -159,7 +169,12 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
 
 
 def convert_officially(
-    source: Source, folder: Path, tokenizer: Any, output: Path, quantization: str
+    source: Source,
+    folder: Path,
+    tokenizer: Any,
+    output: Path,
+    quantization: str,
+    lora: Lora | None = None,
 ) -> tuple[int | None, int | None, float | None]:
     """Convert into `output`.
 
@@ -168,10 +183,10 @@ def convert_officially(
     if not source.progress:
         transformers.utils.logging.disable_progress_bar()
     if quantization != "float32":
-        _Converter(source, folder, tokenizer, "float32", shallow=True).write(output)
+        _Converter(source, folder, tokenizer, lora, "float32", shallow=True).write(output)
     # Plain "int8" would keep the other weights in bfloat16, which a CPU cannot run.
     stored = "int8_float32" if quantization == "int8" else quantization
-    converter = _Converter(source, folder, tokenizer, stored)
+    converter = _Converter(source, folder, tokenizer, lora, stored)
     limit = converter.write(output)
     return stated_context(converter.config) or declared_context(tokenizer), limit, converter.loss
 

@@ -13,11 +13,13 @@ from typing import Any
 import psutil
 
 import ct2stream
-from ct2stream.convert import direct, families, given, hub
+from ct2stream.convert import direct, families, given
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
 from ct2stream.convert.faults import check_faults, likely_faults, unconvertible_rope
 from ct2stream.convert.files import (
+    CHECKPOINTS,
     HEAD,
+    MODULES,
     WEIGHTS,
     copy_small_files,
     read_json,
@@ -29,6 +31,9 @@ from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import WRONG_KIND, Source
 from ct2stream.convert.loss import describe_loss, loss_name
 from ct2stream.convert.manifest import COMPLETE, write_manifest
+from ct2stream.convert.merging import check_fit, merge_into_checkpoint
+from ct2stream.convert.parts import Parts, open_parts
+from ct2stream.convert.repository import Repository
 from ct2stream.convert.staging import link_or_copy, write_error
 from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
 from ct2stream.errors import ModelKindError, ModelLoadError
@@ -75,44 +80,16 @@ def convert(
     tokenizer: str | None = None,
 ) -> None:
     """`local` is the source's folder, or None for a Hub model. `tokenizer` comes packed."""
-    folder = local or hub.fetch_small_files(source)
-    if not local:
-        hub.require(source, folder, "config.json", "*vocabulary.*")
-    config = read_json(folder / "config.json")
-    encoder = families.is_encoder(source, folder, config)
-    details: dict[str, Any]
-    if vocabulary_file(folder) and not local:  # the Hub has it converted already
-        hub.require(source, folder, "*.json", "*.txt", f"*{HEAD}")
-        source.check_stored(read_manifest(folder))
-        hub.require_tokenizer(source, folder, chats=not encoder)
-        hub.fetch_weights(source, folder, [WEIGHTS])
-        # Each refuses one that is damaged, or from a later release.
-        (EncoderFolder if encoder else ModelFolder)(folder, source.name)
-        details = _copy(folder, output)
-    else:
-        family = families.check(source, folder, config, encoder)
-        if encoder:
-            source.refuse_int4("an encoder reads many tokens at once, so it would be no faster")
-        if not local:
-            hub.require_tokenizer(source, folder, chats=not encoder)
-        if has_tokenizer(folder):
-            tokenizer = None
-        elif tokenizer is None:
-            raise ModelLoadError(
-                f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained"
-                + ("." if encoder else ", or name its folder or Hub id to load with tokenizer=.")
-            )
-        if encoder:
-            details = _from_encoder(source, folder, config, local is None, output)
-        else:
-            details = _from_generator(source, folder, config, local is None, output, tokenizer)
-        details["family"] = family
+    repository = Repository.open(source, local)
+    with open_parts(repository) as parts:
+        details = _write_model(source, parts, output, tokenizer)
+    if parts.base_origin:
+        details["base"] = parts.base_origin
     versions = {"ct2stream": ct2stream.__version__}
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
     manifest = {
-        "source": str(local or source.name),
-        "revision": None if local else folder.name,
+        **repository.origin,
         "fingerprint": fingerprint,
         COMPLETE: True,
         **details,
@@ -122,6 +99,36 @@ def convert(
     loss = None if "copied" in details else details[loss_name(details["quantization"])]
     if source.progress and loss is not None:
         print(f"{describe_loss(source.name, read_manifest(output))}.", file=sys.stderr)
+
+
+def _write_model(
+    source: Source, parts: Parts, output: Path, tokenizer: str | None
+) -> dict[str, Any]:
+    """Returns the details for its manifest."""
+    base, folder = parts.base, parts.base.folder
+    encoder = families.is_encoder(source, parts.holder(MODULES).folder, parts.config)
+    if vocabulary_file(folder) and base.remote:  # the Hub has it converted already
+        base.require("*.json", "*.txt", f"*{HEAD}")
+        source.check_stored(read_manifest(folder))
+        base.require_tokenizer(chats=not encoder)
+        base.fetch_weights([WEIGHTS])
+        # Each refuses one that is damaged, or from a later release.
+        (EncoderFolder if encoder else ModelFolder)(folder, source.name)
+        return _copy(folder, output)
+    family = families.check(base.source, folder, parts.config, encoder)
+    if encoder:
+        source.refuse_int4("an encoder reads many tokens at once, so it would be no faster")
+    base.require_tokenizer(chats=not encoder)
+    if has_tokenizer(parts.tokenizer_folder):
+        tokenizer = None
+    elif tokenizer is None:
+        raise ModelLoadError(
+            f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained"
+            + ("." if encoder else ", or name its folder or Hub id to load with tokenizer=.")
+        )
+    if encoder:
+        return _from_encoder(source, parts, output) | {"family": family}
+    return _from_generator(source, parts, output, tokenizer) | {"family": family}
 
 
 def _copy(folder: Path, output: Path) -> dict[str, Any]:
@@ -147,24 +154,39 @@ def _shun_torch() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _from_encoder(
-    source: Source, folder: Path, config: dict[str, Any], remote: bool, output: Path
-) -> dict[str, Any]:
-    def require(*patterns: str) -> None:
-        if remote:
-            hub.require(source, folder, *patterns)
+def _plan(source: Source, parts: Parts) -> direct.Plan:
+    plan = direct.plan(parts.config, source.trust_remote_code)
+    if parts.lora:
+        check_fit(parts.lora, plan)
+    return plan
 
+
+def _checkpoint(parts: Parts, plan: direct.Plan | None) -> direct.Checkpoint:
+    checkpoint = direct.Checkpoint(parts.base.folder)
+    if plan:
+        if parts.lora:
+            merge_into_checkpoint(parts.lora, plan, checkpoint)
+        plan.check(checkpoint)
+    return checkpoint
+
+
+def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
+    holder = parts.holder(MODULES)
     try:
-        plan = direct.plan(config, source.trust_remote_code)
-        modules = direct.Modules.read(folder, config, require)
-        for part in ["", *(f"{name}/" for name in modules.weight_folders)] if remote else ():
-            hub.fetch_weights(source, folder, [part + form for form in hub.CHECKPOINTS])
-        plan.check(checkpoint := direct.Checkpoint(folder))
+        plan = _plan(source, parts)
+        modules = direct.Modules.read(holder.folder, parts.config, holder.require)
+        if holder is parts.base:
+            holder.fetch_weights(CHECKPOINTS, ["", *modules.weight_folders])
+        else:
+            holder.fetch_weights(CHECKPOINTS, [*modules.weight_folders])
+            parts.base.fetch_weights(CHECKPOINTS)
+        checkpoint = _checkpoint(parts, plan)
         head = modules.head(checkpoint)
     except direct.NotUnderstood as reason:
         raise _refusal(source, reason) from None
     _shun_torch()
-    quantization, tokenizer = _announce(source), open_tokenizer(folder, source.trust_remote_code)
+    quantization = _announce(source)
+    tokenizer = open_tokenizer(parts.tokenizer_folder, source.trust_remote_code)
     loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
     tokenizer.save_pretrained(output)
     if not (output / "tokenizer.json").is_file():
@@ -185,25 +207,19 @@ def _from_encoder(
 
 
 def _from_generator(
-    source: Source,
-    folder: Path,
-    config: dict[str, Any],
-    remote: bool,
-    output: Path,
-    packed: str | None,
+    source: Source, parts: Parts, output: Path, packed: str | None
 ) -> dict[str, Any]:
+    config = parts.config
     plan: direct.Plan | None = None
     try:
-        plan = direct.plan(config, source.trust_remote_code)
+        plan = _plan(source, parts)
     except direct.NotUnderstood as reason:
         _require_official(source, config, reason)
-    if remote:
-        hub.require(source, folder, "generation_config.json")
-        hub.fetch_weights(source, folder, hub.CHECKPOINTS)
+    holder = parts.holder("generation_config.json")
+    holder.require("generation_config.json")
+    parts.base.fetch_weights(CHECKPOINTS)
     try:
-        checkpoint = direct.Checkpoint(folder)
-        if plan:
-            plan.check(checkpoint)
+        checkpoint = _checkpoint(parts, plan)
     except direct.NotUnderstood as reason:
         _require_official(source, config, reason)
         plan = None
@@ -214,7 +230,7 @@ def _from_generator(
     if packed:
         tokenizer, digest = given.unpack(packed, config, source.trust_remote_code)
     else:
-        tokenizer, digest = open_tokenizer(folder, source.trust_remote_code), None
+        tokenizer, digest = open_tokenizer(parts.tokenizer_folder, source.trust_remote_code), None
     if plan:
         loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
         context_length = plan.context_length or declared_context(tokenizer)
@@ -223,11 +239,11 @@ def _from_generator(
         from ct2stream.convert.official import convert_officially
 
         context_length, limit, loss = convert_officially(
-            source, folder, tokenizer, output, quantization
+            source, parts.base.folder, tokenizer, output, quantization, parts.lora
         )
     if not packed:
         tokenizer.save_pretrained(output)
-    generation = read_json(folder / "generation_config.json")
+    generation = read_json(holder.folder / "generation_config.json")
     inherited = {name: config[name] for name in KEYS if config.get(name) is not None}
     write_json(output / "generation_config.json", generation or inherited)
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))

@@ -6,22 +6,24 @@ only through ml_dtypes, which takes over a second to import, and it keeps what i
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import safe_open
 
 from ct2stream.convert.direct.config import NotUnderstood
-from ct2stream.convert.direct.torch_format import Place, read_torch
-from ct2stream.convert.files import damaged, read_json, unreadable
+from ct2stream.convert.direct.place import Array as Array
+from ct2stream.convert.direct.place import Place, Update, to_float
+from ct2stream.convert.direct.torch_format import read_torch
+from ct2stream.convert.files import CHECKPOINTS, damaged, read_json, unreadable
 from ct2stream.errors import ModelLoadError
 
-Array = NDArray[np.float32]
-_STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # As in transformers, a checkpoint may be of the bare model or of one that wraps it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|roberta)\.)+")
+
+
+def short_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def _read_safetensors(path: Path) -> dict[str, Place]:
@@ -34,59 +36,48 @@ def _read_safetensors(path: Path) -> dict[str, Place]:
         }
 
 
-_FORMATS: dict[str, Callable[[Path], dict[str, Place]]] = {
-    "model.safetensors": _read_safetensors,
-    "pytorch_model.bin": read_torch,
-}
-
-
 class Checkpoint:
     """Names go without a leading "model.". `shapes` has None for a type that is no float."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, forms: Sequence[str] = CHECKPOINTS) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...] | None] = {}
-        self._places: dict[str, Place] = {}
-        for single, read in _FORMATS.items():
+        self.places: dict[str, Place] = {}
+        self.updates: dict[str, Sequence[Update]] = {}  # from an adapter
+        for single in forms:
             shards = read_json(folder / f"{single}.index.json").get("weight_map", {}).values()
             if names := [single] if (folder / single).exists() else sorted(set(shards)):
                 for name in names:
-                    self._add(folder / name, read)
+                    self._add(folder / name, single.endswith(".safetensors"))
                 return
         raise ModelLoadError(
-            f"{folder} has no weights: neither model.safetensors nor pytorch_model.bin. "
-            "Download the whole model."
+            f"{folder} has no weights: neither {' nor '.join(forms)}. Download the whole model."
         )
 
-    def _add(self, path: Path, read: Callable[[Path], dict[str, Place]]) -> None:
+    def _add(self, path: Path, is_safetensors: bool) -> None:
         try:
             path.open("rb").close()  # safetensors calls any file that it cannot open missing
         except OSError as error:
             raise unreadable(path, error) from error
+        read = _read_safetensors if is_safetensors else read_torch
         try:
-            for stored_name, place in read(path).items():
-                name = _WRAPPERS.sub("", stored_name)
-                self._places[name] = place
-                # Making the view shows that the file holds all of it.
-                self.shapes[name] = self.view(name).shape if place.kind in _STORED_AS else None
+            for name, place in read(path).items():
+                self.put(short_name(name), place)
         except NotUnderstood:
             raise
         except Exception as error:  # a cut or garbled pickle can raise anything
             raise damaged(path, error) from error
 
+    def put(self, name: str, place: Place, updates: Sequence[Update] = ()) -> None:
+        self.places[name], self.updates[name] = place, updates
+        # Making the view shows that the file holds all of it.
+        self.shapes[name] = place.view().shape if place.is_float else None
+
     def find(self, names: Iterable[str]) -> str | None:
-        return next((name for name in names if name in self._places), None)
+        return next((name for name in names if name in self.places), None)
 
-    def view(self, name: str) -> np.ndarray:
-        """In its stored type. The file is mapped, and counts as memory, only while it is held."""
-        path, offset, kind, shape, strides = self._places[name]
-        stored = np.dtype(_STORED_AS[kind])
-        steps = strides and [stride * stored.itemsize for stride in strides]
-        return np.ndarray(shape, stored, np.memmap(path, mode="r"), offset, steps)
-
-    @staticmethod
-    def to_float(view: np.ndarray) -> Array:
-        if view.dtype == np.uint16:  # bfloat16, the upper half of a float32
-            widened: Array = np.left_shift(view, 16, dtype=np.uint32).view(np.float32)
-            return widened
-        return view.astype(np.float32)
+    def read(self, name: str) -> Array:
+        values = to_float(self.places[name].view())
+        for update in self.updates[name]:
+            values += update.read()
+        return values

@@ -9,6 +9,7 @@ import numpy as np
 
 from ct2stream.convert.direct.checkpoint import Array, Checkpoint
 from ct2stream.convert.direct.config import NotUnderstood
+from ct2stream.convert.direct.place import to_float
 from ct2stream.convert.direct.rope import Rope
 
 _VALUES_AT_ONCE = 2**18
@@ -44,12 +45,15 @@ class Weight:
 
     def view(self, checkpoint: Checkpoint) -> np.ndarray:
         name = checkpoint.find(self.names)
-        stored = checkpoint.view(name) if name else np.asarray(self.default)
+        stored = checkpoint.places[name].view() if name else np.asarray(self.default)
         return (stored.T if self.transposed else stored)[self.rows]
 
     def read(self, checkpoint: Checkpoint, rows: slice | list[int] = slice(None)) -> Array:
         """A copy in float32, which the caller may change."""
-        values = checkpoint.to_float(self.view(checkpoint)[rows])
+        values = to_float(self.view(checkpoint)[rows])
+        if name := checkpoint.find(self.names):
+            for update in checkpoint.updates[name]:
+                values += update.read(self.rows, rows)
         if np.any(self.factor != 1):
             values *= self.factor
         if np.any(self.offset):
@@ -129,12 +133,16 @@ class Plan:
     def context_length(self) -> int | None:
         return min(filter(None, (self.positions, self.context_limit)), default=None)
 
-    def check(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint must hold exactly what the configuration calls for."""
+    @property
+    def weights(self) -> list[Weight]:
         stacks = [stack for stack in (self.encoder, self.stack) if stack]
         parts = [s.tensors for s in stacks] + [layer.tensors for s in stacks for layer in s.layers]
+        return [tensor for part in parts for tensor in part.values()]
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """The checkpoint must hold exactly what the configuration calls for."""
         unexpected = set(checkpoint.shapes)
-        for tensor in (tensor for part in parts for tensor in part.values()):
+        for tensor in self.weights:
             name = checkpoint.find(tensor.names)
             if name is None and tensor.default is None:
                 raise NotUnderstood(f"it has no tensor {tensor.names[0]}")

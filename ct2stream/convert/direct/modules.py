@@ -59,7 +59,7 @@ def _function(path: Any) -> str:
 def _tensor(checkpoint: Checkpoint, name: str, *shape: int) -> Array:
     if checkpoint.shapes.get(name) != shape:
         raise NotUnderstood(f"it has no tensor {name} of shape {shape}")
-    return checkpoint.to_float(checkpoint.view(name))
+    return checkpoint.read(name)
 
 
 @dataclass(slots=True)

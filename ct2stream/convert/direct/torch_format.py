@@ -10,9 +10,10 @@ import struct
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from ct2stream.convert.direct.config import NotUnderstood
+from ct2stream.convert.direct.place import Place
 
 # As safetensors names each type, and its size in bytes.
 _STORAGES = {
@@ -27,14 +28,6 @@ _STORAGES = {
     "ByteStorage": ("U8", 1),
     "BoolStorage": ("BOOL", 1),
 }
-
-
-class Place(NamedTuple):
-    path: Path
-    offset: int
-    kind: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None = None  # in values; None is row by row
 
 
 class _Unpickler(pickle.Unpickler):

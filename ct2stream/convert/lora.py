@@ -1,0 +1,135 @@
+"""What a PEFT LoRA adapter does to each tensor of its base. Whatever else it has is refused."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ct2stream.convert.direct.checkpoint import Checkpoint, short_name
+from ct2stream.convert.direct.config import Config, NotUnderstood
+from ct2stream.convert.direct.place import Place, Update
+
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# These play a part only in training, or choose the layers, which the tensors' names show too.
+# peft itself overrides fan_in_fan_out by the class of each layer.
+_IRRELEVANT = """
+    base_model_name_or_path revision auto_mapping peft_version inference_mode runtime_config
+    lora_dropout eva_config megatron_core qalora_group_size target_modules exclude_modules
+    layers_to_transform layers_pattern bias ensure_weight_tying fan_in_fan_out
+""".split()
+_ONE_OF = {
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION", "SEQ_CLS"),
+    # The others, such as PiSSA and LoftQ, change the base's weights before training.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_FACTOR = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB])")
+_WHOLE = re.compile(r"(.+?)(\.base_layer|\.original_module|\.modules_to_save)?\.(weight|bias)")
+_TABLE = re.compile(r"(.*\.)?(embed_(tokens|in|out)|wte|shared|word_embeddings|lm_head)\.weight")
+# Only the text part of a model is converted.
+_NOT_TEXT = re.compile(
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\."
+)
+
+
+def _take(unread: dict[str, Any], name: str, kind: type) -> Any:
+    """A value of another type stays unread."""
+    return unread.pop(name) if isinstance(unread.get(name), kind) else kind()
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(re.fullmatch(rf"(.*\.)?({pattern})", module))
+    except re.error:
+        raise NotUnderstood(f"its pattern {pattern!r} is no regular expression") from None
+
+
+class LoraSettings:
+    """adapter_config.json, as an allow-list. It raises NotUnderstood."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        # peft writes every feature that it has, and those that are off are empty.
+        unread = {name: value for name, value in given.items() if value}
+        if (kind := unread.pop("peft_type", None)) != "LORA":
+            raise NotUnderstood(f"its peft_type is {kind!r}, and only LoRA is merged")
+        self.classifies = unread.get("task_type") == "SEQ_CLS"
+        self._stabilized = bool(unread.pop("use_rslora", False))
+        self._saved = _take(unread, "modules_to_save", list)
+        self._defaults = {"r": 8, "lora_alpha": 8} | dict(given)
+        self._patterns = {
+            "r": _take(unread, "rank_pattern", dict),
+            "lora_alpha": _take(unread, "alpha_pattern", dict),
+        }
+        for name, value in unread.items():
+            if name not in (*_IRRELEVANT, *self._patterns) and value not in _ONE_OF.get(name, ()):
+                raise NotUnderstood(f"its configuration sets {name} to {value!r:.80}")
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        values = dict(self._defaults)
+        for name, patterns in self._patterns.items():
+            found = (value for key, value in patterns.items() if _matches(key, module))
+            values[name] = next(found, values[name])
+        config = Config(values)
+        rank = config.size("r")
+        return rank, config.number("lora_alpha") / (math.sqrt(rank) if self._stabilized else rank)
+
+    def is_copied(self, module: str) -> bool:
+        """Whether peft trained a copy of the module, which is then tied to no other."""
+        return any(f".{name}." in f".{module}." for name in self._saved)
+
+
+class Lora:
+    """Tensors go by the names that a Checkpoint gives the base's. It raises NotUnderstood."""
+
+    def __init__(self, settings: LoraSettings, folder: Path) -> None:
+        self.updates: dict[str, Update] = {}
+        self._copies: dict[str, Place] = {}
+        self._overwritten: dict[str, Place] = {}
+        file = Checkpoint(folder, ADAPTER_WEIGHTS)
+        places = {n.removeprefix("base_model.model."): p for n, p in file.places.items()}
+        for name, place in places.items():
+            if not place.is_float:
+                raise NotUnderstood(f"its tensor {name} is of the type {place.kind}")
+            if _NOT_TEXT.match(short_name(name)):
+                continue
+            if found := _FACTOR.fullmatch(name):
+                update = _update(settings, places, found[1], "embedding" in found[2])
+                self.updates[f"{short_name(found[1])}.weight"] = update
+            elif (found := _WHOLE.fullmatch(name)) and ".lora_" not in name:
+                module, wrapper, tensor = found.groups()
+                copied = wrapper == ".modules_to_save" if wrapper else settings.is_copied(module)
+                whole = self._copies if copied else self._overwritten
+                whole[f"{short_name(module)}.{tensor}"] = place
+            else:
+                raise NotUnderstood(f"it has the tensor {name}")
+        self.replacements = self._overwritten | self._copies
+        self.names = [*self.updates, *self.replacements]
+        if not self.names:
+            raise NotUnderstood("it has no tensors for a text model")
+        tables = (place for name, place in self.replacements.items() if _TABLE.fullmatch(name))
+        self.vocabulary_size = next((place.shape[0] for place in tables), None)
+
+    def changes(self, name: str, tied: Collection[str]) -> tuple[Place | None, list[Update]]:
+        """What replaces a tensor, and what is then added to it.
+
+        peft changes a tensor in place, so the change is to each of the names that are `tied`.
+        """
+        if name in self._copies:
+            return self._copies[name], []
+        names = dict.fromkeys([name, *tied] if name in tied else [name])
+        replacement = next((self._overwritten[n] for n in names if n in self._overwritten), None)
+        return replacement, [self.updates[n] for n in sorted(names) if n in self.updates]
+
+
+def _update(
+    settings: LoraSettings, places: Mapping[str, Place], module: str, embedding: bool
+) -> Update:
+    names = [f"{module}.lora_{f'embedding_{x}' if embedding else f'{x}.weight'}" for x in "AB"]
+    rank, scale = settings.rank_and_scale(module)
+    for name, axis in zip(names, (0, 1), strict=True):
+        if name not in places:
+            raise NotUnderstood(f"it has no tensor {name}")
+        if len(places[name].shape) != 2 or places[name].shape[axis] != rank:
+            raise NotUnderstood(f"its tensor {name} is not a matrix of its stated rank, {rank}")
+    a, b = (places[name] for name in names)
+    return Update(a.transposed, b.transposed, scale) if embedding else Update(b, a, scale)

@@ -1,0 +1,114 @@
+"""Merging an adapter into what each converter reads. A misfit raises Misfit."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ct2stream.convert.direct import Checkpoint, Plan
+from ct2stream.convert.direct.checkpoint import short_name
+from ct2stream.convert.direct.place import to_float
+from ct2stream.convert.lora import Lora
+
+
+class Misfit(Exception):
+    """Says why an adapter cannot be for this base."""
+
+
+def _check(lora: Lora, name: str, shape: tuple[int, ...] | None, transposed: bool) -> None:
+    """`shape` is the base's tensor's, if it has one. A `transposed` one is inputs by outputs."""
+    if shape is None:
+        raise Misfit(f"the base has no tensor {name}")
+    shapes = [lora.replacements[name].shape] if name in lora.replacements else []
+    if update := lora.updates.get(name):
+        shapes.append(update.shape[::-1] if transposed else update.shape)
+    for own in shapes:
+        if own != shape:
+            raise Misfit(f"its {name} has the shape {own}, and the base's has {shape}")
+
+
+def _warn_if_tied(lora: Lora, tied: Collection[str]) -> None:
+    if len(tied) > 1 and (names := lora.updates.keys() & set(tied)):
+        print(
+            f"The base ties {min(names)} to another layer, so its LoRA changes both. That is how "
+            "peft merges it, but not how it was trained.",
+            file=sys.stderr,
+        )
+
+
+def check_fit(lora: Lora, plan: Plan) -> None:
+    """This needs none of the base's weights."""
+    weights = {name: weight for weight in plan.weights for name in weight.names}
+    for name in lora.names:
+        if weight := weights.get(name):
+            _check(lora, name, weight.shape, weight.transposed)
+        elif not re.fullmatch(plan.unused, name):
+            _check(lora, name, None, False)
+
+
+def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
+    """Those of the embeddings. As in transformers, one that is stored with other values is not."""
+    first = checkpoint.find(plan.stack.tensors["embeddings"].names)
+    if first is None:
+        return []
+    tables = [plan.stack.tensors.get(role) for role in ("embeddings", "output")]
+    names = {name for table in tables if table and first in table.names for name in table.names}
+    others = [
+        name
+        for name in sorted(names - {first})
+        if name not in checkpoint.places
+        or all(map(np.array_equal, checkpoint.places[name].view(), checkpoint.places[first].view()))
+    ]
+    return [first, *others]
+
+
+def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> None:
+    """Nothing is computed until the writer reads a tensor."""
+    tied = _tied_names(plan, checkpoint)
+    _warn_if_tied(lora, tied)
+    stored = checkpoint.places | dict.fromkeys(tied, checkpoint.places[tied[0]])
+    for name in {*lora.names, *tied}:
+        replacement, updates = lora.changes(name, tied)
+        if place := replacement or stored.get(name):
+            checkpoint.put(name, place, updates)
+
+
+def merge_into_model(lora: Lora, model: Any, whole: bool) -> None:
+    """For the official converter. A transformers model that is not `whole` lacks some layers."""
+    import torch
+    from transformers.pytorch_utils import Conv1D
+
+    shapes = {path: tensor.shape for path, tensor in model.state_dict().items()}
+    if lora.vocabulary_size not in (None, model.get_input_embeddings().num_embeddings):
+        model.resize_token_embeddings(lora.vocabulary_size, mean_resizing=False)
+    sharing = defaultdict(list)
+    for path, tensor in model.state_dict(keep_vars=True).items():
+        sharing[id(tensor)].append(path)
+    unmerged = set(lora.names)
+    for paths in sharing.values():
+        tied = [short_name(path) for path in paths]
+        if whole:
+            _warn_if_tied(lora, tied)
+        for path, name in zip(paths, tied, strict=True):
+            parent, _, attribute = path.rpartition(".")
+            module = model.get_submodule(parent)
+            tensor, transposed = getattr(module, attribute), isinstance(module, Conv1D)
+            _check(lora, name, tuple(tensor.shape), transposed)
+            unmerged.discard(name)
+            replacement, updates = lora.changes(name, tied)
+            if not replacement and tensor.shape != shapes[path] and attribute == "weight":
+                raise Misfit(f"it changes the size of the vocabulary, but has no {name}")
+            if replacement or updates:
+                # It stays in float32, since half precision would round a small change away.
+                values = tensor.float()
+                if replacement:
+                    values = torch.tensor(to_float(replacement.view()))
+                for update in updates:
+                    change = torch.from_numpy(update.read())
+                    values = values + (change.T if transposed else change)
+                setattr(module, attribute, torch.nn.Parameter(values))
+    if whole and unmerged:
+        _check(lora, min(unmerged), None, False)

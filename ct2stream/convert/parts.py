@@ -1,0 +1,146 @@
+"""Where each part of a model comes from: one repository, or a PEFT adapter and its base."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ct2stream.convert.direct import NotUnderstood
+from ct2stream.convert.files import (
+    TEMPLATES,
+    copy_small_files,
+    fingerprint_of,
+    read_json,
+    vocabulary_file,
+    write_json,
+)
+from ct2stream.convert.hub import VOCABULARIES
+from ct2stream.convert.lora import ADAPTER_WEIGHTS, Lora, LoraSettings
+from ct2stream.convert.merging import Misfit
+from ct2stream.convert.repository import Repository, local_folder
+from ct2stream.errors import ModelLoadError
+
+_ADAPTER = "adapter_config.json"
+_SETTINGS = "tokenizer_config.json"
+_BASE_CURE = (
+    f"In the adapter's {_ADAPTER}, set base_model_name_or_path to the Hub id or the folder of the "
+    "original, unquantized model. An adapter from the Hub comes as a folder with `hf download "
+    "ADAPTER --local-dir FOLDER`."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    base: Repository
+    config: dict[str, Any]
+    tokenizer_folder: Path
+    adapter: Repository | None = None
+    lora: Lora | None = None
+    base_origin: dict[str, str | None] | None = None  # for an adapter's manifest
+
+    def holder(self, name: str) -> Repository:
+        """The adapter if it has that file, and otherwise the base."""
+        if self.adapter:
+            self.adapter.require(name)
+            if (self.adapter.folder / name).is_file():
+                return self.adapter
+        return self.base
+
+
+@contextmanager
+def open_parts(given: Repository) -> Iterator[Parts]:
+    """Fetch all that is needed to judge the model, which is none of its base's weights."""
+    if not _is_adapter(given):
+        given.require("config.json", "*vocabulary.*")
+        yield Parts(given, read_json(given.folder / "config.json"), given.folder)
+        return
+    name = given.source.name
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            yield _adapted(given, Path(scratch))
+        except Misfit as reason:
+            raise ModelLoadError(f"{name} does not fit its base: {reason}. {_BASE_CURE}") from None
+        except ModelLoadError as error:
+            raise type(error)(str(error).replace(scratch, name)) from None
+
+
+def _is_adapter(given: Repository) -> bool:
+    """Trainers also leave a config.json beside an adapter, and an adapter beside a merged model."""
+    return (given.folder / _ADAPTER).is_file() and not (
+        (given.folder / "config.json").is_file() and given.has_weights()
+    )
+
+
+def _adapted(adapter: Repository, scratch: Path) -> Parts:
+    stated = read_json(adapter.folder / _ADAPTER)
+    try:
+        settings = LoraSettings(stated)
+        base, config = _open_base(adapter, stated)
+        origin = base.origin | {"fingerprint": None if base.remote else fingerprint_of(base.folder)}
+        adapter.fetch_weights(ADAPTER_WEIGHTS)
+        lora = Lora(settings, adapter.folder)
+        classifies = settings.classifies or any(n.startswith("classifier.") for n in lora.names)
+        if classifies and "ForSequenceClassification" not in str(config.get("architectures")):
+            raise NotUnderstood("it adds a classifier, as for the task_type SEQ_CLS")
+    except NotUnderstood as reason:
+        raise ModelLoadError(
+            f"The adapter {adapter.source.name} cannot be merged: {reason}. If peft can merge it, "
+            "save what merge_and_unload() gives, with the tokenizer, and give that folder."
+        ) from None
+    if lora.vocabulary_size:
+        (config.get("text_config") or config)["vocab_size"] = lora.vocabulary_size
+    _gather_tokenizer(adapter, base, scratch)
+    return Parts(base, config, scratch, adapter, lora, origin)
+
+
+def _open_base(adapter: Repository, stated: dict[str, Any]) -> tuple[Repository, dict[str, Any]]:
+    """And its configuration. As in peft, a relative path starts from the working directory."""
+    name, subject = stated.get("base_model_name_or_path"), f"The adapter {adapter.source.name}"
+    if not name or not isinstance(name, str):
+        raise ModelLoadError(f"{subject} names no base model. {_BASE_CURE}")
+    source = replace(adapter.source, name=name, revision=stated.get("revision") or None)
+    try:
+        base = Repository.open(source, local_folder(name))
+        base.require("config.json", "*vocabulary.*")
+        config = read_json(base.folder / "config.json")
+        if vocabulary_file(base.folder):
+            raise ModelLoadError(f"{name} is converted already.")
+        if "model_type" not in config:
+            raise ModelLoadError(f"{name} has no config.json with a model_type.")
+        if quantized := config.get("quantization_config"):
+            method = quantized.get("quant_method", "its quantization_config says how")
+            raise ModelLoadError(f"{name} is a quantized copy ({method}).")
+    except ModelLoadError as error:
+        raise ModelLoadError(f"{subject} needs its base model. {error} {_BASE_CURE}") from None
+    return base, config
+
+
+def _template_files(folder: Path) -> list[Path]:
+    return [*folder.glob("chat_template.jinja"), *folder.glob(f"{TEMPLATES}/*.jinja")]
+
+
+def _inline_template(folder: Path) -> Any:
+    return read_json(folder / _SETTINGS).get("chat_template")
+
+
+def _gather_tokenizer(adapter: Repository, base: Repository, output: Path) -> None:
+    """Its vocabulary, its settings and its templates are each the adapter's, if that has them."""
+    for repository in (adapter, base):
+        repository.require_tokenizer(chats=True)
+    own = adapter.folder
+    if not any(any(own.glob(pattern)) for pattern in ("tokenizer.json", *VOCABULARIES)):
+        copy_small_files(base.folder, output)
+    copy_small_files(own, output)
+    shutil.copyfile(base.folder / "config.json", output / "config.json")
+
+    for path in _template_files(output):
+        path.unlink()
+    home = own if _template_files(own) or _inline_template(own) else base.folder
+    (output / TEMPLATES).mkdir(exist_ok=True)
+    for path in _template_files(home):
+        shutil.copyfile(path, output / path.relative_to(home))
+    if template := _inline_template(home):
+        write_json(output / _SETTINGS, read_json(output / _SETTINGS) | {"chat_template": template})
