@@ -60,6 +60,7 @@ class ModelConfig:
     kind: ModelKind
     # The defaults, for a wrapped engine, are those of a model of 7 billion weights.
     bytes_per_token: int = 2**20  # of CTranslate2's own KV cache
+    state_tokens: int = 0  # the state of linear attention takes as much memory as so many tokens
     heads: int = 32
     forced_start: Sequence[int] = ()
     has_start_token: bool = True  # or else the engine starts from the first token that is forced

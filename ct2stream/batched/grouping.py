@@ -53,7 +53,8 @@ def make_row(
         room = _LOGITS_BYTES if seeded else min(_LOGITS_BYTES, memory / 4)
         steps = min(steps, max(_FEWEST_STEPS, int(room / logits_bytes)))
     scores_bytes = 8 * config.heads * length**2
-    size = (length + steps) * token_bytes + (steps + _LENGTH_SLACK) * logits_bytes + scores_bytes
+    tokens = config.state_tokens + length + steps
+    size = tokens * token_bytes + (steps + _LENGTH_SLACK) * logits_bytes + scores_bytes
 
     # Rows that may never end early can share the longest one's minimum.
     minimum = None if fewest >= request.remaining else (fewest, len(request.output.token_ids))

@@ -21,9 +21,10 @@ class Entry:
 
 
 class StaticPrompts:
-    """Sizes are in tokens."""
+    """Sizes are in tokens. Each entry takes `overhead` more than its length."""
 
-    def __init__(self) -> None:
+    def __init__(self, overhead: int) -> None:
+        self._overhead = overhead
         self.capacity: float = 0
         self.entries = self.size = 0  # that are built
         self._promised = 0
@@ -65,13 +66,14 @@ class StaticPrompts:
 
     def built(self, entry: Entry, device: int) -> None:
         if not entry.devices:
-            self.entries, self.size = self.entries + 1, self.size + len(entry.tokens)
+            self.entries += 1
+            self.size += self._overhead + len(entry.tokens)
         entry.devices.add(device)
         self._stored.add((entry.tokens, device))
 
     def _promise(self, sequence: Sequence, length: int, room: float) -> None:
-        key = sequence.keys.key(length)
-        if key not in self._by_key and self._promised + length <= room:
+        key, size = sequence.keys.key(length), self._overhead + length
+        if key not in self._by_key and self._promised + size <= room:
             self._by_key[key] = Entry(tuple(sequence.tokens[:length]))
             self._lengths.add(length)
-            self._promised += length
+            self._promised += size

@@ -27,7 +27,7 @@ _WINDOW = 8  # batches' worth of the sequences that wait, among which a row look
 class BatchedRunner(Runner):
     def __init__(self, engines: Engines, config: ModelConfig, bounds: Bounds) -> None:
         super().__init__(engines, config, bounds)
-        self._backend, self.prefixes = Backend(engines, config), StaticPrompts()
+        self._backend, self.prefixes = Backend(engines, config), StaticPrompts(config.state_tokens)
         self.calls: dict[Call, Executor] = {}
         self.memory = 0.0
         self._idle = [Executor("ct2stream-call") for _ in range(self._backend.workers)]

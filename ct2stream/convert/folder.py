@@ -1,6 +1,7 @@
 """A converted model on disk, whether we or the official converter wrote it."""
 
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ct2stream.text.vocabulary import Vocabulary
 _ATTENTION_OUTPUT = re.compile(
     r"(decoder/layer_\d+)/(self_attention/linear_1|attention/linear_2)/weight"
 )
+_STATE_SHAPE = ("num_value_heads", "key_head_dim", "value_head_dim")
 _KINDS: dict[str, ModelKind] = {
     "TransformerDecoderSpec": "decoder",
     "TransformerSpec": "encoder-decoder",
@@ -85,10 +87,22 @@ class ModelFolder:
             if repeated:
                 width += queries
             elif found[2].startswith("self"):  # one matrix makes the queries, keys and values
-                width += (shapes[f"{found[1]}/self_attention/linear_0/weight"][0] - queries) // 2
+                scope = f"{found[1]}/self_attention"
+                gates = queries if self.contents.settings.get(f"{scope}/output_gate") else 0
+                width += (shapes[f"{scope}/linear_0/weight"][0] - queries - gates) // 2
             else:
                 width += shapes[f"{found[1]}/attention/linear_1/weight"][0] // 2
         return max(width, 1)
+
+    def _state_bytes(self) -> int:
+        """What linear attention keeps for a text of any length, in all layers."""
+        values = 0
+        for name, shape in self.contents.shapes.items():
+            if name.endswith("/linear_attention/conv_kernel"):
+                scope = name.removesuffix("/conv_kernel")
+                sizes = (self.contents.settings[f"{scope}/{size}"] for size in _STATE_SHAPE)
+                values += math.prod(sizes) + math.prod(shape)
+        return 4 * values
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
         # Either may have a few more tokens at its end, for padding.
@@ -124,12 +138,14 @@ class ModelFolder:
         start = None if self.has_start_token else generation.get("decoder_start_token_id")
         forced = [start, generation.get("forced_bos_token_id")] if self.kind != "decoder" else []
         width = self._cache_width(repeated=not accelerated)
+        token_bytes = 2 * width * (2 if compute_type.endswith("float16") else 4)
         return ModelConfig(
             self.tokens,
             self.review.context_length(tokenizer, context_length),
             frozenset(i for i in ends if isinstance(i, int) and 0 <= i < len(self.tokens)),
             self.kind,
-            bytes_per_token=2 * width * (2 if compute_type.endswith("float16") else 4),
+            bytes_per_token=token_bytes,
+            state_tokens=math.ceil(self._state_bytes() / token_bytes),
             heads=self.contents.settings.get("decoder/num_heads", 8),
             forced_start=[i for i in forced if isinstance(i, int)],
             has_start_token=self.has_start_token,
