@@ -10,6 +10,7 @@ _SELF_ATTENTION = re.compile(r"decoder/layer_(\d+)/self_attention/(.*)")
 _KNOWN = re.compile(
     r"""decoder/(
         num_heads | pre_norm | activation | alignment_\w+ | scale_(embeddings|outputs)
+        | scale_alibi | alibi_use_positive_positions  # these do nothing without alibi
         | sliding_window | final_logit_softcapping | position_encodings/encodings
         | (embeddings|projection|project_in|project_out|layer_norm|layernorm_embedding)/\w+
         | layer_\d+/(
