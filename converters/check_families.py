@@ -9,6 +9,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -18,41 +19,48 @@ from tiny_families import FAMILIES, build
 
 import ct2stream
 from ct2stream.convert import direct
-from ct2stream.convert.families import DIRECT_ONLY
+from ct2stream.convert.families import is_official
 from ct2stream.convert.job import Source
 from ct2stream.convert.original import stated_context
 from ct2stream.convert.worker import convert
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
-HEADER = "| Family | `model_type` | Direct | Official |\n|---|---|---|---|\n"
+HEADER = "| Family | `model_type` | Direct | Official | Runner |\n|---|---|---|---|---|\n"
 TOLERANCE = 0.002
-OFFICIAL_ONLY = {family for family, _ in FAMILIES.values()} - direct.FAMILIES.keys()
 
 
-def check(source: Path, output: Path) -> tuple[str, str]:
-    """The result, and the details behind it."""
+class Outcome(NamedTuple):
+    verdict: str
+    details: str
+    runner: str = ""  # the one that it got, if it was loaded
+
+
+def check(source: Path, output: Path) -> Outcome:
     output.mkdir()
     try:
         # `convert_model` does this in a new process, which would import torch for each family.
         convert(Source(source.name, None, "float32", False, False), source, None, output)
+    except ct2stream.ModelLoadError as error:
+        return Outcome("refused", str(error))
     except Exception as error:
-        return "refused", f"{type(error).__name__}: {error}"
+        return Outcome("**fails**: does not convert", f"{type(error).__name__}: {error}")
     original = reference(source)
-    verdict, details = compare(output, original)
+    verdict, details, runner = compare(output, original)
     with mock.patch.dict(os.environ, CT2STREAM_NATIVE="0"):
-        plain_verdict, plain_details = compare(output, original)
+        plain_verdict, plain_details, _ = compare(output, original)
     if plain_verdict != verdict:
         verdict += f"; with no accelerator, {plain_verdict}"
-    return verdict, f"{details}; with no accelerator, {plain_details}"
+    return Outcome(verdict, f"{details}; with no accelerator, {plain_details}", runner)
 
 
-def compare(output: Path, original: transformers.PreTrainedModel) -> tuple[str, str]:
+def compare(output: Path, original: transformers.PreTrainedModel) -> Outcome:
     try:
         with ct2stream.load_sync(output, threads=1) as model:
             errors, cached = errors_over_context(model, original)
             context = model.context_length
+            runner = type(model._engine.runner).__name__.removesuffix("Runner").lower()
     except ct2stream.Error as error:
-        return "**fails**: converts, but does not run", str(error)
+        return Outcome("**fails**: converts, but does not run", str(error))
     verdict = "passes"
     if not all(error <= TOLERANCE for error in errors):
         verdict = "**fails**: converts, but log-probs differ"
@@ -60,27 +68,32 @@ def compare(output: Path, original: transformers.PreTrainedModel) -> tuple[str, 
         verdict = "**fails**: no prefix was cached"
     elif context < (stated_context(original.config.to_dict()) or 0):
         verdict = f"passes, to {context:,} tokens"
-    return verdict, f"largest error {max(errors):.1e} in {len(errors)} tokens, context {context}"
+    details = f"largest error {max(errors):.1e} in {len(errors)} tokens, context {context}"
+    return Outcome(verdict, details, runner)
 
 
 def check_both(name: str, scratch: Path) -> list[str]:
-    source, verdicts = scratch / "source", []
+    source, verdicts, runners = scratch / "source", [], []
     build(name, source)
     config = json.loads((source / "config.json").read_text())
-    for converter in ("direct", "official"):
+    family = config["model_type"]
+    knows = {"direct": family in direct.FAMILIES, "official": is_official(family)}
+    for converter in knows:
         if converter == "official":
             # The direct converter leaves any model with a setting that it does not know.
             (source / "config.json").write_text(json.dumps({**config, "unknown_setting": 1}))
-        if config["model_type"] in (DIRECT_ONLY if converter == "official" else OFFICIAL_ONLY):
+        if not knows[converter]:
             verdicts.append("")
             continue
-        verdict, details = check(source, scratch / converter)
+        verdict, details, runner = check(source, scratch / converter)
         manifest = scratch / converter / "ct2stream.json"
         if manifest.exists() and json.loads(manifest.read_text())["converter"] != converter:
             verdict = "left to the other"
         print(f"{name}, {converter}: {verdict} ({details})", flush=True)
         verdicts.append(verdict)
-    return verdicts
+        if runner and runner not in runners:
+            runners.append(runner)
+    return [*verdicts, "; ".join(runners)]
 
 
 def main() -> None:

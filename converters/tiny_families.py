@@ -33,6 +33,23 @@ _BART = {"d_model": 64, "max_position_embeddings": 256, "decoder_start_token_id"
 for _side in ("encoder", "decoder"):
     _BART |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 4, f"{_side}_ffn_dim": 96}
 _VISION = {**_COMMON, "intermediate_size": 32, "image_size": 16, "patch_size": 8}
+_FALCON = {**_COMMON, "max_position_embeddings": 256}
+_NEW_FALCON = {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 2}
+# As in 12B and 31B, the full layers have fewer key-value heads, whose keys are their values too.
+_LARGE_GEMMA4 = _GEMMA4 | _IDS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LARGE_GEMMA4 |= {"final_logit_softcapping": 30.0, "use_bidirectional_attention": "vision"}
+_QWEN3_5 = {**_GROUPED, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+_QWEN3_5 |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16}
+_QWEN3_5 |= {"linear_num_value_heads": 4, "linear_value_head_dim": 24}
+_QWEN3_5["rope_parameters"] = {
+    "rope_type": "default",
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "mrope_interleaved": True,
+    "mrope_section": [2, 1, 1],
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16, "patch_size": 2}
 
 
 def _rope(kind: str, **settings: Any) -> dict[str, Any]:
@@ -82,6 +99,15 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen2, with a window": ("qwen2", _QWEN_WINDOW),
     "Qwen3": ("qwen3", {**_GROUPED, "head_dim": 32}),
     "Qwen3, with a window": ("qwen3", {**_QWEN_WINDOW, "head_dim": 32}),
+    "Qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "Qwen3.5, from an image model": (
+        "qwen3_5",
+        {
+            "text_config": _QWEN3_5 | _IDS | {"tie_word_embeddings": True},
+            "vision_config": _QWEN_VISION,
+            "tie_word_embeddings": True,
+        },
+    ),
     "Granite": ("granite", _GRANITE),
     "Granite 4, dense": ("granitemoehybrid", _GRANITE | _GRANITE4),
     "SmolLM3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2}),
@@ -92,9 +118,12 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "BLOOM": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
     "CodeGen": ("codegen", {**_GPT, "rotary_dim": 8}),
     "Falcon": ("falcon", _COMMON),
-    "Falcon, with its own RoPE base": (
+    "Falcon, with its own RoPE base": ("falcon", {**_FALCON, "rope_theta": 5e5}),
+    "Falcon 40B and 180B": ("falcon", _NEW_FALCON),
+    "Falcon 2 11B": ("falcon", {**_NEW_FALCON, "num_ln_in_parallel_attn": 1, "rope_theta": 5e5}),
+    "Falcon RW": (
         "falcon",
-        {**_COMMON, "max_position_embeddings": 256, "rope_theta": 5e5},
+        {**_FALCON, "alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
     ),
     "Gemma": ("gemma", _GEMMA),
     "Gemma 2": ("gemma2", _GEMMA2),
@@ -108,6 +137,22 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "Gemma 4": ("gemma4_text", _GEMMA4),
+    "Gemma 4 12B": ("gemma4_unified", {"text_config": _LARGE_GEMMA4}),
+    "Gemma 4 12B, text alone": ("gemma4_unified_text", _LARGE_GEMMA4),
+    "Gemma 4 31B": ("gemma4", {"text_config": _LARGE_GEMMA4, "vision_config": _VISION}),
+    "Gemma 4 E2B and E4B": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+        | {"layer_types": 2 * _LAYERS["layer_types"]},
+    ),
+    "Gemma 4 26B-A4B": (
+        "gemma4_text",
+        _GEMMA4
+        | {"enable_moe_block": True, "num_experts": 4}
+        | {"top_k_experts": 2, "moe_intermediate_size": 16},
+    ),
     "GPT-2": ("gpt2", _GPT),
     "GPT-BigCode": ("gpt_bigcode", _GPT),
     "GPT-J": ("gptj", {**_GPT, "rotary_dim": 8}),
@@ -123,7 +168,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "Phi-3, LongRoPE": ("phi3", _phi3(128)),
     # The engine's table of positions grows, and so passes the original length, at 2,048.
     "Phi-3, LongRoPE from 2,100": ("phi3", _phi3(2100, attention_factor=1.2)),
-    "Phi-4-mini": ("phi3", _phi3(128, partial_rotary_factor=0.5)),
+    "Phi-4-mini": ("phi3", _phi3(128, partial_rotary_factor=0.5) | {"sliding_window": 512}),
     "BART": ("bart", _BART),
     "M2M100, NLLB": ("m2m_100", _BART),
     "Marian": ("marian", {**_BART, "pad_token_id": 399, "decoder_start_token_id": 399}),
@@ -173,6 +218,8 @@ def build(name: str, folder: Path, **changes: Any) -> None:
     torch.manual_seed(0)
     if config.is_encoder_decoder:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    elif "text_config" in settings:
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(config)
     # As initialized, norms are all ones, biases zero and attention even, which would hide faults.

@@ -194,6 +194,12 @@ def test_what_cannot_be_mended_is_refused_even_in_int8(made, name, changes, caus
         convert(tmp_path / "in", tmp_path / "out", "int8")
 
 
+def test_a_folder_from_which_the_official_tool_left_out_the_experts_is_refused(made, load):
+    source, folder = made("Gemma 4 26B-A4B")
+    with pytest.raises(ModelLoadError, match="a mixture of experts"):
+        load(folder, tokenizer=source)
+
+
 def test_longrope_holds_when_the_engine_s_table_grows(made, load):
     source, folder = made("Phi-3, LongRoPE from 2,100")
     model, prompt = load(folder, tokenizer=source), [4 + i % 300 for i in range(2060)]
@@ -229,6 +235,14 @@ def test_a_wrapped_engine_ends_at_its_fault_or_is_refused(made, name):
         assert_exact(model, source, context)
     with pytest.raises(ValueError, match=f"at most {context} .* sliding window"):
         wrap(folder, source, context_length=200)
+
+
+def test_the_official_tool_s_qwen3_5_is_loaded_and_wrapped_as_it_is(made, load):
+    source, folder = made("Qwen3.5, from an image model")
+    assert assert_exact(load(folder, tokenizer=source, threads=1), source, 256)
+    with wrap(folder, source, context_length=256) as model:
+        assert assert_exact(model, source, 256)
+    assert not ct2stream.cached_models()
 
 
 def test_a_wrapped_engine_of_unknown_make_caches_no_prefix(made, tmp_path):

@@ -1,5 +1,7 @@
 """The architectures that can be converted, by `model_type`. Checked before any weights come."""
 
+import importlib.util
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +10,46 @@ from ct2stream.convert.files import ENCODER, MODULES, vocabulary_file
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError, wrong_kind
 
-_OFFICIAL = (
-    "bloom codegen falcon gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified "
-    "gemma4_unified_text gpt2 gpt_bigcode gpt_neox gptj llama mistral opt phi phi3 qwen2 qwen3 "
-    "bart m2m_100 marian mbart mt5 pegasus t5 t5gemma t5gemma2 umt5"
-).split()
-DIRECT_ONLY = direct.FAMILIES.keys() - _OFFICIAL
-_BEYOND_THE_ENGINE = {
+# The official converter has loaders for these too, but they do not write text from text.
+_SPEECH = ["wav2vec2", "wav2vec2bert", "whisper"]
+_ENCODERS = ["bert", "camembert", "distilbert", "roberta", "xlmroberta"]
+_OBSTACLES = {
+    **dict.fromkeys(_SPEECH, "it takes sound, not text"),
+    **dict.fromkeys(_ENCODERS, "it is an encoder"),
     "olmo2": "it normalizes queries and keys across all heads, and the engine only head by head",
-    **dict.fromkeys(["granitemoe", "granitemoeshared"], "it is a mixture of experts"),
 }
 # The official converter knows these only as their authors' own code defines them.
 REMOTE_CODE = "RefinedWeb RefinedWebModel mixformer-sequential mpt".split()
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "EncoderModel", "RewardModel")
 
 
+def _key(name: str) -> str:
+    """A model_type and the name of its configuration's class differ only in case and separators."""
+    return re.sub("[-_]", "", name.lower())
+
+
+def _official_families() -> list[str]:
+    """The generators in the official converter's registry, by their configurations' names.
+
+    Its source is read, since to import it would import torch.
+    """
+    engine = importlib.util.find_spec("ctranslate2")
+    assert engine and engine.origin
+    code = (Path(engine.origin).parent / "converters" / "transformers.py").read_text("utf-8")
+    names = re.findall(r'@register_loader\("(\w+)Config"\)', code)
+    return [name.lower() for name in names if _key(name) not in _SPEECH + _ENCODERS]
+
+
+def is_official(family: str) -> bool:
+    """Whether the official converter makes a generator of it."""
+    return family in REMOTE_CODE or _key(family) in map(_key, _official_families())
+
+
 def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
     """It raises ModelKindError if the caller wants the other kind."""
     family, wanted = str(config.get("model_type")), source.kind == "encoder"
     pools = (folder / MODULES).is_file() or (folder / ENCODER).is_file()
-    if family in [*_OFFICIAL, *DIRECT_ONLY, *REMOTE_CODE]:
+    if family in direct.FAMILIES or is_official(family):
         encoder = pools and wanted  # some generate too
     else:
         encoder = pools or family in direct.ENCODERS or (wanted and not vocabulary_file(folder))
@@ -57,12 +79,19 @@ def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -
             "trust_remote_code=True (--trust-remote-code on the command line)."
         )
     heads = [a for a in config.get("architectures") or () if str(a).endswith(_OTHER_HEADS)]
-    known = sorted([*_OFFICIAL, *DIRECT_ONLY])
-    if heads or family not in known + REMOTE_CODE:
-        why = f": {_BEYOND_THE_ENGINE[family]}" if family in _BEYOND_THE_ENGINE else ""
+    if heads or not (family in direct.FAMILIES or is_official(family)):
+        reason = "it has no head that predicts tokens" if heads else _obstacle(family)
+        known = {_key(name): name for name in [*_official_families(), *direct.FAMILIES]}
+        listed = sorted(name for name in known.values() if not name.endswith("text"))
         raise ModelLoadError(
-            f"{source.name} is a {[*heads, family][0]} model, which CTranslate2 cannot generate "
-            f"text with{why}. These work: {', '.join(known)}; and to embed or rerank, "
+            f"{source.name} is a {[*heads, family][0]} model, which ct2stream cannot generate "
+            f"text with: {reason}. These work: {', '.join(listed)}; and to embed or rerank, "
             f"{', '.join(direct.ENCODERS)}."
         )
     return family
+
+
+def _obstacle(family: str) -> str:
+    if "moe" in family:
+        return "it is a mixture of experts"
+    return _OBSTACLES.get(_key(family), "there is no converter to CTranslate2 for that family")

@@ -29,6 +29,14 @@ _ACTIVATIONS = {
     "quick_gelu": 4,
 }
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
+_GEMMA4 = ("gemma4_text", "gemma4_unified_text")
+# The kinds of RoPE scaling that the converter takes, in the families for which it stops at others.
+_SCALINGS = {
+    **dict.fromkeys(_LLAMAS, ("linear", "llama3")),
+    "phi3": ("linear", "longrope"),
+    "gemma3_text": ("linear",),
+    "qwen3_5_text": (),
+}
 # The converter does not read these families' activation, which is under this name,
 _ACTIVATION_NAMES = {
     **dict.fromkeys(_LLAMAS, "hidden_act"),
@@ -119,7 +127,8 @@ def _rope(config: Config) -> dict[str, Any]:
 
 def find_faults(contents: Contents, original: Config) -> list[Fault]:
     """`original` is empty if it is not known."""
-    faults = []
+    faults: list[Fault] = []
+    windowed: list[Fault] = []
     settings, two_sided = contents.settings, contents.spec == "TransformerSpec"
     if settings.get("decoder/alibi"):  # a longer prompt would be read past the table's end
         faults.append(Fault("ALiBi", _TABLE))
@@ -131,7 +140,7 @@ def find_faults(contents: Contents, original: Config) -> list[Fault]:
             window = layer.get("sliding_window") or 0
             own = wanted[index] if index < len(wanted) else 0
             if not two_sided:
-                faults += _window(layer, window or own)
+                windowed += _window(layer, window or own)
             else:
                 faults += _two_sided_window(layer, window, own, side)
             faults += _longrope(layer, config)
@@ -140,7 +149,10 @@ def find_faults(contents: Contents, original: Config) -> list[Fault]:
             if side == "decoder" and config.get("model_type") == "t5_gemma_module":
                 faults += _scores(_Attention(settings, f"{side}/layer_{index}/attention"), config)
         faults += _stack(settings, side, config)
-    return faults
+        faults += _gemma4(config) if config.get("model_type") in _GEMMA4 else ()
+    # A window that no context can reach is left out, since it would only slow attention down.
+    limit = exact_context(fault for fault in faults if not fault.cure)
+    return faults + [fault for fault in windowed if limit is None or fault.sound < limit]
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,12 +249,26 @@ def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[F
         yield Fault("LongRoPE", rope[_ORIGINAL])
 
 
-def unconvertible_rope(original: Config) -> str | None:
-    """The kind of RoPE scaling at which CTranslate2's converter would stop, if there is one."""
+def _gemma4(config: Config) -> Iterator[Fault]:
+    """The engine has none of these. E2B and E4B have the first two, and 26B-A4B the third."""
+    default = 256 if config.get("model_type") == "gemma4_text" else 0
+    if config.get("hidden_size_per_layer_input", default):
+        yield Fault("embeddings for each layer", 0)
+    if config.get("num_kv_shared_layers"):
+        yield Fault("layers that share keys and values", 0)
+    if config.get("enable_moe_block"):
+        yield Fault("a mixture of experts", 0)
+
+
+def unconvertible(original: Config) -> str | None:
+    """The feature at which CTranslate2's converter would stop, if there is one."""
     config = text_config(original)
     family, kind = config.get("model_type"), _rope(config)["rope_type"]
-    known = ["default", "linear", *(["llama3", "longrope", "su"] if family in _LLAMAS else [])]
-    return kind if family in (*_LLAMAS, "gemma3_text") and kind not in known else None
+    if family in _SCALINGS and kind not in ("default", *_SCALINGS[family]):
+        return f"{kind} RoPE scaling"
+    if family == "qwen3_5_text" and original.get("quantization_config"):
+        return "way to read its quantized weights"
+    return None
 
 
 def likely_faults(original: Config) -> list[Fault]:

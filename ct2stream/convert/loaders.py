@@ -22,6 +22,33 @@ def complete_config(config: Any) -> None:
         text.num_global_key_value_heads = full.num_key_value_heads
 
 
+@official.register_loader("FalconConfig")
+class FalconLoader(official.FalconLoader):  # type: ignore[misc]
+    """The official one takes `multi_query` at its word, and guesses the norms from it."""
+
+    def get_model_spec(self, model: Any) -> Any:
+        if model.config.new_decoder_architecture:
+            model.config.multi_query = False  # transformers goes by num_kv_heads alone
+        return super().get_model_spec(model)
+
+    def set_decoder(self, spec: Any, module: Any) -> None:
+        separate, shared = ["input_layer_norm", "post_attention_layer_norm"], ["shared_layer_norm"]
+        if module.config.parallel_attn:
+            for ours, theirs in zip(spec.layer, module.h, strict=True):
+                for name in vars(ours).keys() & {*separate, *shared}:
+                    delattr(ours, name)
+                for name in separate if hasattr(theirs, "ln_attn") else shared:
+                    vars(ours)[name] = specs.common_spec.LayerNormSpec()  # setattr adds no field
+        super().set_decoder(spec, module)
+
+
+@official.register_loader("Gemma4UnifiedTextConfig")
+class Gemma4Loader(official.Gemma4Loader):  # type: ignore[misc]
+    """The official one would open this text model with the class of another."""
+
+    architecture_name = "Gemma4UnifiedForCausalLM"
+
+
 @official.register_loader("PhiConfig")
 class PhiLoader(official.PhiLoader):  # type: ignore[misc]
     """The official one knows only the layout that Phi had as remote code."""

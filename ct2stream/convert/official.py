@@ -3,8 +3,8 @@
 That converter passes over settings that it does not know, and then writes a model that loads and
 talks nonsense. The known faults are mended. For the rest, a text is scored by both transformers
 and the result. Rounding would hide a fault, so that is always done in float32: if the model is to
-be stored in another type, on its first layers alone, which need little memory. What int8 costs is
-then measured on the whole model.
+be stored in another type, on its first layers and tokens alone, which need little memory. What int8
+costs is then measured on the whole model.
 """
 
 import gc
@@ -45,6 +45,8 @@ from ct2stream.errors import ModelLoadError
 # In a log-prob. Rounding stays well under these, and a wrong model goes far over.
 _LARGEST_EXACT_ERROR = 0.005
 _MEAN_ROUNDED_ERROR = 1.5
+# In float32, all the embeddings of a large model would pass the engine's 4 GiB for a tensor.
+_SHALLOW_TOKENS = 32768
 _DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
@@ -61,6 +63,15 @@ def _keep_first_layers(config: Any) -> None:
     for name in ("encoder", "decoder", "text_config"):
         if (part := getattr(config, name, None)) is not None:
             _keep_first_layers(part)
+
+
+def _keep_first_tokens(spec: Any) -> None:
+    embeddings, projection = spec.decoder.embeddings, spec.decoder.projection
+    embeddings.weight = embeddings.weight[:_SHALLOW_TOKENS]
+    projection.weight = projection.weight[:_SHALLOW_TOKENS]
+    if projection.has_bias():
+        projection.bias = projection.bias[:_SHALLOW_TOKENS]
+    spec.register_vocabulary(spec._vocabulary[:_SHALLOW_TOKENS])
 
 
 class _Widened(torch.nn.Module):  # type: ignore[misc]
@@ -105,6 +116,12 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         self.loss: float | None = None
         self.config: Config = {}
 
+    def _load(self) -> Any:
+        spec = super()._load()
+        if self._shallow and not self.config["is_encoder_decoder"]:
+            _keep_first_tokens(spec)
+        return spec
+
     def load_tokenizer(self, *args: Any, **kwargs: Any) -> Any:
         return self._tokenizer
 
@@ -125,6 +142,8 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         self.config = model.config.to_dict()
         limit = exact_context(f for f in likely_faults(self.config) if f.sound and not f.cure)
         size = model.get_input_embeddings().num_embeddings
+        if self._shallow:
+            size = min(size, _SHALLOW_TOKENS)
         ids = torch.tensor(tokenize_samples(self._tokenizer, size, limit).held_out)
         ids = ids[:, : stated_context(self.config)].contiguous()
         labels = {"labels": ids} if model.config.is_encoder_decoder else {}

@@ -15,7 +15,7 @@ import psutil
 import ct2stream
 from ct2stream.convert import direct, families, given
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
-from ct2stream.convert.faults import check_faults, likely_faults, unconvertible_rope
+from ct2stream.convert.faults import check_faults, likely_faults, text_config, unconvertible
 from ct2stream.convert.files import (
     CHECKPOINTS,
     HEAD,
@@ -244,7 +244,12 @@ def _from_generator(
     if not packed:
         tokenizer.save_pretrained(output)
     generation = read_json(holder.folder / "generation_config.json")
-    inherited = {name: config[name] for name in KEYS if config.get(name) is not None}
+    inherited = {
+        name: section[name]
+        for section in (text_config(config), config)
+        for name in KEYS
+        if section.get(name) is not None
+    }
     write_json(output / "generation_config.json", generation or inherited)
     ModelFolder(output).check_tokenizer(Vocabulary(tokenizer))
     return {
@@ -263,12 +268,19 @@ def _refusal(source: Source, reason: object) -> ModelLoadError:
 
 def _require_official(source: Source, config: dict[str, Any], reason: Exception) -> None:
     """Say now if the official converter cannot take over."""
-    if config["model_type"] in families.DIRECT_ONLY:
+    if not families.is_official(config["model_type"]):
         raise _refusal(source, reason)
-    source.refuse_int4(f"{reason}, so it needs CTranslate2's own converter, which has no int4")
-    if kind := unconvertible_rope(config):
-        raise _refusal(source, f"{reason}, and CTranslate2's converter has no {kind} RoPE scaling")
+    if feature := unconvertible(config):
+        raise _refusal(source, f"{reason}, and CTranslate2's converter has no {feature}")
     check_faults([fault for fault in likely_faults(config) if not fault.cure], source.name, None)
+    source.refuse_int4(f"{reason}, so it needs CTranslate2's own converter, which has no int4")
+    text = text_config(config)
+    size = 4 * text.get("vocab_size", 0) * text.get("hidden_size", 0)
+    if source.quantization == "float32" and size >= 2**32:
+        raise ModelLoadError(
+            f"In float32, the embeddings of {source.name} take {size / 2**30:.1f} GiB, and "
+            "CTranslate2's format ends at 4 GiB a tensor. Use a smaller type, such as bfloat16."
+        )
     # The checks of that converter read configurations as version 5 lays them out.
     if importlib.metadata.version("transformers").startswith("4."):
         raise ModelLoadError(

@@ -35,4 +35,9 @@ def plan(given: Mapping[str, Any], trust_remote_code: bool) -> Plan:
     config = Config(given)
     declared = declare(config)
     config.check_all_read()
+    # A window that no context can reach is left out, since it would only slow attention down.
+    if limit := declared.context_limit:
+        for layer in declared.stack.layers:
+            if layer.window and layer.window >= limit:
+                layer.window = None
     return declared
