@@ -47,6 +47,11 @@ class BaseEncoder:
     def __del__(self) -> None:
         self._engine.later(self._engine.close)
 
+    def __repr__(self) -> str:
+        gives = f"{self.dimensions} dimensions" if self.task == "embed" else "reranker"
+        closed = ", closed" if self.closed else ""
+        return f"<{type(self).__name__} {self._engine.description}, {gives}{closed}>"
+
     @property
     def task(self) -> Literal["embed", "rerank"]:
         """Which of the two methods this model is for."""

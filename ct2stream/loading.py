@@ -223,8 +223,8 @@ class _Loader:
     def _load_encoder(self) -> EncoderEngine:
         folder = EncoderFolder(locate(self._source, self._abandoned), self._source.name)
         inputs = EncoderInputs(folder, folder.context_length(self._given.get("context_length")))
-        backend = EncoderBackend(self._open_engines(folder, kind="encoder"))
-        return EncoderEngine(backend, inputs, folder.head, self._bounds)
+        engines = self._open_engines(folder, kind="encoder", causal=folder.is_decoder)
+        return EncoderEngine(EncoderBackend(engines, folder), inputs, folder.head, self._bounds)
 
     def _open_engines(self, folder: ModelFolder | EncoderFolder, **details: Any) -> Engines:
         given = self._given

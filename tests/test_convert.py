@@ -23,7 +23,7 @@ from ct2stream.convert import cache as cache_module
 from tests.commands import on_terminal
 from tests.helpers import COMMAND, ROOT, ids, run, started, wait_for
 from tests.tiny import TEMPLATE, write_tiny, write_tiny_adapter
-from tests.tiny_encoders import WIDTH, write_json, write_tiny_encoder
+from tests.tiny_encoders import WIDTH, write_json, write_modules, write_tiny_encoder
 
 
 @pytest.fixture
@@ -230,8 +230,9 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
     repos = {
         "plain": source,
         "ct2": official,
-        "bert": write_tiny(tmp_path / "b", model_type="distilbert"),
+        "bert": write_tiny(tmp_path / "b", model_type="modernbert"),
         "dense": write_tiny_encoder(tmp_path / "d", modules=DENSE_MODULES),
+        "pooled": write_modules(write_tiny(tmp_path / "p"), [("Pooling", None)]),
         "olmo": write_tiny(tmp_path / "o", model_type="olmo2"),
         "granite": write_tiny(tmp_path / "g", model_type="granite", some_new_setting=3),
         "relu2": write_tiny(tmp_path / "r", hidden_act="relu2"),
@@ -326,7 +327,7 @@ def test_an_encoder_s_modules_are_fetched_but_not_for_the_wrong_function(hub):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("test/bert", "is a distilbert model.*These work:.*gpt2.*llama"),
+        ("test/bert", "is a modernbert model.*These work:.*gpt2.*llama"),
         ("test/olmo", "is a olmo2 model.*across all heads"),
         ("test/granite", "cannot be converted: .*some_new_setting"),
         ("test/relu2", "the activation relu2"),
@@ -390,6 +391,7 @@ def test_offline(hub, monkeypatch):
     ("name", "file"),
     [
         ("dense", "modules.json"),
+        ("pooled", "modules.json"),
         ("dense", "1_Pooling/config.json"),
         ("rich", "generation_config.json"),
         ("rich", "additional_chat_templates/tool_use.jinja"),

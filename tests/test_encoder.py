@@ -49,6 +49,13 @@ def reranker(encoders):
         yield encoder
 
 
+def test_repr(encoders, embedder, reranker):
+    names = [repr(str(path)) for path in encoders]
+    assert repr(embedder) == f"<SyncEncoder {names[0]} on cpu, float32, {WIDTH} dimensions>"
+    reranker.close()
+    assert repr(reranker) == f"<SyncEncoder {names[1]} on cpu, float32, reranker, closed>"
+
+
 class Gate:
     """Holds the real engine's calls until they are let through, and lists their rows."""
 

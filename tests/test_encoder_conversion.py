@@ -1,10 +1,12 @@
 """Converted encoders against transformers, and what their conversion refuses."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -12,13 +14,16 @@ from safetensors.numpy import load_file
 import ct2stream
 from ct2stream.convert.job import Source
 from ct2stream.convert.worker import convert
-from tests.tiny_encoders import WIDTH, text, write_json, write_tiny_encoder
+from tests.test_direct import LENGTH, build
+from tests.tiny import write_tiny
+from tests.tiny_encoders import WIDTH, text, write_json, write_modules, write_tiny_encoder
 
 TEXTS = ["", text(3), text(9, 5).upper(), text(99)]
 POOLING = ("Pooling", {"embedding_dimension": WIDTH})
 MODES = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
 DENSE = {"in_features": 6 * WIDTH, "out_features": 12}
 IDENTITY = "torch.nn.modules.linear.Identity"
+LAST_TOKEN = [("Pooling", {**POOLING[1], "pooling_mode_lasttoken": True}), ("Normalize", None)]
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -37,7 +42,7 @@ def converted(tmp_path, monkeypatch):
 
 def forward(source, kind, limit, *texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    model = getattr(transformers, kind).from_pretrained(source)
+    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager")
     with torch.no_grad():
         return [
             model(
@@ -52,12 +57,21 @@ def forward(source, kind, limit, *texts):
         ]
 
 
-@pytest.mark.parametrize(("family", "limit"), [("bert", 64), ("roberta", 62), ("xlm-roberta", 62)])
-def test_a_bare_encoder_is_mean_pooled(tmp_path, converted, family, limit):
-    source = write_tiny_encoder(tmp_path / "source", family)
+@pytest.mark.parametrize(
+    ("family", "limit", "changes"),
+    [
+        ("bert", 64, {}),
+        ("roberta", 62, {}),
+        ("xlm-roberta", 62, {}),
+        ("mpnet", 148, {"max_position_embeddings": 150}),  # past its farthest relative position
+        ("distilbert", 64, {"activation": "relu", "sinusoidal_pos_embds": True}),
+    ],
+)
+def test_a_bare_encoder_is_mean_pooled(tmp_path, converted, family, limit, changes):
+    source = write_tiny_encoder(tmp_path / "source", family, **changes)
     expected = [states.mean(0) for states in forward(source, "AutoModel", limit, TEXTS)]
     with converted(source) as encoder, converted(source, "int8") as rounded:
-        assert encoder.context_length == limit
+        assert encoder.context_length == limit == encoder.count_tokens(TEXTS[-1], truncate="end")
         np.testing.assert_allclose(encoder.embed(TEXTS, truncate="end"), expected, atol=1e-4)
         np.testing.assert_allclose(rounded.embed(TEXTS, truncate="end"), expected, atol=0.2)
 
@@ -68,6 +82,8 @@ def test_a_bare_encoder_is_mean_pooled(tmp_path, converted, family, limit):
         ("bert", 64, {"sbert_ce_default_activation_function": IDENTITY}),
         ("roberta", 62, {"sentence_transformers": {"activation_fn": IDENTITY}}),
         ("xlm-roberta", 62, {}),
+        ("mpnet", 62, {}),
+        ("distilbert", 64, {}),
     ],
 )
 def test_rerankers_score_and_truncate_as_transformers(tmp_path, converted, family, limit, changes):
@@ -79,6 +95,70 @@ def test_rerankers_score_and_truncate_as_transformers(tmp_path, converted, famil
     with converted(source) as encoder:
         scores = np.concatenate([encoder.rerank(q, TEXTS[1:], truncate="end") for q in queries])
     np.testing.assert_allclose(scores, logits if changes else 1 / (1 + np.exp(-logits)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "case", ["qwen3", "qwen2", "llama tied", "mistral one key head", "gemma2", "gemma3_text"]
+)
+def test_a_decoder_embeds_by_its_end_token(tmp_path, converted, source, case):
+    """Its files are laid out as Qwen3-Embedding's, whose tokenizer adds that token."""
+    ending = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    ending.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=ending, padding_side="left")
+    build(case, folder := tmp_path / "source", tokenizer, vocab_size=len(tokenizer))
+    write_modules(folder, LAST_TOKEN)
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "Query:"}})
+    states = forward(folder, "AutoModel", LENGTH, ["Query:" + one for one in TEXTS])
+    assert len(states[-1]) == LENGTH
+    last = np.array([own[-1] for own in states])
+    with converted(folder) as encoder, converted(folder, "int8") as rounded:
+        for model, size, tolerance in [
+            (encoder, 48, 1e-4),
+            (encoder, 8, 1e-4),
+            (rounded, 48, 0.05),
+        ]:
+            expected = last[:, :size] / np.linalg.norm(last[:, :size], axis=1, keepdims=True)
+            vectors = model.embed(TEXTS, prompt_name="query", dimensions=size, truncate="end")
+            np.testing.assert_allclose(vectors, expected, atol=tolerance)
+
+
+def test_a_decoder_is_an_encoder_only_if_it_pools(tmp_path, converted):
+    source = write_modules(write_tiny(tmp_path / "source"), LAST_TOKEN)
+    converted(source).close()
+    for folder in (source, tmp_path / "float32"):
+        with pytest.raises(ct2stream.ModelKindError, match="is an encoder"):
+            ct2stream.load_sync(folder, progress=False)
+    write_modules(source, [("LogitScore", None)])
+    with pytest.raises(ct2stream.ModelKindError, match="generates text"):
+        converted(source, "int8")
+
+
+def test_a_decoder_with_its_own_code_is_not_embedded_as_a_plain_one(tmp_path, converted):
+    source = write_tiny(tmp_path / "source", auto_map={"AutoModel": "modeling.BothWays"})
+    with pytest.raises(ct2stream.ModelLoadError, match="its own code"):
+        converted(write_modules(source, LAST_TOKEN))
+
+
+def test_a_text_whose_attention_would_not_fit_is_refused(tmp_path, converted, monkeypatch):
+    monkeypatch.setenv("CT2STREAM_NATIVE", "0")
+    monkeypatch.setattr("ct2stream.embedding.backend.free_memory", lambda: 2**29)
+    source = write_tiny(tmp_path / "source", max_position_embeddings=8192)
+    with converted(write_modules(source, LAST_TOKEN)) as encoder:
+        with pytest.raises(ct2stream.PromptError, match=r"8192 tokens needs 1\.0 GiB"):
+            encoder.embed([[5] * 8192])
+        assert np.linalg.norm(encoder.embed([[5] * 8192], max_length=4096)) == pytest.approx(1)
+
+
+def test_an_encoder_that_was_stored_with_no_context_limit_opens(tmp_path, converted):
+    with converted(write_tiny_encoder(tmp_path / "source")) as encoder:
+        expected = encoder.embed(TEXTS, truncate="end")
+    manifest = json.loads((file := tmp_path / "float32/ct2stream.json").read_text())
+    del manifest["context_limit"]
+    write_json(file, manifest)
+    with ct2stream.load_encoder_sync(file.parent, context_length=64) as encoder:
+        np.testing.assert_allclose(encoder.embed(TEXTS, truncate="end"), expected, atol=1e-6)
 
 
 def test_the_sentence_transformers_files_are_followed(tmp_path, converted):
@@ -137,7 +217,8 @@ def test_a_matryoshka_model_with_empty_settings(tmp_path, converted, truncate_di
         ({"is_decoder": True}, "sets is_decoder"),
         ({"architectures": ["BertForTokenClassification"]}, "is a BertForTokenClassification"),
         ({"reranker": True, "id2label": {"0": "no", "1": "yes"}}, "into 2 labels"),
-        ({"modules": [POOLING], "model_type": "mpnet"}, "mpnet model.*These work: bert"),
+        ({"modules": [POOLING], "model_type": "modernbert"}, "modernbert model.*These work: bert"),
+        ({"family": "mpnet", "relative_attention_num_buckets": 64}, "num_buckets to 64"),
         ({"modules": [POOLING, ("LayerNorm", None)]}, "modules.json has a LayerNorm module"),
         ({"modules": [("Pooling", {**POOLING[1], "pooling_mode": "x"})]}, "pooling_mode to 'x'"),
         ({"modules": [("Pooling", {**POOLING[1], "new": 1})]}, "1_Pooling/config.json sets new"),

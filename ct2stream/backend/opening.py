@@ -111,13 +111,17 @@ def open_engines(
     *,
     kind: ModelKind | Literal["encoder"],
     paged: bool = False,
+    causal: bool = False,
     warm_up_token: str = "",
     device: str,
     indexes: Sequence[int],
     compute_type: str,
     threads: int,
 ) -> Engines:
-    """With the accelerator, each call of a model that can be `paged` is one step."""
+    """With the accelerator, each call of a model that can be `paged` is one step.
+
+    A `causal` encoder is a decoder that embeds.
+    """
     ctranslate2 = _import_engine(copies_cache=kind != "encoder" and not paged)
 
     def open_on(device: str) -> Engines:
@@ -133,7 +137,8 @@ def open_engines(
         engines = Engines([], cores, openmp, True, bool(accelerator), step, on_cpu)
         busy = min(threads, _MOST_BUSY_WORKERS) if openmp else 1
         if kind == "encoder":
-            name, workers, each = "Encoder", threads if on_cpu else _GPU_ENCODERS, 1
+            name = "Generator" if causal else "Encoder"
+            workers, each = threads if on_cpu else _GPU_ENCODERS, 1
         else:
             name, workers, each = (
                 KINDS[kind].engine_class,

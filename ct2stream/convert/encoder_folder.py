@@ -53,17 +53,23 @@ def write_head(output: Path, settings: EncoderSettings, head: Head) -> None:
 
 class EncoderFolder:
     def __init__(self, path: Path, name: str) -> None:
-        self.path, self.manifest = path, read_supported_manifest(path)
-        contents = read_contents(path / WEIGHTS)
-        if contents.spec in ("TransformerSpec", "TransformerDecoderSpec"):
+        self.path, self.name, self.manifest = path, name, read_supported_manifest(path)
+        contents = self.contents = read_contents(path / WEIGHTS)
+        self.is_decoder = contents.spec == "TransformerDecoderSpec"
+        generates = self.is_decoder and ENCODER not in self.manifest.get("files", ())
+        if generates or contents.spec == "TransformerSpec":
             raise wrong_kind(name, "generator")
-        if contents.spec != ENCODER_SPEC or not self.manifest:
+        if not (self.is_decoder or contents.spec == ENCODER_SPEC) or not self.manifest:
             raise ModelLoadError(
                 f"{name} holds a {contents.spec} model that ct2stream did not convert, so it does "
                 "not say how to pool its states. Load the original Hugging Face model instead."
             )
-        self.vocabulary_size, width = contents.shapes["encoder/embeddings_0/weight"]
-        self._positions = contents.shapes["encoder/position_encodings/encodings"][0]
+        table = "decoder/embeddings" if self.is_decoder else "encoder/embeddings_0"
+        self.vocabulary_size, width = contents.shapes[f"{table}/weight"]
+        self._positions = (
+            self.manifest.get("context_limit")
+            or contents.shapes["encoder/position_encodings/encodings"][0]
+        )
         file = path / ENCODER
         try:
             described = read_json(file)

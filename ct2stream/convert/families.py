@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ct2stream.convert import direct
-from ct2stream.convert.files import ENCODER, MODULES, vocabulary_file
+from ct2stream.convert.files import ENCODER, MODULES, read_json, vocabulary_file
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError, wrong_kind
 
@@ -50,7 +50,9 @@ def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
     family, wanted = str(config.get("model_type")), source.kind == "encoder"
     pools = (folder / MODULES).is_file() or (folder / ENCODER).is_file()
     if family in direct.FAMILIES or is_official(family):
-        encoder = pools and wanted  # some generate too
+        # One with no Pooling module, such as Qwen3-Reranker, is used by generating.
+        kinds = [str(module.get("type")) for module in read_json(folder / MODULES, list)]
+        encoder = (pools and wanted) or any(kind.endswith(".Pooling") for kind in kinds)
     else:
         encoder = pools or family in direct.ENCODERS or (wanted and not vocabulary_file(folder))
     if source.kind and encoder != wanted:

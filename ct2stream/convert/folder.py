@@ -8,6 +8,7 @@ from typing import Any
 
 from ct2stream.config import ModelConfig, ModelKind
 from ct2stream.convert.files import (
+    ENCODER,
     ENCODER_SPEC,
     WEIGHTS,
     damaged,
@@ -36,7 +37,7 @@ class ModelFolder:
         self.path = path
         self.manifest = read_supported_manifest(path)
         self.contents = read_contents(path / WEIGHTS)
-        if self.contents.spec == ENCODER_SPEC:
+        if self.contents.spec == ENCODER_SPEC or (path / ENCODER).is_file():
             raise wrong_kind(name or path, "encoder")
         if self.contents.spec not in _KINDS:
             raise ModelLoadError(

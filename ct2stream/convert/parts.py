@@ -10,6 +10,7 @@ from typing import Any
 
 from ct2stream.convert.direct import NotUnderstood
 from ct2stream.convert.files import (
+    MODULES,
     TEMPLATES,
     copy_small_files,
     fingerprint_of,
@@ -54,7 +55,7 @@ class Parts:
 def open_parts(given: Repository) -> Iterator[Parts]:
     """Fetch all that is needed to judge the model, which is none of its base's weights."""
     if not _is_adapter(given):
-        given.require("config.json", "*vocabulary.*")
+        given.require("config.json", "*vocabulary.*", f"*{MODULES}")
         yield Parts(given, read_json(given.folder / "config.json"), given.folder)
         return
     name = given.source.name

@@ -154,8 +154,8 @@ def _shun_torch() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
-def _plan(source: Source, parts: Parts) -> direct.Plan:
-    plan = direct.plan(parts.config, source.trust_remote_code)
+def _plan(source: Source, parts: Parts, encoder: bool = False) -> direct.Plan:
+    plan = direct.plan(parts.config, source.trust_remote_code, encoder)
     if parts.lora:
         check_fit(parts.lora, plan)
     return plan
@@ -173,8 +173,8 @@ def _checkpoint(parts: Parts, plan: direct.Plan | None) -> direct.Checkpoint:
 def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
     holder = parts.holder(MODULES)
     try:
-        plan = _plan(source, parts)
-        modules = direct.Modules.read(holder.folder, parts.config, holder.require)
+        plan = _plan(source, parts, encoder=True)
+        modules = direct.Modules.read(holder.folder, parts.config, plan.stack, holder.require)
         if holder is parts.base:
             holder.fetch_weights(CHECKPOINTS, ["", *modules.weight_folders])
         else:
@@ -191,17 +191,16 @@ def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
     tokenizer.save_pretrained(output)
     if not (output / "tokenizer.json").is_file():
         raise _refusal(source, f"its {type(tokenizer).__name__} has no tokenizer.json")
-    marked = (
-        "token_type_ids" in tokenizer.model_input_names
-        and plan.stack.tensors["token_types"].shape[0] > 1
-    )
+    types = plan.stack.tensors.get("token_types")
+    marked = "token_type_ids" in tokenizer.model_input_names and bool(types and types.count > 1)
     modules.settings.token_types = marked and modules.settings.task == "rerank"
     write_head(output, modules.settings, head)
-    lengths = (modules.max_length or declared_context(tokenizer), plan.positions)
+    lengths = (modules.max_length or declared_context(tokenizer), plan.context_length)
     return {
         "quantization": quantization,
         loss_name(quantization): loss,
         "context_length": min(filter(None, lengths)),
+        "context_limit": plan.context_length,
         "converter": "direct",
     }
 

@@ -57,6 +57,7 @@ class EncoderEngine(Lifetime):
         self, backend: EncoderBackend, inputs: EncoderInputs, head: Head, bounds: Bounds
     ) -> None:
         self.inputs, self.head, self._backend, self._bounds = inputs, head, backend, bounds
+        self.description = backend.description
         self._jobs: dict[Job, None] = {}
         self._waiting: set[Job] = set()  # those of which no row has been in a call
         self._long_due = self._rest_until = 0.0

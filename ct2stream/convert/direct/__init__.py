@@ -25,10 +25,10 @@ __all__ = [
 ]
 
 
-def plan(given: Mapping[str, Any], trust_remote_code: bool) -> Plan:
+def plan(given: Mapping[str, Any], trust_remote_code: bool, encoder: bool = False) -> Plan:
     """Raises NotUnderstood, or ModelLoadError for a model that no converter could get right."""
     family = given["model_type"]
-    if (declare := (FAMILIES | ENCODERS).get(family)) is None:
+    if (declare := (ENCODERS if encoder else FAMILIES).get(family)) is None:
         raise NotUnderstood(f"it is a {family} model")
     if trust_remote_code and "auto_map" in given:
         raise NotUnderstood("it brings its own code")

@@ -19,7 +19,7 @@ from ct2stream.convert.files import CHECKPOINTS, damaged, read_json, unreadable
 from ct2stream.errors import ModelLoadError
 
 # As in transformers, a checkpoint may be of the bare model or of one that wraps it.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|roberta)\.)+")
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|distilbert|mpnet|roberta)\.)+")
 
 
 def short_name(name: str) -> str:

@@ -109,17 +109,25 @@ class Stack:
     max_distance: int | None = None  # of relative positions
     softcap: float | None = None  # of the logits
 
+    @property
+    def is_decoder(self) -> bool:
+        return "output" in self.tensors
+
+    @property
+    def width(self) -> int:
+        return self.tensors["embeddings"].shape[1]
+
 
 @dataclass(slots=True)
 class Plan:
-    stack: Stack  # the decoder, unless it is `encoder_only`
+    stack: Stack  # the decoder, if there is one
     epsilon: float
     positions: int | None  # the length that the model states
     encoder: Stack | None = None  # of an encoder-decoder
     start_id: int | None = None  # the token from which an encoder-decoder's reply starts
     unused: str = r".*\.inv_freq"  # a pattern of the tensors that play no part
     smoothed: bool = True  # in int8; it needs pre-norm layers
-    encoder_only: bool = False
+    pooled: bool = False  # its last states are wanted, to embed or rerank with
 
     @property
     def context_limit(self) -> int | None:

@@ -51,10 +51,8 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 class ForwardPass:
     """Some rows of tokens on their way through one stack. Arrays are rows x tokens x channels."""
 
-    def __init__(
-        self, stack: Stack, epsilon: float, causal: bool, hidden: Array, memory: Array | None
-    ) -> None:
-        self._stack, self._epsilon, self._causal = stack, epsilon, causal
+    def __init__(self, stack: Stack, epsilon: float, hidden: Array, memory: Array | None) -> None:
+        self._stack, self._epsilon, self._causal = stack, epsilon, stack.is_decoder
         self.hidden = hidden
         self._memory = memory  # the encoder's output, for a decoder that attends to one
         self._tensors: Tensors = {}

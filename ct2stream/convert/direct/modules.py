@@ -12,6 +12,7 @@ from typing import Any
 
 from ct2stream.convert.direct.checkpoint import Checkpoint
 from ct2stream.convert.direct.config import Config, NotUnderstood
+from ct2stream.convert.direct.declaration import Stack
 from ct2stream.convert.encoder_folder import EncoderSettings
 from ct2stream.convert.files import MODULES, read_json
 from ct2stream.head import FUNCTIONS, POOLINGS, Array, Head, Step
@@ -26,6 +27,12 @@ _ARGUMENTS = (
 ).split()
 _SETTINGS, _TRANSFORMER = "config_sentence_transformers.json", "sentence_*_config.json"
 _BARE = ("Model", "ForMaskedLM", "ForPreTraining")
+# A classifier's hidden layer, the function after it, and its last layer.
+_CLASSIFIERS = {
+    "bert": ("pooler.dense", "Tanh", "classifier"),
+    "distilbert": ("pre_classifier", "ReLU", "classifier"),
+}
+_USUAL_CLASSIFIER = ("classifier.dense", "Tanh", "classifier.out_proj")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +81,11 @@ class Modules:
 
     @classmethod
     def read(
-        cls, folder: Path, config: Mapping[str, Any], require: Callable[..., None]
+        cls, folder: Path, config: Mapping[str, Any], stack: Stack, require: Callable[..., None]
     ) -> "Modules":
         """All but the weights. `require` makes sure of files, by name or pattern."""
         require(MODULES, _SETTINGS, "sentence_bert_config.json", _TRANSFORMER)
-        modules, listed = cls(folder, config["hidden_size"]), list(_listed(folder))
+        modules, listed = cls(folder, stack.width), list(_listed(folder))
         architecture = str([*(config.get("architectures") or ()), "Model"][0])
         if listed[1:]:
             for index, (kind, path) in enumerate(listed[1:]):
@@ -87,9 +94,9 @@ class Modules:
                 require(name := f"{path}/config.json")
                 with _reading(folder, name) as options:
                     modules._add(kind, path, options)
-        elif architecture.endswith("ForSequenceClassification"):
+        elif architecture.endswith("ForSequenceClassification") and not stack.is_decoder:
             modules.settings.task = "rerank"
-        elif listed or not architecture.endswith(_BARE):
+        elif listed or stack.is_decoder or not architecture.endswith(_BARE):
             raise NotUnderstood(f"it is a {architecture} with no Pooling module")
         modules._read_transformer()
         with _reading(folder, _SETTINGS) as options:
@@ -174,12 +181,10 @@ class Modules:
             or config.get("sbert_ce_default_activation_function")
             or "torch.nn.Sigmoid"
         )
-        hidden, last = "classifier.dense", "classifier.out_proj"
-        if config["model_type"] == "bert":
-            hidden, last = "pooler.dense", "classifier"
+        hidden, function, last = _CLASSIFIERS.get(config["model_type"], _USUAL_CLASSIFIER)
         self._poolings = ["cls"]
         self._steps = [
-            _Declared("Tanh", hidden, self.width),
+            _Declared(function, hidden, self.width),
             _Declared(_function(activation), last, 1),
         ]
 

@@ -20,6 +20,7 @@ from ct2stream.convert.loss import perplexity_rise, vector_error
 from ct2stream.convert.samples import Samples
 
 _TOO_MASSIVE = 25  # for 4 bits
+_LAST = {"o", "cross_o", "down"}  # the roles whose outputs are added to the hidden states
 
 
 class Quantizer:
@@ -35,7 +36,7 @@ class Quantizer:
         encoder: "Quantizer | None",
     ) -> None:
         self._stack, self._checkpoint, self._own, self._encoder = stack, checkpoint, own, encoder
-        self._smoothed = plan.smoothed
+        self._smoothed, self._pooled = plan.smoothed, plan.pooled
         self.output_scales: Array | float = 1.0  # for whatever reads the stack's output
 
         def begin(ids: np.ndarray, before: ForwardPass | None, int8: bool = False) -> ForwardPass:
@@ -50,9 +51,8 @@ class Quantizer:
                 hidden += own["positions"][: ids.shape[1]]
             if "token_types" in own:
                 hidden += own["token_types"][0]
-            causal = "output" in stack.tensors
             memory = before.hidden if before else None
-            begun = ForwardPass(stack, plan.epsilon, causal, hidden, memory)
+            begun = ForwardPass(stack, plan.epsilon, hidden, memory)
             begun.normalize(own, "embeddings_norm")
             return begun
 
@@ -68,22 +68,25 @@ class Quantizer:
     def round_layer(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
         """Returns the matrices, and changes the other tensors to suit them."""
         self._exact.step(layer, tensors, {})
+        massive: dict[str, float] = {}
         if self._smoothed:
             self._calibration.step(layer, tensors, {})
-            smooth_layer(self._stack, tensors, self._calibration, int4=bool(self._long))
+            outputs = self._calibration.outputs
+            massive = {role: massiveness(outputs[role]) for role in outputs.keys() & _LAST}
+            smooth_layer(self._stack, tensors, self._calibration.inputs, massive, bool(self._long))
             if self._encoder:
                 for role in ("cross_k", "cross_v"):
                     tensors[role] *= self._encoder.output_scales
-        rounded = self._round_to_grids(layer, tensors) if self._long else {}
+        rounded = self._round_to_grids(layer, tensors, massive) if self._long else {}
         rounded |= {role: round_rows(tensors[role]) for role in self._exact.inputs.keys() - rounded}
         self._int8.step(layer, tensors, rounded)
         return rounded
 
-    def _round_to_grids(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
+    def _round_to_grids(
+        self, layer: Layer, tensors: Tensors, massive: dict[str, float]
+    ) -> dict[str, Rounded]:
         """All but a matrix that writes massive values, which magnify its errors."""
-        outputs = self._calibration.outputs
-        last = outputs.keys() & {"o", "down"}
-        spared = {role for role in last if massiveness(outputs[role]) > _TOO_MASSIVE}
+        spared = {role for role in ("o", "down") if massive.get(role, 0) > _TOO_MASSIVE}
         readers: dict[int, list[str]] = {}  # of each input
         for role, x in self._exact.inputs.items():
             if role not in spared:
@@ -111,7 +114,7 @@ class Quantizer:
         for each in (self._int8, *self._long):
             each.normalize(own, "norm")
         exact, int8 = (x.hidden.reshape(-1, x.hidden.shape[-1]) for x in (self._exact, self._int8))
-        if output is None:
+        if output is None or self._pooled:
             return vector_error(exact, int8 * self.output_scales)
 
         def logits() -> Iterator[tuple[Array, Array]]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ct2stream.convert.direct.checkpoint import Array
 from ct2stream.convert.direct.declaration import Stack
-from ct2stream.convert.direct.forward import ForwardPass, Tensors
+from ct2stream.convert.direct.forward import Tensors
 from ct2stream.convert.direct.rounding import row_scales
 
 
@@ -170,12 +170,13 @@ def _split_inner(tensors: Tensors, parts: np.ndarray) -> None:
     _divide(tensors, "up", np.concatenate(shares, dtype=np.float32))
 
 
-def smooth_layer(stack: Stack, tensors: Tensors, calibration: ForwardPass, int4: bool) -> None:
-    """Change the tensors of the pre-norm layer that `calibration` has just been through."""
-    inputs, outputs = calibration.inputs, calibration.outputs
+def smooth_layer(
+    stack: Stack, tensors: Tensors, inputs: Tensors, massive: dict[str, float], int4: bool
+) -> None:
+    """Change the tensors of a pre-norm layer, from its `inputs` and its outputs' `massiveness`."""
 
     def tradeoff(last: str) -> _Tradeoff:
-        if massiveness(outputs[last]) > _MASSIVE:
+        if massive[last] > _MASSIVE:
             return _IF_MASSIVE
         return _FOR_INT4 if int4 else _USUAL
 

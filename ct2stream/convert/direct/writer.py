@@ -88,9 +88,12 @@ class _Writer:
         self._quantizer: Quantizer | None = None
         self.loss: float | None = None  # of the last stack's output
 
-    def stack(self, scope: str, stack: Stack) -> None:
+    def stack(self, stack: Stack) -> None:
         """A decoder comes after its encoder."""
-        file = self._file
+        file, scope = self._file, "decoder" if stack.is_decoder else "encoder"
+        # The engine skips learned positions if there are relative ones too, as in MPNet. So they
+        # take the place of token types, and each call gives its tokens' positions as their types.
+        added = "positions" if stack.max_distance else "token_types"
         file.exact(f"{scope}/num_heads", np.int16(stack.heads))
         file.exact(f"{scope}/pre_norm", np.int8(stack.pre_norm))
         file.exact(f"{scope}/activation", np.int8(ACTIVATIONS[stack.activation]))
@@ -98,7 +101,7 @@ class _Writer:
         if stack.softcap:
             file.exact(f"{scope}/final_logit_softcapping", np.float32(stack.softcap))
         if scope == "encoder":
-            file.exact("encoder/embeddings_merge", np.int8("token_types" in stack.tensors))  # add
+            file.exact("encoder/embeddings_merge", np.int8(added in stack.tensors))  # add
 
         small = self._read({r: w for r, w in stack.tensors.items() if r not in _TABLES})
         if self._samples:
@@ -115,11 +118,11 @@ class _Writer:
             self._outputs[f"{scope}/projection"] = output
         name = "encoder/embeddings_0" if scope == "encoder" else "decoder/embeddings"
         self._embeddings[name] = stack.tensors["embeddings"]
-        if "token_types" in small:
-            self._embeddings["encoder/embeddings_1"] = stack.tensors["token_types"]
+        if added in small:
+            self._embeddings["encoder/embeddings_1"] = stack.tensors[added]
         if "output_bias" in small:
             file.floats(f"{scope}/projection/bias", small["output_bias"].ravel())
-        if "positions" in small:
+        if "positions" in small and added != "positions":
             file.floats(f"{scope}/position_encodings/encodings", small["positions"])
         self._norm(f"{scope}/layer_norm", small, "norm")
         self._norm(f"{scope}/layernorm_embedding", small, "embeddings_norm")
@@ -142,7 +145,7 @@ class _Writer:
                 blocks: Iterable[Any] = table.blocks(checkpoint)
                 if self._file.int8:
                     blocks = (round_rows(block, scope in self._outputs) for block in blocks)
-                self._file.matrix(scope, table.shape[0], blocks)
+                self._file.matrix(scope, table.count, blocks)
                 stored.append(scope)
 
     def _norm(self, scope: str, tensors: Tensors, role: str) -> None:
@@ -216,13 +219,13 @@ def write(
         spec = "TransformerSpec" if encoder else "TransformerDecoderSpec"
         int4 = quantization == "int4"
         stored = "int8" if int4 else quantization
-        file = ModelFile(opened, ENCODER_SPEC if plan.encoder_only else spec, stored)
+        file = ModelFile(opened, spec if stack.is_decoder else ENCODER_SPEC, stored)
         size = stack.tensors["embeddings"].shape[0]
         samples = tokenize_samples(tokenizer, size, plan.context_limit, int4) if file.int8 else None
         writer = _Writer(file, plan, checkpoint, samples, bar.update)
         if encoder:
-            writer.stack("encoder", encoder)
-        writer.stack("encoder" if plan.encoder_only else "decoder", stack)
+            writer.stack(encoder)
+        writer.stack(stack)
         writer.tables()
         file.finish()
     _write_vocabulary(plan, tokenizer, output)

@@ -12,6 +12,7 @@ To add a family:
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from ct2stream.convert.direct.config import Config
 from ct2stream.convert.direct.declaration import Plan
@@ -28,6 +29,7 @@ from ct2stream.convert.direct.families import (
     t5,
     translation,
 )
+from ct2stream.convert.direct.families.pooled import pooled_decoder
 
 FAMILIES: dict[str, Callable[[Config], Plan]] = {
     "bart": translation.bart,
@@ -51,6 +53,12 @@ FAMILIES: dict[str, Callable[[Config], Plan]] = {
 }
 ENCODERS: dict[str, Callable[[Config], Plan]] = {
     "bert": bert.bert,
+    "distilbert": bert.distilbert,
+    "mpnet": bert.mpnet,
     "roberta": bert.roberta,
     "xlm-roberta": bert.roberta,
+    **{
+        name: partial(pooled_decoder, FAMILIES[name])
+        for name in ("gemma2", "gemma3_text", "llama", "mistral", "qwen2", "qwen3")
+    },
 }
