@@ -138,13 +138,13 @@ def fetch_weights(
     from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
 
     parts = [[posixpath.join(subfolder, form) for form in forms] for subfolder in subfolders]
-    sizes, total = listing(source, folder), 0
+    sizes, missing = listing(source, folder), []
     for part in parts:
         choices = (names for form in part for names in _files_of(folder, form))
         names = next((names for names in choices if names <= sizes.keys()), set())
-        total += sum(sizes[name] for name in names if not (folder / name).is_file())
+        missing += [sizes[name] for name in names if not (folder / name).is_file()]
     shown = source.progress and not HF_HUB_DISABLE_PROGRESS_BARS
-    with download_bar(source.name, folder.parent.parent, total if shown else 0):
+    with download_bar(source.name, folder.parent.parent, missing if shown else []):
         for part in parts:
             _fetch_first(source, folder, part)
 

@@ -4,6 +4,7 @@ The Hub's client draws up to three, even when it has nothing to fetch, and its r
 progress in different ways. So its bars are off, and this one follows the growth of its cache.
 """
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,16 +22,21 @@ def _size(folder: Path) -> int:
 
 
 @contextmanager
-def download_bar(name: str, folder: Path, total: int) -> Iterator[None]:
-    """Show `total` bytes arrive in the folder, if there are any and this is a terminal."""
-    hidden = None if total else True
+def download_bar(name: str, folder: Path, sizes: list[int]) -> Iterator[None]:
+    """Show files of these sizes arrive in the folder, if there are any and this is a terminal.
+
+    Some mirrors give no sizes. Then the total is 0, and only what has come is shown.
+    """
+    total, hidden = sum(sizes), None if sizes else True
     with tqdm(desc=name, total=total, unit="B", unit_scale=True, disable=hidden) as bar:
         start, ended = _size(folder), threading.Event()
 
+        def arrived() -> float:
+            return min(_size(folder) - start, total or math.inf)
+
         def follow() -> None:
             while not ended.wait(0.2):
-                arrived = min(_size(folder) - start, total)
-                bar.update(max(arrived - bar.n, 0))
+                bar.update(max(arrived() - bar.n, 0))
 
         follower = threading.Thread(target=follow, daemon=True)
         follower.start()
@@ -39,4 +45,4 @@ def download_bar(name: str, folder: Path, total: int) -> Iterator[None]:
         finally:
             ended.set()
             follower.join()
-        bar.update(total - bar.n)
+        bar.update((total or arrived()) - bar.n)
