@@ -120,6 +120,19 @@ def test_a_family_of_the_official_converter_in_half_precision(tmp_path, tokenize
     assert np.abs(rounded - exact).mean() < np.abs(unadapted - exact).mean() / 3
 
 
+def test_bart_with_more_tokens_needs_no_other_converter(tmp_path, tokenizer):
+    def make_base():
+        model = reread(tmp_path / "base")
+        model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
+        return model
+
+    base = build("bart", tmp_path / "base", tokenizer)
+    base.final_logits_bias.zero_()  # as the published ones have it
+    base.save_pretrained(tmp_path / "base")
+    merged = train(make_base, tmp_path / "adapter", ALL)
+    assert_equal(converted(tmp_path / "adapter"), merged)
+
+
 def test_a_pickled_adapter_on_a_base_that_stores_a_tied_table_twice(tmp_path, tokenizer):
     base = build("llama tied", tmp_path / "base", tokenizer)
     (tmp_path / "base/model.safetensors").unlink()

@@ -74,6 +74,10 @@ def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> Non
         replacement, updates = lora.changes(name, tied)
         if place := replacement or stored.get(name):
             checkpoint.put(name, place, updates)
+    # peft does not save BART's bias with new tokens. It is all zeros, as the plan's default is.
+    bias = checkpoint.places.get("final_logits_bias")
+    if bias and not bias.view().any():
+        del checkpoint.places["final_logits_bias"]
 
 
 def merge_into_model(lora: Lora, model: Any, whole: bool) -> None:
