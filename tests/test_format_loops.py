@@ -71,6 +71,17 @@ def test_the_real_clients_run_a_loop(served):
     assert client.messages.create(messages=history, **options).content[0].text == "Booked."
 
 
+def test_a_strict_call_that_is_read_as_another_type_is_validated(tiny, tokenizer):
+    """The grammar takes a bare 3 for a string, and the parser takes it for an integer."""
+    scripts = {f"Q{days}": in_xml("sail", {"days": days}) for days in (3, 7)}
+    engine = Reciter(ctranslate2.Generator(str(tiny), intra_threads=1), tokenizer, scripts)
+    tools = [tool("sail", True, days={"type": ["string", "integer"], "minimum": 5})]
+    with ct2stream.wrap_sync(engine, tokenizer, chat_template=templates.IN_XML) as model:
+        assert model.chat("Q7", tools=tools).result().tool_calls[0].arguments == {"days": 7}
+        with pytest.raises(ct2stream.ConstraintError, match="days/minimum"):
+            model.chat("Q3", tools=tools).result()
+
+
 @pytest.mark.parametrize("format", LOOPS)
 def test_past_calls_are_rendered_as_they_were_written(format, source):
     template, written = LOOPS[format]

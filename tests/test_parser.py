@@ -146,6 +146,8 @@ MARKED = f"<tool_call>\n{CALL}\n</tool_call>"
         ("llama3", f"<think>Hm.<|python_tag|>{BARE}", ("", "Hm.", ONE)),
         ("mistral", '[THINK]Hm.[TOOL_CALLS]tide[ARGS]{"a": 1}', ("", "Hm.", ONE)),
         ("mistral", "[THINK]A </think>[/THINK] B [THINK]", ("B [THINK]", "A </think>", [])),
+        ("qwen3_coder", f"<think>Hm.\n{in_xml(*ONE[0])}", ("", "Hm.", ONE)),
+        ("pythonic", "<think>Hm.<|python_tag|>[tide(a=1)]", ("", "Hm.", ONE)),
         ("mistral", "<think>A</think>B", ("B", "A", [])),
         ("granite3", "<think>A</think> <response>\nB\n</response>\n", ("B", "A", [])),
         ("granite3", f"<think></think><response><|tool_call|>[{CALL}]</response>", ("", "", ONE)),

@@ -52,6 +52,7 @@ def with_parameters(parameters, strict=None):
         *[("code", text, text) for text in ("123", "true", "None", "[1]", '"a"', "", "\n a\\n\n")],
         ("code", "<function>\n<parameter>a</parameter>\n</function>\n<b>", SAME),
         ("code", "Write </parameter> or <tool_call>.", SAME),
+        ("code", f"Write:\n{in_xml('sail', {'days': 1, 'code': 2})}", SAME),
         ("days", "3", 3),
         ("days", " 03 ", 3),
         ("days", "three", "three"),
@@ -156,9 +157,10 @@ FUNCTION = XML.removeprefix("<tool_call>\n").removesuffix("\n</tool_call>")
             "",
             [("tide", {"a": 1, "b": "x"})],
         ),
-        ("qwen3_coder", f"<tool_call>\n{JSON}\n</tool_call>", "", [ONE]),
         ("qwen3_coder", f"<tool_call>{FUNCTION[:-12]}", FUNCTION[:-12], []),
-        ("qwen3_coder", f"<tool_call>{FUNCTION[:31]}\n{XML}", FUNCTION[:31], [ONE]),
+        ("qwen3_coder", f"{FUNCTION[:30]}Run {XML}.", f"{FUNCTION[:30]}Run \n{FUNCTION}\n.", []),
+        ("qwen3_coder", in_xml("tide", {"a": "[x]"}) + XML, "", [("tide", {"a": "[x]"}), ONE]),
+        ("qwen3_coder", f"<tool_call><function=tide>So{XML}", "<function=tide>So", [ONE]),
         ("qwen3_coder", "Use <function=f> or <function=", "Use <function=f> or <function=", []),
         ("pythonic", " [\n tide(a=1),\n tide(),\n]\n[tide()] So.", "So.", [ONE, EMPTY, EMPTY]),
         ("pythonic", "Wait. <|python_tag|>[tide(a=1)", "Wait.", [ONE]),
@@ -268,6 +270,7 @@ def test_a_kept_broken_call_in_python_spares_the_next():
         ("qwen3_coder", "<tool_call><function=note><parameter=any>", " \n"),
         ("qwen3_coder", "", "<tool_call><function=note><parameter=text>a"),
         ("qwen3_coder", "", "<function=note><parameter=text>a"),
+        ("qwen3_coder", "<think>", "<tool_call><function=note><parameter=text>a"),
         ("pythonic", "[note(text='", "a\\'"),
         ("pythonic", "[note(a=[", "(1, 2), "),
         ("pythonic", "[", "note(a=x), "),
@@ -351,9 +354,20 @@ def test_what_a_grammar_for_xml_cannot_hold_is_named(parameters, place, caplog):
 
 
 @both_formats
-def test_a_parameter_that_cannot_be_spelled_is_refused(format):
-    with pytest.raises(ConstraintError, match="cannot spell the parameter 'a > b'"):
-        Request("added", format, tools=[tool("sum", True, **{"a > b": STRING})])
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"properties": {"a > b": STRING}}, "cannot spell the parameter 'a > b'"),
+        ({"properties": {"a": False}, "required": ["a"]}, "no value can fit the parameter 'a'"),
+        ({"properties": {f"a{n}": STRING for n in range(257)}}, "256 at most"),
+        ({"enum": [1]}, "no object can fit"),
+    ],
+)
+def test_what_cannot_be_written_stops_only_a_strict_tool(format, parameters, cause):
+    with pytest.raises(ConstraintError, match=cause):
+        Request("added", format, tools=[with_parameters(parameters, True)])
+    request = Request("added", format, "required", [with_parameters(parameters)])
+    assert request.allows(written(format, ("sail", {"any": [1]})))
 
 
 @pytest.mark.parametrize("kind", KINDS)

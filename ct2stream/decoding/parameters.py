@@ -90,6 +90,8 @@ class Parameters:
         self._objects = [c for c in self._unions.cases(rewriting.schema) if "object" in c.types]
 
     def expression(self) -> str:
+        if not self._objects:
+            raise SchemaFault("no object can fit them. Change them")
         nodes = [node for case in self._objects for node in case.nodes]
         keywords = ("properties", "required")
         names = dict.fromkeys(name for k in keywords for node in nodes for name in node.get(k, ()))

@@ -1,5 +1,6 @@
 """Taking a reply's text apart into reasoning, tool calls and the answer."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -202,9 +203,9 @@ class Parser:
                 yield from reading
                 self._scanner.commit()
             except Mismatch:
+                if not calls.unfinished:
+                    yield from self._show_start(format)
                 self._scanner.rewind()
-                if format.lead and not calls.unfinished:
-                    yield from self._show_lead(format.lead)
             send, calls.unfinished = calls.unfinished, None
             sink = self._on_text if send is None else self._rest_of_call(send)
             may_go_on, calls.in_array = calls.in_array, False
@@ -214,13 +215,16 @@ class Parser:
                 return marker
             reading = calls.rest_of_array()
 
-    def _show_lead(self, lead: str) -> Read[None]:
-        """The lead of what was no call is text, and must not start that call again."""
-        gap = yield from self._scanner.spaces()
-        if (yield from self._scanner.take(lead)):
-            self._scanner.commit()
-            self._on_text(gap + lead)
-        self._scanner.rewind()
+    def _show_start(self, format: Format) -> Read[None]:
+        """Show as much of a broken call as must not be read again, since it would start a call."""
+        scanner = self._scanner
+        if not format.can_quote_calls:
+            scanner.rewind()
+            if not (format.lead and (yield from scanner.take(format.lead))):
+                return
+        markers = "|".join(map(re.escape, (*format.openers, *format.markers)))
+        self._on_text(re.sub(markers, "", scanner.uncommitted))
+        scanner.commit()
 
     def _rest_of_call(self, send: Sink) -> Sink:
         """For a broken call that is kept."""

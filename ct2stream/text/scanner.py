@@ -82,6 +82,10 @@ class Scanner:
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
+    @property
+    def uncommitted(self) -> str:
+        return "".join(self._taken)
+
     def commit(self) -> None:
         """What has been read so far is dealt with."""
         if self.tape is not None:
@@ -91,7 +95,7 @@ class Scanner:
     def rewind(self) -> None:
         """Go back to the last commit."""
         if self._taken:
-            self._text, self._at = "".join(self._taken) + self._text[self._at :], 0
+            self._text, self._at = self.uncommitted + self._text[self._at :], 0
             self._taken.clear()
 
     def put_back(self, marker: str) -> None:

@@ -39,6 +39,8 @@ class Format(ABC):
     # What starts a call anywhere, in place of the opener and a layout's `before`. Unlike a marker,
     # it is left for `read` to take, and it stays in the text if no call follows.
     lead: str = ""
+    # Whether a string can hold a call as it is. If so, no call is looked for within a broken one.
+    can_quote_calls = False
     calls_type: type[Calls] = Calls
 
     @property

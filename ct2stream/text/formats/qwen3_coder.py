@@ -19,12 +19,14 @@ KEY = r"[^<>\n]"
 # A string that has none of these is sure to be read as it was written.
 TAGS = ("<function=", "<parameter=", "</parameter>", "</tool_call>")
 
+_MOST_QUOTED = 3  # calls, each within the last. A model in a loop would open them without end.
 _KEY = re.compile(f"{KEY}*")
 _PLAIN = re.compile(r"[^<\n]*")
 _AFTER_NAME = lookahead("> (<parameter=|</function>|</tool_call>)")
 _BRACKET = lookahead(r" [\[{]")
 _ONE_WORD = lookahead(r" [-+.\w]{1,100} </?(parameter|function)")
-_NEXT_CALL = lookahead(r"(<tool_call> )?<function=[^<>\n]{1,128}> (<parameter=|</function>)")
+_QUOTED_CALL = lookahead(r"<function=[^<>\n]{1,128}> (<parameter=|</function>)")
+_CALL_END = lookahead("</function>")
 # A string may be XML with the same tags, so one ends it only if the rest of a call follows.
 # Models also leave </parameter> out.
 _VALUE_END = lookahead(
@@ -35,13 +37,13 @@ _VALUE_END = lookahead(
 
 class Qwen3Coder(Hermes):
     lead = "<function="
+    can_quote_calls = True
 
     def fits(self, template: str) -> bool:
         return all(tag in template for tag in (self.opener, self.lead, "<parameter="))
 
     def read_calls(self, scanner: Scanner, calls: Calls) -> Read[None]:
-        if not (yield from scanner.take(self.lead)):
-            return (yield from super().read_calls(scanner, calls))
+        yield from scanner.expect(self.lead)
         name = yield from scanner.run(TOOL_NAME)
         if not name or not (yield from scanner.sees(_AFTER_NAME)):
             raise Mismatch
@@ -92,9 +94,15 @@ def _value(scanner: Scanner, parameter: Parameter, send: Sink) -> Read[None]:
 
 
 def _text(scanner: Scanner, sink: Sink) -> Read[None]:
+    """Read up to the end of a value. The tags of a call that it quotes do not end it."""
+    depth = 0
     yield from scanner.run(_PLAIN, sink)
-    while not (yield from scanner.sees(_VALUE_END, or_its_start=True)):
-        if (yield from scanner.sees(_NEXT_CALL)):
+    while depth or not (yield from scanner.sees(_VALUE_END, or_its_start=True)):
+        if (yield from scanner.sees(_QUOTED_CALL)):
+            depth += 1
+        elif depth and (yield from scanner.sees(_CALL_END)):
+            depth -= 1
+        if depth > _MOST_QUOTED:
             raise Mismatch
         sink((yield from scanner.character()))
         yield from scanner.run(_PLAIN, sink)
