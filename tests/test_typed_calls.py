@@ -41,6 +41,9 @@ def sail(
     """Plan a trip."""
 
 
+SAIL = check_tools([sail]).specs
+
+
 def with_parameters(parameters, strict=None):
     function = {"name": "sail", "parameters": parameters, "strict": strict}
     return {"type": "function", "function": function}
@@ -83,7 +86,7 @@ def with_parameters(parameters, strict=None):
 )
 def test_a_value_in_xml_has_its_parameters_type(key, text, value):
     value = text if value is SAME else value
-    found = at_every_split("qwen3_coder", in_xml("sail", {key: text}), tools=[sail])
+    found = at_every_split("qwen3_coder", in_xml("sail", {key: text}), tools=SAIL)
     assert json.dumps(found) == json.dumps(["", "", [["sail", {key: value}]]])
 
 
@@ -112,7 +115,7 @@ def test_a_value_in_xml_has_its_parameters_type(key, text, value):
     ],
 )
 def test_a_value_in_python_has_its_parameters_type(argument, value):
-    found = at_every_split("pythonic", f"[sail({argument})]", tools=[sail])
+    found = at_every_split("pythonic", f"[sail({argument})]", tools=SAIL)
     key = argument.partition("=")[0].strip()
     assert json.dumps(found) == json.dumps(["", "", [["sail", {key: value}]]])
 
@@ -232,7 +235,7 @@ def test_text_is_held_only_while_it_may_be_a_call(start):
     ],
 )
 def test_arguments_stream_as_json(format, steps):
-    parser = ReplyParser(format, tools=[sail])
+    parser = ReplyParser(format, tools=SAIL)
     for text, piece in steps.items():
         events = parser.push(text)
         assert events[0].arguments == piece
@@ -243,7 +246,7 @@ def test_arguments_stream_as_json(format, steps):
 def test_a_kept_call_that_is_cut_loses_no_word_and_never_looks_whole(format):
     arguments = {"code": "Alpha", "stops": ["Bravo"], "berth": "Charlie", "days": 4242}
     ids = encode("added", written(format, ("sail", arguments), ("sail", {"code": "Delta"})))
-    speech, toolset = dialect("added", format), check_tools([sail], keep_broken=True)
+    speech, toolset = dialect("added", format), check_tools(SAIL, keep_broken=True)
     for count in range(len(ids) + 1):
         reply, texts, _ = read(speech, ids[:count], toolset=toolset)
         message = reply.message("".join(texts))
