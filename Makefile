@@ -66,6 +66,7 @@ lint: .venv/dev lint-native
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict ct2stream
+	$(BIN)/mypy --strict tests/typed_program.py
 
 lint-native: .venv/dev
 	$(BIN)/clang-format --dry-run --Werror $(CPP) tests/*.h

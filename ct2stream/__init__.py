@@ -28,8 +28,8 @@ from ct2stream.loading import (
     wrap_sync,
 )
 from ct2stream.model import Model
-from ct2stream.options import Options
-from ct2stream.results import Chunk, Flaw, Result, Stats, Timings, TranslationResult, Usage
+from ct2stream.options import Options, ScoreOptions
+from ct2stream.results import Chunk, Flaw, Result, Score, Stats, Timings, TranslationResult, Usage
 from ct2stream.stream import Stream
 from ct2stream.sync import SyncBatch, SyncModel, SyncStream
 from ct2stream.text.decoder import TextDecoder
@@ -63,6 +63,8 @@ __all__ = [
     "ReasoningDelta",
     "ReplyParser",
     "Result",
+    "Score",
+    "ScoreOptions",
     "Stats",
     "Stream",
     "SyncBatch",

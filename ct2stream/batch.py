@@ -10,13 +10,13 @@ from ct2stream.core.engine import Handle
 from ct2stream.core.feed import Feed
 from ct2stream.errors import Error
 from ct2stream.events import Event
-from ct2stream.results import Result
+from ct2stream.results import Parsed, Result
 from ct2stream.stream import AsyncView, BaseStream, Cursor, Stream, only_reader
 from ct2stream.waiting import PENDING, Pending, Poll
 
 T = TypeVar("T")
 S = TypeVar("S", bound=BaseStream)
-Ended = tuple[int, Result | Error]
+Ended = tuple[int, Result[Parsed] | Error]
 
 
 class _Way:
@@ -45,6 +45,10 @@ class BaseBatch(Generic[S]):
         self._way = _Way()
         self._reading = threading.Lock()
         self._handing_out = threading.Lock()
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self._feed.cancelled else f"finished={len(self._feed.finished)}"
+        return f"<{type(self).__name__} rows={len(self)}, {state}>"
 
     def __len__(self) -> int:
         return self._feed.size
@@ -131,7 +135,7 @@ class BaseBatch(Generic[S]):
             self._handle.engine.later(partial(self._feed.keep_only, set(self._streams)))
 
 
-class Batch(BaseBatch[Stream]):
+class Batch(BaseBatch[Stream[Parsed]]):
     """`async for` gives `(index, text)` as it comes, and `batch[i]` gives one row's stream.
 
     Iteration goes on past a failed row, and raises an ExceptionGroup at its end.
@@ -139,7 +143,7 @@ class Batch(BaseBatch[Stream]):
 
     _stream_type = Stream
 
-    def __iter__(self) -> Iterator[Stream]:
+    def __iter__(self) -> Iterator[Stream[Parsed]]:
         return (self[index] for index in range(len(self)))
 
     def __aiter__(self) -> Self:
@@ -159,14 +163,14 @@ class Batch(BaseBatch[Stream]):
         """`(index, event)` as they come, with each row's events as `Stream.events` gives them."""
         return AsyncView(lambda: self._read(self._next_event))
 
-    def completed(self) -> AsyncIterator[Ended]:
+    def completed(self) -> AsyncIterator[Ended[Parsed]]:
         """`(index, Result or Error)` for each row, in the order in which they end."""
         return AsyncView(partial(self._feed.signal.wait, self._poll_ended()))
 
     @overload
-    async def results(self, return_exceptions: Literal[False] = False) -> list[Result]: ...
+    async def results(self, return_exceptions: Literal[False] = False) -> list[Result[Parsed]]: ...
     @overload
-    async def results(self, return_exceptions: bool) -> list[Result | Error]: ...
+    async def results(self, return_exceptions: bool) -> list[Result[Parsed] | Error]: ...
     async def results(self, return_exceptions: bool = False) -> list[Result] | list[Result | Error]:
         """Wait for every row, and give them in input order, or raise the first row's error."""
         async for _ in self.completed():

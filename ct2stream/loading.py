@@ -184,22 +184,26 @@ class _Loader:
                 inputs = INPUT_PROCESSORS[config.kind](
                     tokenizer, config, corpus, given.get("reply_format")
                 )
-                if folder.manifest.get("quantization") == "int4":
+                if is_int4 := folder.manifest.get("quantization") == "int4":
                     self._check_int4(engines)
+                precision = "int4" if is_int4 else computed
+                about = f"{source.name!r} on {engines.each[0].device}, {precision}"
                 if engines.step is not None:
                     layout = PageLayout(layers, half=computed != "float32")
                     draft_model = (
                         load_draft_model(drafts, folder, engines.cores) if drafts else None
                     )
                     runner = ContinuousRunner(engines, config, self._bounds, layout, draft_model)
-                    return Engine(runner, inputs)
+                    return Engine(runner, inputs, f"{about}, continuous")
                 for name in drafting:
                     logger.warning(
                         "%s has no effect on this model here: drafts need continuous batching, "
                         "and that needs the accelerator.",
                         name,
                     )
-                return Engine(BatchedRunner(engines, config, self._bounds), inputs)
+                return Engine(
+                    BatchedRunner(engines, config, self._bounds), inputs, f"{about}, batched"
+                )
             except BaseException:
                 if opening.exception() is None:
                     opening.result().close()
@@ -335,7 +339,8 @@ def wrap(
     config = wrapped_config(engine, tokenizer, context_length, end_tokens)
     inputs = INPUT_PROCESSORS[config.kind](tokenizer, config, None, reply_format)
     engines = Engines([engine], on_cpu=engine.device == "cpu")
-    return Model(Handle(Engine(BatchedRunner(engines, config, bounds), inputs)))
+    about = f"around a {type(engine).__name__} on {engine.device}"
+    return Model(Handle(Engine(BatchedRunner(engines, config, bounds), inputs, about)))
 
 
 def wrap_sync(engine: Any, tokenizer: Any, **options: Any) -> SyncModel:

@@ -4,17 +4,23 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, Generic, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast
+
+from typing_extensions import TypeForm
 
 from ct2stream.batch import Batch
 from ct2stream.closing import AsyncClosing
 from ct2stream.convert.tokenizer import copy_tokenizer
 from ct2stream.core.engine import Handle
 from ct2stream.core.feed import Feed
+from ct2stream.core.request import Request
+from ct2stream.decoding.constraints import check_choices
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import Error
-from ct2stream.options import Options, check_flag, check_integer, check_text
-from ct2stream.results import Result, Stats
+from ct2stream.options import Options, ScoreOptions, check_flag, check_integer, check_text
+from ct2stream.results import Parsed, Result, Score, Stats
+from ct2stream.scoring.continuations import Continued
+from ct2stream.scoring.scorer import Scorer
 from ct2stream.stream import Cursor, Stream
 from ct2stream.text.chat import check_template_args
 from ct2stream.text.decoder import TextDecoder
@@ -36,6 +42,18 @@ B = TypeVar("B")
 T = TypeVar("T")
 
 
+class ChatOptions(Options[Parsed], total=False):
+    """All the keyword arguments of `chat` and `chat_batch`, for a type checker."""
+
+    template_args: TemplateArgs
+    truncate: Literal["oldest"] | None
+    tools: Tools
+    tool_choice: ToolChoice | None
+    parallel_tool_calls: bool | None
+    keep_broken_calls: bool
+    separate_reasoning: bool
+
+
 def _as_chat(
     template_args: TemplateArgs, truncate: Truncate, toolset: Toolset | None, separate: bool = False
 ) -> Callable[[Any], Chat]:
@@ -52,7 +70,7 @@ def _as_plain(truncate: Truncate) -> Callable[[Any], Plain]:
     return lambda prompt: Plain(snapshot(prompt), truncate)
 
 
-def _text_or_chat(
+def text_or_chat(
     prompt: Any, template_args: TemplateArgs, tools: Tools, truncate: Truncate = None
 ) -> Chat | Plain:
     if is_conversation(prompt):
@@ -69,6 +87,22 @@ def _several(name: str, items: Iterable[Any]) -> Iterable[Any]:
     return items
 
 
+def continuations_of(continuations: Iterable[Prompt]) -> list[Any]:
+    given = list(map(snapshot, _several("continuations", continuations)))
+    for item in given:
+        if not isinstance(item, str | list):
+            raise TypeError(
+                "Each of continuations must be a string or a list of token ids, not "
+                f"{type(item).__name__}"
+            )
+    return given
+
+
+def by_probability(labels: Iterable[Parsed], scorer: Scorer) -> dict[Parsed, float]:
+    pairs = zip(labels, scorer.probabilities(), strict=True)
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+
 class BaseModel(Generic[S, B, T]):
     """What `Model` and `SyncModel` share: every method that does not wait."""
 
@@ -78,6 +112,11 @@ class BaseModel(Generic[S, B, T]):
 
     def __init__(self, handle: Handle) -> None:
         self._handle, self._engine = handle, handle.engine
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} {self._engine.description}{', closed' if self.closed else ''}>"
+        )
 
     @property
     def context_length(self) -> int:
@@ -204,7 +243,7 @@ class BaseModel(Generic[S, B, T]):
         self, text_or_messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
     ) -> list[int]:
         """The ids that the engine would be given. They are worked out on the calling thread."""
-        prompt = _text_or_chat(text_or_messages, template_args, tools)
+        prompt = text_or_chat(text_or_messages, template_args, tools)
         return self._engine.inputs.prompts.ids(prompt)
 
     def count_tokens(
@@ -278,7 +317,7 @@ class BaseModel(Generic[S, B, T]):
         max_tokens: int | None,
         cache_salt: str | None,
     ) -> Iterator[tuple[Signal, Poll[bool]]]:
-        prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
+        prompt = text_or_chat(text_or_messages, template_args, tools, truncate)
         most = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
         salt = None if cache_salt is None else check_text("cache_salt", cache_salt)
         request = self._engine.prefill(prompt, most, salt)
@@ -292,6 +331,30 @@ class BaseModel(Generic[S, B, T]):
             yield request.output.signal, fitted
         finally:
             request.cancel()
+
+    @contextmanager
+    def _scoring(
+        self, asked: Continued, options: ScoreOptions, top_logprobs: int | None = None
+    ) -> Iterator[tuple[Signal, Poll[Scorer]]]:
+        if unknown := options.keys() - ScoreOptions.__annotations__.keys():
+            raise TypeError(
+                f"Unknown option {min(unknown)!r}: nothing is generated here, so the options are "
+                f"only {', '.join(ScoreOptions.__annotations__)}."
+            )
+        request = self._submit_scoring(
+            asked, cast(Options, {**options, "top_logprobs": top_logprobs})
+        )
+
+        def scorer() -> Scorer | Pending:
+            return PENDING if Cursor(request).result() is PENDING else cast(Scorer, request.scorer)
+
+        try:
+            yield request.output.signal, scorer
+        finally:
+            request.cancel()
+
+    def _submit_scoring(self, asked: Continued, options: Options) -> Request:
+        return self._engine.submit(asked, self._engine.settings(options))
 
     def _add_corpus(self, name: str, texts: str | Iterable[str]) -> Outcome:
         corpus = self._corpus()
@@ -312,6 +375,33 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
     _batch_type = Batch
     _translation_type = Translation
 
+    if TYPE_CHECKING:  # the same methods, whose results get the type of `parsed` from the options
+
+        def generate(
+            self,
+            prompt: Prompt,
+            *,
+            truncate: Truncate = None,
+            suffix: str | None = None,
+            **options: Unpack[Options[Parsed]],
+        ) -> Stream[Parsed]: ...
+
+        def chat(
+            self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]
+        ) -> Stream[Parsed]: ...
+
+        def generate_batch(
+            self,
+            prompts: Iterable[Prompt],
+            *,
+            truncate: Truncate = None,
+            **options: Unpack[Options[Parsed]],
+        ) -> Batch[Parsed]: ...
+
+        def chat_batch(
+            self, conversations: Iterable[Messages], **options: Unpack[ChatOptions[Parsed]]
+        ) -> Batch[Parsed]: ...
+
     async def prefill(
         self,
         text_or_messages: Prompt | Sequence[Any],
@@ -331,6 +421,43 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
         ) as waiting:
             signal, fitted = waiting
             return await signal.wait(fitted)
+
+    async def score(
+        self,
+        prompt: Prompt | Sequence[Any],
+        continuations: Iterable[Prompt],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        top_logprobs: int | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score]:
+        """How likely each continuation is after a text, token ids or a list of messages."""
+        before = text_or_chat(prompt, template_args, tools, truncate)
+        asked = Continued(before, continuations_of(continuations), are_labels=False)
+        with self._scoring(asked, options, top_logprobs) as (signal, scorer):
+            return (await signal.wait(scorer)).scores()
+
+    async def classify(
+        self,
+        prompt: Prompt | Sequence[Any],
+        labels: Iterable[Parsed] | TypeForm[Parsed],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        **options: Unpack[ScoreOptions],
+    ) -> dict[Parsed, float]:
+        """Each label's probability as what follows the prompt, the likeliest first.
+
+        Labels are strings, an `Enum` or a `Literal`. After messages, a label is the answer.
+        """
+        spelled = check_choices("labels", labels)
+        before = text_or_chat(prompt, template_args, tools, truncate)
+        asked = Continued(before, list(spelled), are_labels=True)
+        with self._scoring(asked, options) as (signal, scorer):
+            return by_probability(spelled.values(), await signal.wait(scorer))
 
     async def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""

@@ -4,10 +4,12 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict
 
+from typing_extensions import TypeForm
+
+from ct2stream.results import Parsed
 from ct2stream.text.boundaries import Boundary, check_boundary
 from ct2stream.text.stops import check_stops
 
@@ -15,7 +17,7 @@ _LARGEST = 2**31 - 1
 _MOST_TOP_LOGPROBS = 20
 
 
-class Options(TypedDict, total=False):
+class Options(TypedDict, Generic[Parsed], total=False):
     """Keyword arguments of `generate`, `chat` and their batch forms. None means the default."""
 
     max_tokens: int | None
@@ -36,9 +38,9 @@ class Options(TypedDict, total=False):
     target_prefix: str | None
     source_lang: str | None
     target_lang: str | None
-    json_schema: Mapping[str, Any] | type | None
+    json_schema: Mapping[str, Any] | type[Parsed] | None
     regex: str | None
-    choices: Sequence[str] | type[Enum] | object  # a Literal has no narrower type
+    choices: Iterable[Parsed] | TypeForm[Parsed] | None  # strings, an Enum or a Literal
     grammar: str | None
     logit_bias: Mapping[int, float] | None
     frequency_penalty: float | None
@@ -46,6 +48,16 @@ class Options(TypedDict, total=False):
     min_p: float | None
     top_logprobs: int | None
     ignore_eos: bool | None
+    cache_salt: str | None
+    request_id: str | None
+
+
+class ScoreOptions(TypedDict, total=False):
+    """Keyword arguments of `score` and `classify`, which mean what they do for a reply."""
+
+    priority: int | None
+    source_lang: str | None
+    target_lang: str | None
     cache_salt: str | None
     request_id: str | None
 

@@ -1,10 +1,14 @@
 """The plain values that a model hands back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal
+
+from typing_extensions import TypeVar
 
 from ct2stream.events import ToolCall, TopLogprobs
 
+# What a reply is parsed into: its schema's class, or one of its choices.
+Parsed = TypeVar("Parsed", default=Any)
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 FlawReason = Literal["length", "empty", "unknown"]
 
@@ -38,7 +42,7 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class Result(Generic[Parsed]):
     """A finished reply. `token_ids` includes the token that ended it."""
 
     text: str
@@ -51,11 +55,23 @@ class Result:
     top_logprobs: TopLogprobs | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
-    parsed: Any = None
+    parsed: Parsed | None = None
     message: dict[str, Any] = field(default_factory=dict)  # to append to the history
     dropped_messages: int = 0
     dropped_tokens: int = 0
     request_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """How likely a continuation is after its prompt. A token of rank 1 was the likeliest."""
+
+    logprob: float  # of all its tokens together
+    is_greedy: bool  # whether each of them was the likeliest
+    token_ids: list[int]
+    logprobs: list[float]
+    ranks: list[int]
+    top_logprobs: TopLogprobs | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from ct2stream.core.engine import Handle
 from ct2stream.core.request import Request
 from ct2stream.errors import Error
 from ct2stream.events import Event, TextDelta
-from ct2stream.results import Chunk, Result
+from ct2stream.results import Chunk, Parsed, Result
 from ct2stream.waiting import PENDING, Pending, Poll
 
 T = TypeVar("T")
@@ -121,6 +121,11 @@ class BaseStream:
     def __init__(self, cursor: Cursor, handle: Handle) -> None:
         self._cursor, self._output, self._handle = cursor, cursor.output, handle
 
+    def __repr__(self) -> str:
+        """It shows none of the text, which may be private and end up in a log."""
+        state = self._cursor.request.state
+        return f"<{type(self).__name__} {state}, tokens={len(self._output.token_ids)}>"
+
     @property
     def text(self) -> str:
         """What has been delivered so far."""
@@ -161,7 +166,7 @@ class AsyncView(Generic[T]):
         return item
 
 
-class Stream(BaseStream):
+class Stream(BaseStream, Generic[Parsed]):
     """A reply in progress. `async for` gives its text in non-empty pieces.
 
     Leaving `async with`, or dropping the last reference, cancels it.
@@ -194,7 +199,7 @@ class Stream(BaseStream):
         poll = self._want_steps()
         return AsyncView(lambda: self._read(poll))
 
-    async def result(self) -> Result:
+    async def result(self) -> Result[Parsed]:
         """Wait for the end, whether or not the pieces are read."""
         return await self._output.signal.wait(self._cursor.result)
 

@@ -1,22 +1,38 @@
 """The same model, streams and batches, for threads. No event loop is involved."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from ct2stream.batch import BaseBatch, Ended
 from ct2stream.closing import SyncClosing
+from ct2stream.decoding.constraints import check_choices
 from ct2stream.errors import Error
 from ct2stream.events import Event
-from ct2stream.model import BaseModel, Prompt, TemplateArgs, Tools, Truncate
-from ct2stream.results import Chunk, Result
+from ct2stream.model import (
+    BaseModel,
+    ChatOptions,
+    Prompt,
+    TemplateArgs,
+    Tools,
+    Truncate,
+    by_probability,
+    continuations_of,
+    text_or_chat,
+)
+from ct2stream.options import Options, ScoreOptions
+from ct2stream.results import Chunk, Parsed, Result, Score
+from ct2stream.scoring.continuations import Continued
 from ct2stream.stream import BaseStream, only_reader
+from ct2stream.text.messages import Messages
 from ct2stream.translating import SyncTranslation
 from ct2stream.waiting import Poll, cancels_on_interrupt
 
 T = TypeVar("T")
 
 
-class SyncStream(BaseStream):
+class SyncStream(BaseStream, Generic[Parsed]):
     """`Stream`, with `with` and `for`."""
 
     @cancels_on_interrupt
@@ -48,7 +64,7 @@ class SyncStream(BaseStream):
         return iter(lambda: self._read(poll), None)
 
     @cancels_on_interrupt
-    def result(self) -> Result:
+    def result(self) -> Result[Parsed]:
         """Wait for the end, whether or not the pieces are read."""
         return self._output.signal.block(self._cursor.result)
 
@@ -62,7 +78,7 @@ class SyncStream(BaseStream):
         self.cancel()
 
 
-class SyncBatch(BaseBatch[SyncStream]):
+class SyncBatch(BaseBatch[SyncStream[Parsed]]):
     """`Batch`, with `with` and `for`."""
 
     _stream_type = SyncStream
@@ -88,15 +104,15 @@ class SyncBatch(BaseBatch[SyncStream]):
         """`(index, event)` as they come, with each row's events as `Stream.events` gives them."""
         return iter(lambda: self._read(self._next_event), None)
 
-    def completed(self) -> Iterator[Ended]:
+    def completed(self) -> Iterator[Ended[Parsed]]:
         """`(index, Result or Error)` for each row, in the order in which they end."""
         poll = self._poll_ended()
         return iter(lambda: self._block(poll), None)
 
     @overload
-    def results(self, return_exceptions: Literal[False] = False) -> list[Result]: ...
+    def results(self, return_exceptions: Literal[False] = False) -> list[Result[Parsed]]: ...
     @overload
-    def results(self, return_exceptions: bool) -> list[Result | Error]: ...
+    def results(self, return_exceptions: bool) -> list[Result[Parsed] | Error]: ...
     @cancels_on_interrupt
     def results(self, return_exceptions: bool = False) -> list[Result] | list[Result | Error]:
         """Wait for every row, and give them in input order, or raise the first row's error."""
@@ -118,6 +134,33 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
     _batch_type = SyncBatch
     _translation_type = SyncTranslation
 
+    if TYPE_CHECKING:  # the same methods, whose results get the type of `parsed` from the options
+
+        def generate(
+            self,
+            prompt: Prompt,
+            *,
+            truncate: Truncate = None,
+            suffix: str | None = None,
+            **options: Unpack[Options[Parsed]],
+        ) -> SyncStream[Parsed]: ...
+
+        def chat(
+            self, messages: Messages, **options: Unpack[ChatOptions[Parsed]]
+        ) -> SyncStream[Parsed]: ...
+
+        def generate_batch(
+            self,
+            prompts: Iterable[Prompt],
+            *,
+            truncate: Truncate = None,
+            **options: Unpack[Options[Parsed]],
+        ) -> SyncBatch[Parsed]: ...
+
+        def chat_batch(
+            self, conversations: Iterable[Messages], **options: Unpack[ChatOptions[Parsed]]
+        ) -> SyncBatch[Parsed]: ...
+
     def prefill(
         self,
         text_or_messages: Prompt | Sequence[Any],
@@ -134,6 +177,40 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         ) as waiting:
             signal, fitted = waiting
             return signal.block(fitted)
+
+    def score(
+        self,
+        prompt: Prompt | Sequence[Any],
+        continuations: Iterable[Prompt],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        top_logprobs: int | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score]:
+        """How likely each continuation is after a text, token ids or a list of messages."""
+        before = text_or_chat(prompt, template_args, tools, truncate)
+        asked = Continued(before, continuations_of(continuations), are_labels=False)
+        with self._scoring(asked, options, top_logprobs) as (signal, scorer):
+            return signal.block(scorer).scores()
+
+    def classify(
+        self,
+        prompt: Prompt | Sequence[Any],
+        labels: Iterable[Parsed] | TypeForm[Parsed],
+        *,
+        template_args: TemplateArgs = None,
+        tools: Tools = None,
+        truncate: Truncate = None,
+        **options: Unpack[ScoreOptions],
+    ) -> dict[Parsed, float]:
+        """Each label's probability as what follows the prompt, the likeliest first."""
+        spelled = check_choices("labels", labels)
+        before = text_or_chat(prompt, template_args, tools, truncate)
+        asked = Continued(before, list(spelled), are_labels=True)
+        with self._scoring(asked, options) as (signal, scorer):
+            return by_probability(spelled.values(), signal.block(scorer))
 
     def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""

@@ -18,6 +18,9 @@ class BaseTranslation:
         self._job, self._handle = job, handle
         self._place, self._reading = 0, threading.Lock()
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.progress:.0%} delivered>"
+
     @property
     def progress(self) -> float:
         """The share of the source whose translation has been delivered, from 0 to 1."""

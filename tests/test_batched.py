@@ -6,7 +6,7 @@ import pytest
 from threadpoolctl import ThreadpoolController
 
 import ct2stream
-from ct2stream.batched.call import Call
+from ct2stream.batched.call import ReplyCall
 from ct2stream.core import cores
 from ct2stream.host import Neighbours
 from tests.helpers import PATIENCE, handed_over, ids, room_for, wait_for
@@ -98,20 +98,20 @@ def test_a_running_call_changes_its_threads_as_others_come_and_go(load, monkeypa
     model, counts, deliver, other = (
         load(threads=4),
         [],
-        Call._deliver,
+        ReplyCall._deliver,
         cores.shared_cores().long_call(),
     )
     runtimes = ThreadpoolController().select(user_api="openmp").lib_controllers
 
-    def watch(call, row, step):
+    def watch(call, row, step, logits):
         counts.append({runtime.get_num_threads() for runtime in runtimes})
         if step.step == 0:
             other.__enter__()
         elif step.step == 1:
             other.__exit__(None, None, None)
-        return deliver(call, row, step)
+        return deliver(call, row, step, logits)
 
-    monkeypatch.setattr(Call, "_deliver", watch)
+    monkeypatch.setattr(ReplyCall, "_deliver", watch)
     model.generate(ids(9), max_tokens=3).result()
     assert counts == [{4}, {2}, {4}]
 

@@ -79,6 +79,25 @@ def test_pairs_of_languages_in_one_batch(load, nllb):
         model.generate(TEXT * 9).result()
 
 
+def test_a_translation_is_scored_after_its_language_token(load, nllb):
+    folder, tokenizer, _ = nllb
+    languages = {"source_lang": "eng_Latn", "target_lang": "fra_Latn"}
+    reply = load(folder).generate(TEXT, max_tokens=8, logprobs=True, **languages).result()
+    with ct2stream.wrap_sync(ctranslate2.Translator(str(folder)), tokenizer) as wrapped:
+        for model in (load(folder), wrapped):
+            (score,) = model.score(TEXT, [reply.token_ids], **languages)
+            assert score.is_greedy and score.logprobs == pytest.approx(reply.logprobs, abs=1e-4)
+
+
+def test_a_model_with_no_start_token_scores_its_own_reply(load, tmp_path):
+    build("mBART", tmp_path)
+    model = load(tmp_path, quantization="float32")
+    reply = model.generate([9, 8, 2], max_tokens=8, logprobs=True).result()
+    scores = model.score([9, 8, 2], [reply.token_ids, reply.token_ids[:1]])
+    assert scores[0].logprobs == pytest.approx(reply.logprobs, abs=1e-4)
+    assert scores[1].logprobs == pytest.approx(reply.logprobs[:1], abs=1e-4)
+
+
 def test_a_reply_that_ends_at_once_keeps_its_end_token(load, tmp_path):
     """mBART has no start token of its own, and is started with the end token."""
     build("mBART", tmp_path)

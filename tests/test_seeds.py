@@ -8,7 +8,7 @@ import pytest
 
 import ct2stream
 from ct2stream.backend import seeding
-from ct2stream.batched.call import Call
+from ct2stream.batched.call import ReplyCall
 from tests.helpers import PATIENCE, ids, wait_for
 
 SAMPLED = {"temperature": 1, "max_tokens": 20, "min_tokens": 20}
@@ -37,8 +37,8 @@ def test_a_restart_repeats_no_draw(load, monkeypatch):
     """So hot that only the draw decides a token."""
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     model, options = load(), {"seed": 1, "temperature": 1000, "top_k": 0}
-    whole, take = reply(model, **options), Call._deliver
-    monkeypatch.setattr(Call, "_deliver", lambda *arguments: take(*arguments) and False)
+    whole, take = reply(model, **options), ReplyCall._deliver
+    monkeypatch.setattr(ReplyCall, "_deliver", lambda *arguments: take(*arguments) and False)
     assert reply(model, **options) == whole and len(set(whole)) > 15
     assert model.stats().engine_calls == 1 + 20
 
@@ -46,14 +46,14 @@ def test_a_restart_repeats_no_draw(load, monkeypatch):
 @pytest.mark.parametrize("stuck", [None, 1], ids=["unseeded", "seeded"])
 def test_a_stuck_reply_does_not_stall_the_other_kind(load, monkeypatch, stuck):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
-    model, take, release = load(), Call._deliver, threading.Event()
+    model, take, release = load(), ReplyCall._deliver, threading.Event()
     seed = None if stuck else 2
     expected = reply(model, seed=seed)
     monkeypatch.setattr(seeding, "PATIENCE", 0.05)
     monkeypatch.setattr(
-        Call,
+        ReplyCall,
         "_deliver",
-        lambda c, r, s: (r.length == 5 and release.wait(PATIENCE), take(c, r, s))[1],
+        lambda c, r, *s: (r.length == 5 and release.wait(PATIENCE), take(c, r, *s))[1],
     )
     blocker = model.generate(ids(5), seed=stuck, **SAMPLED)
     wait_for(lambda: model.stats().running)

@@ -307,7 +307,7 @@ def test_effort_sets_what_the_template_has(held, template, args, caplog):
         (b"{}", 400),
         (b'{"prompt": "\\ud83d"}', 400),
         (b'{"prompt": "a", "temperature": NaN}', 400),
-        (b'{"prompt": "a", "echo": true}', 400),
+        (b'{"prompt": "a", "echo": 1}', 400),
         (b'{"prompt": [1000]}', 400),
         (b'{"prompt": "a", "x": %s}' % (b"[" * 65 + b"]" * 65), 400),
         (b"[" * 100_000, 400),

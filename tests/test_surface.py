@@ -23,7 +23,7 @@ ADDED_NAMES = """
 Flaw SyncTranslation Translation TranslationResult split_sentences
 Encoder EncoderOptions ModelKindError SyncEncoder load_encoder load_encoder_sync
 ConstraintError Event ReasoningDelta ReplyParser TextDelta ToolCall ToolCallDelta verify_model
-wrap_sync
+wrap_sync Score ScoreOptions
 """
 
 _MODEL = """

@@ -1,6 +1,7 @@
 """`load_sync`."""
 
 import asyncio
+import inspect
 import signal
 import sys
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ct2stream
+from ct2stream.model import ChatOptions
 from tests.helpers import ids, wait_for
 
 ENDLESS = {"max_tokens": 20_000, "ignore_eos": True}
@@ -93,3 +95,32 @@ def test_ctrl_c_cancels_what_a_notebooks_traceback_would_keep_running(watched, h
     with pytest.raises(KeyboardInterrupt) as kept:
         READS[how](model)
     assert not model._engine._live and kept.tb
+
+
+def test_a_repr_says_what_a_thing_is_and_how_it_stands(load, tiny, watched, runner):
+    model = load()
+    assert repr(model) == f"<SyncModel {str(tiny)!r} on cpu, float32, {runner}>"
+    model.close()
+    assert repr(model).endswith(", closed>")
+    model, spy = watched()
+    spy.allow(2)
+    stream = model.generate("A secret", max_tokens=5, ignore_eos=True)
+    wait_for(spy.holds)
+    batch = model.generate_batch(["a", ""], max_tokens=1)
+    wait_for(lambda: repr(batch) == "<SyncBatch rows=2, finished=1>")
+    assert list(map(repr, [stream, batch[0], batch[1]])) == [
+        "<SyncStream running, tokens=2>",
+        "<SyncStream waiting, tokens=0>",
+        "<SyncStream failed (PromptError), tokens=0>",
+    ]
+    spy.allow()
+    stream.result()
+    assert repr(stream) == "<SyncStream finished (length), tokens=5>"
+
+
+def test_a_type_checker_is_told_of_every_argument_of_chat():
+    for method in (ct2stream.Model.chat, ct2stream.SyncModel.chat_batch):
+        named = set(inspect.getfullargspec(method).kwonlyargs)
+        assert (
+            named == ChatOptions.__annotations__.keys() - ct2stream.Options.__annotations__.keys()
+        )

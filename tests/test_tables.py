@@ -370,7 +370,7 @@ def test_a_kill_may_come_at_any_byte(tmp_path, name):
     def finish():
         with (
             closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source,
-            closing(Output(str(output), source, None, resume=True)) as file,
+            closing(Output(str(output), source, None, resume=True, labels=False)) as file,
         ):
             for entry in list(source.entries())[file.rows :]:
                 file.write(entry, {"text": 'é"\r\n,"\n'})
@@ -426,7 +426,9 @@ def test_the_first_releases_output_goes_on(tmp_path):
         (tmp_path / name).write_bytes(text.encode())
         with closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source:
             assert source.count() == 2
-            with closing(Output(str(tmp_path / name), source, None, resume=True)) as file:
+            with closing(
+                Output(str(tmp_path / name), source, None, resume=True, labels=False)
+            ) as file:
                 assert file.rows == 1
 
 
@@ -451,7 +453,9 @@ def test_the_first_releases_output_of_batch_lines_goes_on(tmp_path):
             print(json.dumps(row), file=answered)
     with (
         closing(PromptFile(str(tmp_path / "in.jsonl"), None)) as source,
-        closing(Output(str(tmp_path / "out.jsonl"), source, None, resume=True)) as file,
+        closing(
+            Output(str(tmp_path / "out.jsonl"), source, None, resume=True, labels=False)
+        ) as file,
     ):
         assert file.rows == 3
 

@@ -28,15 +28,16 @@ class Arguments:
     static: int  # tokens at the start of every row, which are computed once
     cache_static: bool  # whether those are looked up in CTranslate2's cache, and put there
     sampling: Sampling
-    seed: int | None
-    position: int  # in the seeded reply, of the first step
-    min_tokens: int
     max_tokens: int
-    end_ids: Collection[int]
-    suppressed: Sequence[int]
-    scores: bool
     logits: bool
     device: int
+    seed: int | None = None
+    position: int = 0  # in the seeded reply, of the first step
+    min_tokens: int = 0
+    end_ids: Collection[int] = ()
+    suppressed: Sequence[int] = ()
+    scores: bool = False
+    streams_all: bool = False  # a decoder makes a step of each token after the static ones
 
 
 class Backend:
@@ -77,6 +78,8 @@ class Backend:
         prompts = list(map(self._spell, call.prompts))
         replies = list(map(self._spell, call.replies))
         static = (prompts[0] + replies[0])[: call.static]
+        limits = call.min_tokens, call.max_tokens
+        rows = Rows(prompts, replies, static, *limits, call.cache_static, call.streams_all)
         try:
             seed(0)
             # Another user of a wrapped engine may have every worker, and be waiting for the seed.
@@ -88,7 +91,7 @@ class Backend:
                 return
             results = self.kind.submit(
                 engine,
-                Rows(prompts, replies, static, call.min_tokens, call.max_tokens, call.cache_static),
+                rows,
                 **{"return_end_token": True} if beams else {"callback": callback},
                 asynchronous=True,
                 beam_size=sampling.beam_size,

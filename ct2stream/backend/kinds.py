@@ -15,6 +15,7 @@ class Rows(NamedTuple):
     min_tokens: int
     max_tokens: int
     cache_static: bool = True
+    streams_all: bool = False
 
 
 class Kind(Protocol):
@@ -44,7 +45,7 @@ class Decoder:
             [tokens[len(rows.static) :] or tokens[-1:] for tokens in whole],
             static_prompt=rows.static or None,
             cache_static_prompt=rows.cache_static,
-            include_prompt_in_result=False,
+            include_prompt_in_result=rows.streams_all,
             min_length=rows.min_tokens,
             max_length=rows.max_tokens,
             **options,

@@ -26,20 +26,16 @@ class Call:
         on_start: Callable[["Call"], None],
         on_leave: Callable[["Call", Row], None],
     ) -> None:
-        feeds = backend.kind.feeds_prompts
         # As a row ends, a Translator moves the KV caches of those after it. Short ones end first.
-        self.rows, self.device = rows if feeds else rows[::-1], device
+        self.rows, self.device = rows if backend.kind.feeds_prompts else rows[::-1], device
         self.live = set(rows)  # as far as the runner has been told
         self.preempted = False  # its rows are to leave at their next tokens
         self._backend, self._on_start, self._on_leave = backend, on_start, on_leave
-        self._echoes = [backend.kind.echoed(_reply(row.sequence)) for row in self.rows]
         self._arguments = self._describe(cache_static)
-        # The step of each row's first token. Until then it is fed its prompt, with no callback.
-        self._first_steps = [feeds * (row.length - rows[0].length) for row in self.rows]
-        self._step, self._remaining, self._threads = -1, len(rows), 0
+        self._step, self._threads = -1, 0
+        self._remaining = len(self._arguments.prompts)
         self._storage: Any = None  # this step's logits
         self._logits: Any = None
-        self._place = 0  # among those, of the next callback's
 
     @property
     def bytes(self) -> int:
@@ -56,6 +52,57 @@ class Call:
         return all(row.sequence.done for row in self.rows)
 
     def _describe(self, cache_static: bool) -> Arguments:
+        raise NotImplementedError
+
+    def _on_step(self, step: Any) -> bool:
+        """Say whether the row leaves."""
+        raise NotImplementedError
+
+    def _enter(self, step: Any) -> None:
+        """Each callback starts with this."""
+        if step.step == self._step:
+            return
+        if self._step < 0:
+            self._on_start(self)
+        self._step = step.step
+        if self._arguments.logits:  # only a step's first callback has them
+            self._storage = step.logits
+            # The rows that are still being fed come first, then those with callbacks, in order.
+            self._logits = iter(self._backend.array(self._storage)[self._being_fed() :])
+        engines = self._backend.engines
+        if (
+            engines.openmp
+            and (threads := shared_cores().begin_step(engines.cores)) != self._threads
+        ):
+            engines.openmp.set_threads(threads)
+            self._threads = threads
+
+    def _being_fed(self) -> int:
+        """How many rows have yet to reach the end of their prompts, and so have no callback."""
+        if not self._backend.kind.feeds_prompts:
+            return 0
+        return sum(row.length - self.rows[0].length > self._step for row in self.rows)
+
+    def _check_tokenizer(self, step: Any) -> None:
+        token_id, tokens = step.token_id, self._backend.config.tokens
+        if token_id < len(tokens) and step.token != tokens[token_id]:
+            raise GenerationError(
+                f"The tokenizer is not this model's: id {token_id} is {tokens[token_id]!r} in "
+                f"one and {step.token!r} in the other. Pass the model's own tokenizer."
+            )
+
+    def _let_go(self) -> None:
+        """Of one of CTranslate2's rows."""
+        self._remaining -= 1
+        if not self._remaining:  # this worker's next prefill has the threads that it is left
+            self._backend.engines.rest()
+
+
+class ReplyCall(Call):
+    """It writes a reply for each row."""
+
+    def _describe(self, cache_static: bool) -> Arguments:
+        self._echoes = [self._backend.kind.echoed(_reply(row.sequence)) for row in self.rows]
         sequences, echoes = [row.sequence for row in self.rows], list(map(len, self._echoes))
         first, static = sequences[0], self.rows[0].static
         settings, rules = first.request.settings, first.rules
@@ -83,42 +130,21 @@ class Call:
         )
 
     def _on_step(self, step: Any) -> bool:
-        """Say whether the row leaves."""
         row = self.rows[step.batch_id]
         try:
-            if step.step != self._step:
-                self._begin_step(step)
-            self._place += 1
-            leaves = not self._deliver(row, step) or step.is_last
+            self._enter(step)
+            logits = next(self._logits) if self._arguments.logits else None
+            leaves = not self._deliver(row, step, logits) or step.is_last
         except BaseException as error:  # one that escaped would fail every row
             row.sequence.request.fail(failure(error))
             leaves = True
         row.sequence.request.announce()
         if leaves:
-            self._remaining -= 1
             self._on_leave(self, row)
-            if not self._remaining:  # this worker's next prefill has the threads that it is left
-                self._backend.engines.rest()
+            self._let_go()
         return leaves
 
-    def _begin_step(self, step: Any) -> None:
-        if self._step < 0:
-            self._on_start(self)
-        self._step = step.step
-        # The rows that are still being fed come first, then the others in the order of callbacks.
-        self._place = sum(first > step.step for first in self._first_steps)
-        if self._arguments.logits:  # only a step's first callback has them
-            self._storage = step.logits
-            self._logits = self._backend.array(self._storage)
-        engines = self._backend.engines
-        if (
-            engines.openmp
-            and (threads := shared_cores().begin_step(engines.cores)) != self._threads
-        ):
-            engines.openmp.set_threads(threads)
-            self._threads = threads
-
-    def _deliver(self, row: Row, step: Any) -> bool:
+    def _deliver(self, row: Row, step: Any, logits: Any) -> bool:
         """Say whether the row stays. It cannot if its token had to be replaced."""
         sequence, token = row.sequence, step.token_id
         if sequence.done or sequence.prefill:
@@ -133,7 +159,7 @@ class Call:
             self._check_tokenizer(step)
         sequence.reached = len(sequence.tokens)
         if self._arguments.logits:
-            choice = sequence.rules.correct(token, self._logits[self._place - 1])
+            choice = sequence.rules.correct(token, logits)
         else:
             choice = sequence.rules.accept(token)._replace(logprob=step.log_prob)
         kept = choice.token == token
@@ -145,14 +171,6 @@ class Call:
         if goes_on and not kept:
             sequence.force()
         return goes_on and kept and not self.preempted
-
-    def _check_tokenizer(self, step: Any) -> None:
-        token_id, tokens = step.token_id, self._backend.config.tokens
-        if token_id < len(tokens) and step.token != tokens[token_id]:
-            raise GenerationError(
-                f"The tokenizer is not this model's: id {token_id} is {tokens[token_id]!r} in "
-                f"one and {step.token!r} in the other. Pass the model's own tokenizer."
-            )
 
 
 def _reply(sequence: Sequence) -> list[int]:

@@ -1,7 +1,7 @@
 """Which sequences can share a call, and the memory that each takes in one. Pure."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ct2stream.batched.prefixes import Entry
 from ct2stream.config import ModelConfig
@@ -13,7 +13,7 @@ _LENGTH_SLACK = 32
 # longer reply restarts to ask for more, which costs a prefill.
 _SHARE, _RESERVED_STEPS = 1 / 32, 512
 # A call keeps each step's logits to its end, so a row that needs them restarts now and then.
-_LOGITS_BYTES, _FEWEST_STEPS = 512 * 2**20, 16
+LOGITS_BYTES, _FEWEST_STEPS = 512 * 2**20, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +28,8 @@ class Row:
     bytes: int
     resumable: bool  # whether it can restart at any token without changing its reply
     has_preempted: bool = False  # a call has stopped to make room for it
+    # If it is scored: the tokens to feed, each with the continuations that need their logits.
+    paths: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
 
 def make_row(
@@ -50,7 +52,7 @@ def make_row(
         share = 0 if seeded else int(_SHARE * memory / token_bytes)
         steps = min(steps, max(_RESERVED_STEPS, length, share))
     if logits_bytes:
-        room = _LOGITS_BYTES if seeded else min(_LOGITS_BYTES, memory / 4)
+        room = LOGITS_BYTES if seeded else min(LOGITS_BYTES, memory / 4)
         steps = min(steps, max(_FEWEST_STEPS, int(room / logits_bytes)))
     scores_bytes = 8 * config.heads * length**2
     tokens = config.state_tokens + length + steps

@@ -14,6 +14,7 @@ from tqdm import tqdm
 import ct2stream
 from ct2stream.cli import arguments, batch_lines, records
 from ct2stream.cli.entries import Entry, is_option
+from ct2stream.cli.labelling import Labeller, option_of_replies
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.template import Template
@@ -31,9 +32,10 @@ def run(args: Namespace) -> int:
             file.spool()
         if (total := file.count()) == 0:
             raise _empty(args.input)
-        output, status = None, 0
+        output, status, labels = None, 0, _labels(args)
         if args.output is not None:
-            output = Output(args.output, file, _settings(args), args.resume)
+            output = Output(args.output, file, _settings(args), args.resume, labels)
+            labels = output.labels
             stack.callback(output.close)
             if output.rows:
                 failed = f" Of those, {output.failures} failed." * bool(output.failures)
@@ -43,7 +45,7 @@ def run(args: Namespace) -> int:
                 return status
             file.skip(output.rows)
         try:
-            return asyncio.run(_answer_all(args, file, total, output)) or status
+            return asyncio.run(_answer_all(args, file, total, output, labels)) or status
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
@@ -58,10 +60,20 @@ def _settings(args: Namespace) -> Any:
     return [model, flags, arguments.request_options(args)]
 
 
-def _start(
-    model: ct2stream.Model, args: Namespace, entry: Entry, lines: batch_lines.Reader
-) -> ct2stream.Stream:
-    """What an entry says overrides the flags."""
+def _labels(args: Namespace) -> bool:
+    """Whether the entries are to be classified."""
+    if args.choices is None:
+        return False
+    if name := option_of_replies(arguments.request_options(args)):
+        flag = "--" + name.replace("_", "-")
+        complain(f"With {flag}, each choice is generated. Leave it out to get probabilities.")
+    return name is None
+
+
+def _read(
+    args: Namespace, entry: Entry, lines: batch_lines.Reader
+) -> tuple[bool, Any, dict[str, Any]]:
+    """Whether it is a chat, its prompt and its options. What an entry says overrides the flags."""
     if entry.problem:
         raise ValueError(entry.problem)
     if entry.request:
@@ -74,9 +86,9 @@ def _start(
         options = {k: v for k, v in options.items() if k not in arguments.CONSTRAINTS}
     options |= own
     if not (is_chat or args.chat or arguments.needs_chat(options)):
-        return model.generate(prompt, **options)
+        return False, prompt, options
     system = None if arguments.has_system(prompt) else args.system
-    return model.chat(arguments.conversation(system, prompt), **options)
+    return True, arguments.conversation(system, prompt), options
 
 
 def _warn_of_options(file: PromptFile) -> None:
@@ -89,32 +101,38 @@ def _warn_of_options(file: PromptFile) -> None:
 
 
 async def _answer_all(
-    args: Namespace, file: PromptFile, total: int | None, output: Output | None
+    args: Namespace, file: PromptFile, total: int | None, output: Output | None, labels: bool
 ) -> int:
     status = cuts = 0
     room = asyncio.Semaphore(min(_LINES_IN_FLIGHT, args.max_queue or _LINES_IN_FLIGHT))
 
+    async def record_of(entry: Entry) -> records.Record:
+        is_chat, prompt, options = _read(args, entry, lines)
+        if labeller and prompt and options.get("choices") and not option_of_replies(options):
+            return await labeller.label(arguments.messages(prompt) if is_chat else prompt, options)
+        stream = (model.chat if is_chat else model.generate)(prompt, **options)
+        return records.of_outcome(await stream.result())
+
     async def answer(entry: Entry, earlier: asyncio.Task[None] | None) -> None:
         nonlocal status, cuts
-        outcome: ct2stream.Result | Exception
         try:
-            outcome = await _start(model, args, entry, lines).result()
-            cuts += outcome.finish_reason == "length"
+            record = await record_of(entry)
+            cuts += record["finish_reason"] == "length"
         except (ct2stream.Error, TypeError, ValueError) as error:
-            outcome, status = error, 1
+            record, status = records.of_outcome(error), 1
             bar.write(error_line(f"{entry.where}: {error}"), file=sys.stderr)
         if earlier:
             await earlier
         if output:
-            output.write(entry, records.of_outcome(outcome))
+            output.write(entry, record)
         else:
-            bar.write(json.dumps(records.of_entry(entry) | records.of_outcome(outcome)))
+            bar.write(json.dumps(records.of_entry(entry, labels) | record))
             sys.stdout.flush()
         bar.update()
         room.release()
 
     async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
-        lines = batch_lines.Reader(model)
+        lines, labeller = batch_lines.Reader(model), Labeller(model) if labels else None
         # A bad flag is one error, not one a line.
         start = model.chat_batch if args.chat else model.generate_batch
         start([], **arguments.request_options(args))

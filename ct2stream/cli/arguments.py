@@ -181,9 +181,12 @@ def has_system(messages: Any) -> bool:
     return False
 
 
+def messages(prompt: Any) -> list[Any]:
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+
+
 def conversation(system: str | None, prompt: Any) -> Any:
     """A user's message, or a list of messages, after `system` if there is one."""
     if system is None or prompt == "":  # which is refused as an empty message
         return prompt
-    turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return [{"role": "system", "content": system}, *turns]
+    return [{"role": "system", "content": system}, *messages(prompt)]

@@ -54,6 +54,8 @@ class Reader:
             body = _kind_of(url, fields).parse(fields)
             is_chat, prompts, arguments, n = body.call(self._site)
             arguments |= body.options()
+        if isinstance(body, CompletionRequest) and (field := body.about_prompt):
+            raise ValueError(f"A file gives only replies, so its {field} needs `ct2stream serve`.")
         if n * len(prompts) != 1:
             raise ValueError("It must have one prompt, and n must be 1. Repeat the line for more.")
         for name in body.unknown():

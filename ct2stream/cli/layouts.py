@@ -13,9 +13,10 @@ from ct2stream.cli.records import Record
 
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[-+=@\uff0d\uff0b\uff1d\uff20]")
 _NUMBER = re.compile(r" *[-+][0-9]+([.,][0-9]+)*([eE][-+]?[0-9]+)?%? *")
-_COLUMNS = ("text", "finish_reason", "error", "prompt_tokens", "completion_tokens", "details")
+_COLUMNS = ("finish_reason", "error", "prompt_tokens", "completion_tokens", "details")
 _DETAILS = (
-    "reasoning tool_calls logprobs top_logprobs stop_string dropped_messages dropped_tokens"
+    "reasoning tool_calls logprobs top_logprobs stop_string dropped_messages dropped_tokens "
+    "probabilities"
 ).split()
 
 
@@ -23,8 +24,11 @@ class JsonLines:
     header = b""
     quote = None
 
+    def __init__(self, labels: bool) -> None:
+        self._labels = labels
+
     def opening(self, entry: Entry) -> bytes:
-        record = records.of_entry(entry, records.RESULT_KEYS | {"fingerprint"})
+        record = records.of_entry(entry, self._labels, "fingerprint")
         return f"{json.dumps(record)[:-1]}, ".encode()
 
     def middle(self, outcome: Record) -> bytes:
@@ -42,14 +46,17 @@ class Sheet:
 
     quote = b'"'  # between two of these, a line's end does not end the row
 
-    def __init__(self, entries: Iterable[Entry], delimiter: str, adds_prompt: bool) -> None:
+    def __init__(
+        self, entries: Iterable[Entry], delimiter: str, adds_prompt: bool, labels: bool
+    ) -> None:
         self._delimiter, self._adds_prompt = delimiter, adds_prompt
+        self._columns = ["text", "probability", *_COLUMNS] if labels else ["text", *_COLUMNS]
         places: dict[str, Any] = {}
         self._keys: dict[str, None] = {}
         for entry in entries:
             places |= entry.place
             self._keys |= dict.fromkeys(entry.extra)
-        ours = [*["prompt"] * adds_prompt, *_COLUMNS, "fingerprint"]
+        ours = [*["prompt"] * adds_prompt, *self._columns, "fingerprint"]
         names = [*places, *records.renamed(self._keys, frozenset([*places, *ours])), *ours]
         self.header = "\ufeff".encode() + self._cells(names) + b"\r\n"
 
@@ -60,7 +67,7 @@ class Sheet:
     def middle(self, outcome: Record) -> bytes:
         details = {name: outcome[name] for name in _DETAILS if outcome.get(name)}
         values = outcome | outcome.get("usage", {}) | {"details": details or None}
-        return self._cells(map(values.get, _COLUMNS))
+        return self._cells(map(values.get, self._columns))
 
     def ending(self, fingerprint: str) -> bytes:
         return f'{self._delimiter}"{fingerprint}"\r\n'.encode()

@@ -14,16 +14,16 @@ from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.records import Record
 
 
-def _layout(name: str, source: PromptFile) -> JsonLines | Sheet:
+def _layout(name: str, source: PromptFile, labels: bool) -> JsonLines | Sheet:
     suffix = Path(name).suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
-        return JsonLines()
+        return JsonLines(labels)
     if suffix not in (".csv", ".tsv"):
         raise ValueError(f"--output {name} must end in .jsonl, .csv or .tsv, to tell its format.")
     # The spreadsheet that saved semicolons expects them.
     delimiter = ";" if source.table and source.table.delimiter == ";" else ","
     adds_prompt = not (source.table or source.template)
-    return Sheet(source.entries(), "\t" if suffix == ".tsv" else delimiter, adds_prompt)
+    return Sheet(source.entries(), "\t" if suffix == ".tsv" else delimiter, adds_prompt, labels)
 
 
 def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
@@ -53,9 +53,14 @@ def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
 class Output:
     """It only appends. All that it ever removes is the start of a row that a kill cut short."""
 
-    def __init__(self, name: str, source: PromptFile, settings: Any, resume: bool) -> None:
-        """`settings` is all that decides a reply, besides its entry."""
-        self._name, self._layout = name, _layout(name, source)
+    def __init__(
+        self, name: str, source: PromptFile, settings: Any, resume: bool, labels: bool
+    ) -> None:
+        """`settings` is all that decides a reply, besides its entry.
+
+        With `labels`, the rows have probabilities, unless the file was begun without those.
+        """
+        self._name, self._layout, self.labels = name, _layout(name, source, labels), labels
         self._settings = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         self.rows = self.failures = 0  # of earlier runs
         self._file = open(name, "a+b")  # noqa: SIM115
@@ -66,7 +71,7 @@ class Output:
                     f"{name} exists. Give --resume to go on with it, or else remove it or name "
                     "another file."
                 )
-            self._end = self._check(source)
+            self._end = self._resume(source)
         except BaseException:
             self._file.close()
             raise
@@ -103,10 +108,21 @@ class Output:
 
     def _ending(self, entry: Entry) -> bytes:
         digest = self._settings.copy()
+        digest.update(b"labels" if self.labels else b"")
         asked = [entry.place, entry.prompt, entry.is_chat, _as_stored(entry.options), entry.extra]
         digest.update(json.dumps(asked).encode())
         # With a letter first, a spreadsheet cannot take it for a number.
         return self._layout.ending(f"f{digest.hexdigest()[:11]}")
+
+    def _resume(self, source: PromptFile) -> int:
+        try:
+            return self._check(source)
+        except ValueError:
+            if self.rows or not self.labels:
+                raise
+        # Release 0.2.0 generated a choice for each row, and its files go on in that way.
+        self._layout, self.labels = _layout(self._name, source, labels=False), False
+        return self._check(source)
 
     def _check(self, source: PromptFile) -> int:
         """Count the whole rows, which must answer the first entries, and say where they end."""

@@ -10,6 +10,7 @@ Record = dict[str, Any]
 # In a file, request_id is the user's own key, and is copied as the others are.
 _FIELDS = {field.name for field in fields(ct2stream.Result)} - {"request_id"}
 RESULT_KEYS = frozenset({"line", "index", "error", *_FIELDS})
+LABEL_KEYS = frozenset({"probability", "probabilities"})  # of a run that labels its entries
 
 
 def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
@@ -20,8 +21,9 @@ def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
     return record
 
 
-def of_entry(entry: Entry, taken: frozenset[str] = RESULT_KEYS) -> Record:
-    """Its place and the user's own keys, which make way for the names that are `taken`."""
+def of_entry(entry: Entry, labels: bool, *others: str) -> Record:
+    """Its place and the user's own keys, which make way for the result's and for `others`."""
+    taken = RESULT_KEYS.union(others, LABEL_KEYS if labels else ())
     return entry.place | dict(zip(renamed(entry.extra, taken), entry.extra.values(), strict=True))
 
 

@@ -36,6 +36,7 @@ class PageTable:
     keys: PrefixKeys
     groups: list[dict[int, Page]] = field(default_factory=list)
     length: int = 0  # the tokens that are computed
+    forks: dict[int, "PageTable"] = field(default_factory=dict)  # which go on from its end
 
     def addresses(self, end: int) -> list[int]:
         numbers = range(pages_for(end))
@@ -94,6 +95,20 @@ class PagePool:
             self.release(table)
             table.groups, table.length = found.groups, cached
 
+    def fork(self, table: PageTable, name: int) -> PageTable:
+        """The table's fork of this name, which is made if it has none."""
+        if name not in table.forks:
+            fork = self.new_table(table.keys)
+            try:
+                for own, pages in zip(fork.groups, table.groups, strict=True):
+                    for number, page in pages.items():
+                        own[number] = self._share(page, min(PAGE, table.length - number * PAGE))
+            except MemoryError:
+                self.release(fork)
+                raise
+            fork.length, table.forks[name] = table.length, fork
+        return table.forks[name]
+
     def extend(self, table: PageTable, end: int) -> None:
         """Give it pages for the positions before `end`."""
         for group, pages in enumerate(table.groups):
@@ -132,6 +147,8 @@ class PagePool:
         self.release(table, expendable=sequence.bulk and sequence.done)
 
     def release(self, table: PageTable, expendable: bool = False) -> None:
+        while table.forks:
+            self.release(table.forks.popitem()[1])
         held = [item for pages in table.groups for item in pages.items()]
         self._let_go([page for _, page in sorted(held, key=lambda item: item[0])], expendable)
         table.groups, table.length = [{} for _ in self._windows], 0

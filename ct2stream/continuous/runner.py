@@ -8,6 +8,7 @@ from typing import Any
 from ct2stream.backend.opening import Engines
 from ct2stream.backend.stepper import Span, Stepper
 from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.continuous import scoring
 from ct2stream.continuous.draft_model import DraftModel
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scheduler import Scheduler, Segment
@@ -28,7 +29,7 @@ class ContinuousRunner(Runner):
         config: ModelConfig,
         bounds: Bounds,
         layout: PageLayout,
-        draft_model: DraftModel | None = None,
+        draft_model: DraftModel | None,
     ) -> None:
         super().__init__(engines, config, bounds)
         self.pool = PagePool(layout)
@@ -91,34 +92,54 @@ class ContinuousRunner(Runner):
             self.draft_model.keep_only(self.scheduler.running)
 
     def _run(self, segments: list[Segment]) -> None:
-        step = _Step(segments)
+        step, running = _Step(segments), self.scheduler.running
         try:
-            spans = [
-                self._span(segment, self.scheduler.running[segment.sequence])
-                for segment in segments
-            ]
+            spans = [self._span(s, running[s.sequence]) for s in segments if not s.sequence.scorer]
+            for sequence, end, *_ in segments:
+                if sequence.scorer:
+                    stretches = scoring.plan(sequence, running[sequence], self.pool, end)
+                    step.stretches += stretches
+                    spans += [self._span_of(s.table, s.ids, s.outputs) for s in stretches]
             step.turn.enter_context(self._cores.turn(self.engines.cores))
             self.totals.add(engine_calls=1)
             threads = self._cores.begin_step(self.engines.cores)
             self._stepper.run(spans, threads, step.scored, step.choose, step.on_step)
         except Exception as error:
             step.turn.close()
-            if (len(segments) > 1 or segments[0].draft) and not step.choices:
+            if (len(segments) > 1 or segments[0].draft) and not step.has_logits:
                 for segment in segments:  # whose fault it is shows when each runs alone
                     self._run([segment._replace(draft=[])])
             else:
                 for sequence, *_ in segments:
                     sequence.request.fail(failure(error))
         else:
+            for stretch in step.stretches:
+                self._settle_stretch(stretch)
             for segment in segments:
-                self._settle(segment, step.accepted[segment.sequence])
+                if not segment.sequence.scorer:
+                    self._settle(segment, step.accepted[segment.sequence])
 
     def _span(self, segment: Segment, table: PageTable) -> Span:
         sequence, end, chooses, _, draft = segment
         outputs = 1 + len(draft) if chooses else 0
-        self.pool.extend(table, end + len(draft))
-        ids = sequence.tokens[table.length : end] + draft
-        return Span(table.length, ids, outputs, table.addresses(end + len(draft)))
+        return self._span_of(table, sequence.tokens[table.length : end] + draft, outputs)
+
+    def _span_of(self, table: PageTable, ids: list[int], outputs: int) -> Span:
+        end = table.length + len(ids)
+        self.pool.extend(table, end)
+        return Span(table.length, ids, outputs, table.addresses(end))
+
+    def _settle_stretch(self, stretch: scoring.Stretch) -> None:
+        """A branch's pages are never cached: they would push out more useful ones."""
+        sequence, scorer, table, ids, _, branch = stretch
+        if branch is None:
+            self.scheduler.advance(sequence, table.length + len(ids))
+        elif branch in scorer.pending:
+            table.length += len(ids)
+        else:
+            self.pool.release(self.scheduler.running[sequence].forks.pop(branch))
+        if not scorer.pending:
+            sequence.request.finish("stop")
 
     def _settle(self, segment: Segment, accepted: int) -> None:
         sequence, request, end = segment.sequence, segment.sequence.request, segment.end + accepted
@@ -155,11 +176,14 @@ class _Step:
         self.choices: list[Choice | Error | None] = []  # None for a row that does not count
         self._undelivered = zip(self._rows, self.choices, strict=False)
         self.accepted = dict.fromkeys((segment.sequence for segment in segments), 0)  # of drafts
+        self.stretches: list[scoring.Stretch] = []  # their rows come after those of the replies
+        self.has_logits = False
         self.turn = ExitStack()  # at the cores
 
     def choose(self, logits: Scores) -> list[tuple[int, float]]:
         """A row counts only if its sequence has chosen the very tokens that were drafted so far."""
         self.turn.close()
+        self.has_logits = True
         stopped: set[Sequence] = set()
         for (sequence, guess), row in zip(self._rows, logits, strict=False):
             choice = None if sequence in stopped or sequence.done else self._choose(sequence, row)
@@ -167,6 +191,13 @@ class _Step:
                 stopped.add(sequence)
             self.choices.append(choice)
             sequence.request.drafts_rejected += guess is not None
+        rest = logits[len(self._rows) :]
+        for stretch in self.stretches:
+            try:
+                stretch.record(rest[: stretch.outputs])
+            except Error as error:
+                stretch.sequence.request.fail(failure(error))
+            rest = rest[stretch.outputs :]
         return [
             (choice.token, choice.logprob or 0.0) if isinstance(choice, Choice) else (0, 0.0)
             for choice in self.choices

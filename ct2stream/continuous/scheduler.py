@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ct2stream.config import PAGE
 from ct2stream.continuous.pages import PagePool, PageTable
+from ct2stream.continuous.scoring import branch_tokens
 from ct2stream.core.bounds import SHORT, always_runs
 from ct2stream.core.line import Line
 from ct2stream.core.sequence import Sequence
@@ -37,7 +38,7 @@ class Scheduler:
         self.memory: float = 0  # bytes, for the pages of those
         self._waiting, self._pool, self._max_running = waiting, pool, max_running
         self._totals = totals
-        self._reading = Line()  # those of the running whose prompts are not yet read
+        self._reading = Line()  # those of the running that are scored, or whose prompts are unread
         self._overtaker: Sequence | None = None  # it started ahead of the first in the line
 
     def schedule(self, now: float) -> list[Segment]:
@@ -53,7 +54,7 @@ class Scheduler:
         spare = 0 if ends else max(0, left) // max(1, len(replies))
         segments = [_reply_segment(sequence, start, spare) for sequence, start in replies.items()]
         for sequence, end in ends.items():
-            chooses = end == len(sequence.tokens) and not sequence.prefill
+            chooses = end == len(sequence.tokens) and not (sequence.prefill or sequence.scorer)
             segments.append(Segment(sequence, end, chooses, 0, []))
         return segments
 
@@ -91,7 +92,7 @@ class Scheduler:
         if len(others) >= self._max_running and not _yielding_to(sequence, others):
             return False
         table = self.running[sequence] = self._pool.new_table(sequence.keys)
-        self._pool.reuse(table, len(sequence.tokens))
+        self._pool.reuse(table, sequence.known)
         if (victims := self._victims_for(sequence, others)) is None:
             self._pool.release(self.running.pop(sequence))
             return False
@@ -130,26 +131,30 @@ class Scheduler:
         """How far each prompt is to be read in this step."""
         ends: dict[Sequence, int] = {}
         coming: set[bytes] = set()  # the prefixes that this step will cache
-        followers = []
+        unfinished = []  # which want no more of this step
         while left and (sequence := self._reading.first()):
             table, keys, length = self.running[sequence], sequence.keys, len(sequence.tokens)
-            if sequence not in ends:
-                self._pool.reuse(table, length)
+            if sequence.scorer and table.length == length:
+                length += branch_tokens(sequence, sequence.scorer)
+            elif sequence not in ends:
+                self._pool.reuse(table, known := sequence.known)
                 # In the next step it can skip what another is about to read.
-                following = keys.ends(table.length, min(length, table.length + PAGE))
-                if table.length < length - 1 and not coming.isdisjoint(map(keys.key, following)):
+                following = keys.ends(table.length, min(known, table.length + PAGE))
+                if table.length < known - 1 and not coming.isdisjoint(map(keys.key, following)):
                     self._reading.remove(sequence)
-                    followers.append(sequence)
+                    unfinished.append(sequence)
                     continue
             start = ends.get(sequence, table.length)
             end = ends[sequence] = min(length, start + min(left, _TURN))
             left -= end - start
             if self._pool.capacity:
-                coming.update(map(keys.key, keys.ends(start, end)))
+                coming.update(map(keys.key, keys.ends(start, min(end, len(sequence.tokens)))))
             self._reading.send_back(sequence, now)
             if end == length:
                 self._reading.remove(sequence)
-        for sequence in reversed(followers):
+                if sequence.scorer:
+                    unfinished.append(sequence)
+        for sequence in reversed(unfinished):
             self._reading.add(sequence, now, resumes=True)
         return ends
 

@@ -39,8 +39,8 @@ class Work(Protocol):
 
 
 class Engine(Lifetime):
-    def __init__(self, runner: Runner, inputs: InputProcessor) -> None:
-        self.runner, self.inputs = runner, inputs
+    def __init__(self, runner: Runner, inputs: InputProcessor, description: str) -> None:
+        self.runner, self.inputs, self.description = runner, inputs, description
         self.config, self.totals, self._bounds = runner.config, runner.totals, runner.bounds
         self.listeners: dict[object, Listener] = {}
         self._live: set[Work] = set()

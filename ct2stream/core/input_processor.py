@@ -18,11 +18,19 @@ from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_in
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
-from ct2stream.errors import ConstraintError, Error, PromptError
+from ct2stream.errors import ConstraintError, ContextLengthError, Error, PromptError
 from ct2stream.host import find_python
 from ct2stream.sampling.logits_processor import LogitsProcessor
+from ct2stream.scoring.continuations import (
+    Continuations,
+    Continued,
+    Tokenized,
+    check_distinct,
+    own_ids,
+)
+from ct2stream.scoring.scorer import Scorer
 from ct2stream.text.dialect import Dialect
-from ct2stream.text.prompts import Chat, Prompts, continues
+from ct2stream.text.prompts import Chat, Prompts, common_length, continues
 from ct2stream.text.sources import Sources
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -87,7 +95,11 @@ class InputProcessor:
         Only one thread `compiles`. On the others, a new grammar raises NotCached.
         """
         try:
-            return None if request.done else self._prepare(request, prompt, compiles)
+            if request.done:
+                return None
+            if isinstance(prompt, Continued):
+                return self._prepare_scoring(request, prompt)
+            return self._prepare(request, prompt, compiles)
         except NotCached:
             raise
         except BaseException as error:  # the caller's own objects may raise anything
@@ -103,6 +115,37 @@ class InputProcessor:
             return None
         request.prompt_tokens, request.max_tokens = len(ids), 1
         return Sequence(request, ids, self._keys(request, ids), self._rules(request.settings))
+
+    def _prepare_scoring(self, request: Request, asked: Continued) -> Sequence:
+        settings = request.settings
+        ids, continuations, leads, request.dropped_messages, request.dropped_tokens = (
+            self._tokenize(asked, settings)
+        )
+        if asked.are_labels:
+            check_distinct(asked.continuations, continuations)
+        start = self._start_reply(ids, settings, self._config.context_length)
+        if (longest := max(map(len, continuations), default=0)) > start.room:
+            raise ContextLengthError(start.length + longest, self._config.context_length)
+        request.prompt_tokens = len(ids) + sum(map(len, continuations))
+        request.scorer = Scorer(len(ids), continuations, leads, settings.top_logprobs)
+        # A continuation's last token is only predicted, and never read.
+        read = [own[:-1] for own in continuations if own]
+        if not read:
+            request.finish("stop")
+        elif not self._has_source:
+            ids = ids + read[0][: common_length(min(read), max(read))]
+        keys = self._keys(request, ids)
+        keys.add_end(request.scorer.start)
+        return Sequence(request, ids, keys, self._rules(settings), hidden=start.hidden)
+
+    @cached_property
+    def _continuations(self) -> Continuations:
+        starts = [getattr(self.tokenizer, "bos_token_id", None), self.vocabulary.end_id]
+        start = next(i for i in [*starts, *self._config.end_ids, 0] if i is not None)
+        return Continuations(self.prompts, self.vocabulary, start)
+
+    def _tokenize(self, asked: Continued, settings: Settings) -> Tokenized:
+        return self._continuations.tokenize(asked)
 
     def _most_tokens(self, settings: Settings, prompt: Any) -> int:
         if settings.max_tokens is not None:
@@ -232,6 +275,12 @@ class SourceProcessor(InputProcessor):
         for name in ("source_lang", "target_lang"):
             if (value := getattr(settings, name)) is not None:
                 self.prompts.check_language(name, value)
+
+    def _tokenize(self, asked: Continued, settings: Settings) -> Tokenized:
+        languages = settings.source_lang, settings.target_lang
+        ids, *dropped = self.prompts.prepare(asked.prompt, 1, *languages)
+        replies = [own_ids(self.prompts, item) for item in asked.continuations]
+        return Tokenized(ids, replies, [0] * len(replies), *dropped)
 
     def _start_reply(self, ids: list[int], settings: Settings, most: int) -> _Start:
         self._sources.check(ids)

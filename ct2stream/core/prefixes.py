@@ -24,6 +24,10 @@ class PrefixKeys:
         self._ends = {end for end, i in enumerate(tokens, 1) if i in special and end >= _SHORTEST}
         self._ends.add(len(tokens))
 
+    def add_end(self, end: int) -> None:
+        """Where a prompt ends, if more tokens than its own were given."""
+        self._ends.add(end)
+
     def before(self, page: int) -> bytes:
         """A digest of the salt and of the tokens before this page."""
         while len(self._digests) <= page:

@@ -15,6 +15,7 @@ from ct2stream.decoding.validation import Postcondition, Validation
 from ct2stream.errors import Error, of_request
 from ct2stream.events import Event, TextDelta, ToolCall
 from ct2stream.results import FinishReason, Result, Timings, Usage
+from ct2stream.scoring.scorer import Scorer
 from ct2stream.text.reply import Output, Reply
 
 _ids = itertools.count()
@@ -58,6 +59,7 @@ class Request:
         self.hides_ends = False  # shown, one would spoil a constraint's match, or a file's middle
         self.postconditions: Mapping[str | None, Postcondition] = {}
         self.validation: Validation | None = None
+        self.scorer: Scorer | None = None
         self.cached_tokens = self.drafts_accepted = self.drafts_rejected = 0
         self.complete = False  # the reply has reached its own end
         self._reporter = reporter
@@ -73,6 +75,15 @@ class Request:
     def done(self) -> bool:
         """Whether it takes no more tokens."""
         return self.complete or self.output.outcome is not None or self.output.cancelled
+
+    @property
+    def state(self) -> str:
+        match self.output.outcome:
+            case Result(finish_reason=reason):
+                return f"finished ({reason})"
+            case Error() as error:
+                return f"failed ({type(error).__name__})"
+        return "waiting" if self._started is None else "running"
 
     @property
     def remaining(self) -> int:

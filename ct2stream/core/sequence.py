@@ -7,6 +7,7 @@ from ct2stream.core.prefixes import PrefixKeys
 from ct2stream.core.request import Request
 from ct2stream.draft.drafter import Drafter
 from ct2stream.sampling.logits_processor import Choice, LogitsProcessor
+from ct2stream.scoring.scorer import Scorer
 
 # One level of priority is a head start of this long, so a request that has waited gets its turn.
 SECONDS_PER_PRIORITY = 10.0
@@ -36,6 +37,19 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.request.done
+
+    @property
+    def scorer(self) -> Scorer | None:
+        """If it is to be scored, and has no reply."""
+        return self.request.scorer
+
+    @property
+    def known(self) -> int:
+        """How many of its tokens come before the first that it needs the logits for."""
+        if not self.scorer:
+            return len(self.tokens)
+        first = next(iter(self.scorer.pending))
+        return min(len(self.tokens), self.scorer.start + len(self.scorer.scored[first]))
 
     @property
     def min_remaining(self) -> int:

@@ -101,7 +101,7 @@ def check_constraint(
     if option == "json_schema":
         return Constraint(option, _check_schema(value))
     if option == "choices":
-        return Constraint(option, _check_choices(value))
+        return Constraint(option, check_choices(option, value))
     if not isinstance(value, str):
         raise TypeError(f"{option} must be a string, not {type(value).__name__}")
     return Constraint(option, value)
@@ -122,8 +122,8 @@ def _check_schema(schema: Any) -> Any:
         raise ValueError("json_schema nests beyond the limit of depth: flatten it") from None
 
 
-def _check_choices(choices: Any) -> dict[str, Any]:
-    """Each choice's value, by the text that stands for it."""
+def check_choices(name: str, choices: Any) -> dict[str, Any]:
+    """Each choice's value, by the text that stands for it. `name` is the argument's."""
     choices = getattr(choices, "__value__", choices)  # of a `type` statement
     typed = isinstance(choices, EnumType) or get_origin(choices) in (Literal, Union, UnionType)
     if not typed and (
@@ -132,19 +132,19 @@ def _check_choices(choices: Any) -> dict[str, Any]:
         or not isinstance(choices, Iterable)
     ):
         raise TypeError(
-            f"choices must be a list of strings, an Enum or a Literal, not {type(choices).__name__}"
+            f"{name} must be a list of strings, an Enum or a Literal, not {type(choices).__name__}"
         )
     spelled: dict[str, Any] = {}
     for choice in _members(choices) if typed else choices:
         value = choice.value if isinstance(choice, Enum) else choice
         if not isinstance(value, str):
             if not (typed or isinstance(choice, Enum)) or not isinstance(value, int | float | None):
-                raise TypeError(f"Each of choices must be a string, not {type(value).__name__}")
+                raise TypeError(f"Each of {name} must be a string, not {type(value).__name__}")
             value = json.dumps(value)
         if spelled.setdefault(value, choice) != choice:
-            raise ValueError(f"Two of choices are both written {value!r}: change one of them")
+            raise ValueError(f"Two of {name} are both written {value!r}: change one of them")
     if not spelled:
-        raise ValueError("choices must hold at least one string")
+        raise ValueError(f"{name} must hold at least one string")
     return spelled
 
 
@@ -170,4 +170,4 @@ def _members(kind: Any) -> Iterator[Any]:
     elif kind is type(None):
         yield None
     else:
-        raise TypeError(f"A union in choices may hold only Enums, Literals and None, not {kind}")
+        raise TypeError(f"A union of choices may hold only Enums, Literals and None, not {kind}")

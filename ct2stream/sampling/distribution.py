@@ -56,6 +56,20 @@ def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Distri
     return Distribution(ids, weights)
 
 
+def log_softmax(scores: Scores) -> Scores:
+    shifted: Scores = scores - scores.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def likeliest(logprobs: Scores, count: int) -> dict[int, float]:
+    """So many tokens with their log-probs, the likeliest first."""
+    if not (count := min(count, len(logprobs))):
+        return {}
+    ids = np.argpartition(logprobs, -count)[-count:]
+    return {int(i): float(logprobs[i]) for i in ids[np.argsort(-logprobs[ids])]}
+
+
 def couple(token: int, drawn_from: Scores, wanted: Scores, random: np.random.Generator) -> int:
     """Turn a draw from one distribution into a draw from `wanted`: a maximal coupling.
 

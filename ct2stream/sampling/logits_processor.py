@@ -11,7 +11,14 @@ import numpy as np
 from ct2stream.decoding.matcher import Matcher
 from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
-from ct2stream.sampling.distribution import Distribution, Scores, couple, distribution
+from ct2stream.sampling.distribution import (
+    Distribution,
+    Scores,
+    couple,
+    distribution,
+    likeliest,
+    log_softmax,
+)
 
 _BAN = -100  # the lowest logit_bias
 # Below any real logit and above a grammar's mask, so that a grammar outranks every ban.
@@ -148,12 +155,8 @@ class LogitsProcessor:
             self._matcher.commit(token)
         if scores is None:
             return Choice(token, last=self.finished)
-        shifted = np.maximum(scores, _BANNED) - scores.max()
-        logprobs = shifted - np.log(np.exp(shifted).sum())
-        top = None
-        if count := min(self._top, len(scores)):
-            ids = np.argpartition(logprobs, -count)[-count:]
-            top = {int(i): float(logprobs[i]) for i in ids[np.argsort(-logprobs[ids])]}
+        logprobs = log_softmax(np.maximum(scores, _BANNED))
+        top = likeliest(logprobs, self._top) or None
         return Choice(token, float(logprobs[token]), top, self.finished)
 
     def _distribution(self, scores: Scores) -> Distribution:

@@ -17,6 +17,7 @@ from ct2stream.server.errors import ApiError, Json
 # A protocol that can honour one declares it.
 Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
 _OMIT = "Leave it out."
+_IN_COMPLETIONS = "It belongs to /v1/completions."
 _ONLY_TEXT = "This server reads only text."
 _NO_BEAMS = "Replies are streamed, which beam search cannot do. Send n for several."
 REFUSED: Refusals = {
@@ -28,7 +29,7 @@ REFUSED: Refusals = {
     "audio": ((), "This server makes only text."),
     "moderation": ((), "This server moderates nothing."),
     "store": ((False,), "This server stores nothing."),
-    "echo": ((False,), _OMIT),
+    "echo": ((False,), _IN_COMPLETIONS),
     "suffix": (("",), "Filling in the middle needs /v1/completions."),
     # From other servers' extensions.
     "chat_template": ((), "Only the server can set it, with --chat-template."),
@@ -52,7 +53,7 @@ REFUSED: Refusals = {
     "stop_sequences": (([],), "Send stop."),
     "format": (("",), "Send response_format."),
     "include_stop_str_in_output": ((False,), _OMIT),
-    "prompt_logprobs": ((), _OMIT),
+    "prompt_logprobs": ((), _IN_COMPLETIONS),
 }
 # Labels and hints, which change no reply.
 _LABELS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")

@@ -23,13 +23,15 @@ class Exchange(StreamsResponse, Generic[B]):
     def __init__(self, site: Site, body: B) -> None:
         self.site, self.asked, self.call = site, body, body.call(site)
         self.options = site.with_defaults(body.options())
+        super().__init__(self.start())
+
+    def start(self) -> list[ct2stream.Stream]:
         is_chat, prompts, arguments, n = self.call
-        method = site.model.chat if is_chat else site.model.generate
+        method = self.site.model.chat if is_chat else self.site.model.generate
         seed = self.options.get("seed")
         each = [{**self.options, "seed": None if seed is None else seed + i} for i in range(n)]
-        with blaming(body):
-            streams = [method(prompt, **(one | arguments)) for prompt in prompts for one in each]
-        super().__init__(streams)
+        with blaming(self.asked):
+            return [method(prompt, **(one | arguments)) for prompt in prompts for one in each]
 
     async def reply(self, results: list[ct2stream.Result]) -> Json:
         """The whole reply, once every stream has ended."""

@@ -118,6 +118,7 @@ _ON_THE_WIRE: dict[str, Any] = {
     "prediction": Annotated[str | Prediction, AfterValidator(_predicted)],
     "logit_bias": dict[Annotated[int, Field(strict=False)], float],
     "json_schema": Schema,
+    "choices": list[Any],
     "grammar": Annotated[str, AfterValidator(lambda text: text or None)],
 }
 # Each protocol has its own way to ask for these, and to give them.

@@ -2,6 +2,8 @@
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Protocol
 
 import ct2stream
@@ -11,7 +13,7 @@ _NO_CHANCE = -9999.0  # JSON has no infinity
 
 
 class Scored(Protocol):
-    """A `Chunk`, a `TextDelta` or a `Result`."""
+    """A `Chunk`, a `TextDelta`, a `Result` or a `Score`."""
 
     @property
     def token_ids(self) -> list[int]: ...
@@ -21,12 +23,17 @@ class Scored(Protocol):
     def top_logprobs(self) -> list[dict[int, float]] | None: ...
 
 
+def _likeliest(score: ct2stream.Score, count: int) -> list[dict[int, float]]:
+    return [dict(islice(top.items(), count)) for top in score.top_logprobs or ()]
+
+
 class Describer:
     """Describes one reply's tokens, and keeps count of those that it has described."""
 
-    def __init__(self, model: ct2stream.Model) -> None:
-        self._model = model
-        self.described = self._offset = 0
+    def __init__(self, model: ct2stream.Model, offset: int = 0) -> None:
+        """`offset` is where its text starts, after an echoed prompt."""
+        self._model, self._offset = model, offset
+        self.described = 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def as_items(self, scored: Scored, skip: int = 0) -> list[Json]:
@@ -56,6 +63,31 @@ class Describer:
             "top_logprobs": tops if scored.top_logprobs else None,
             "text_offset": offsets,
         }
+
+    def prompt_columns(self, text: str, first: int, rest: ct2stream.Score, count: int) -> Json:
+        """For an echoed prompt, whose first token has no log-prob."""
+        head = self.as_columns(ct2stream.Chunk("", [first], [0]))
+        head |= {"token_logprobs": [None], "top_logprobs": [None]}
+        tail = self.as_columns(replace(rest, top_logprobs=_likeliest(rest, count)))
+        columns: Json = {name: head[name] + (tail[name] or []) for name in head}
+        # The tokenizer may have put a start token, or a space, before the text.
+        added = self._offset - len(text)
+        columns["text_offset"] = [max(0, offset - added) for offset in columns["text_offset"]]
+        return columns if count else columns | {"top_logprobs": None}
+
+    def prompt_logprobs(self, rest: ct2stream.Score, count: int) -> list[Json | None]:
+        """vLLM's: after the first token, each with the `count` likeliest in its place, by id."""
+        places: list[Json | None] = [None]
+        for index, top in enumerate(_likeliest(rest, count)):
+            own = rest.token_ids[index], rest.logprobs[index], rest.ranks[index]
+            ranked = [(i, logprob, rank) for rank, (i, logprob) in enumerate(top.items(), 1)]
+            place: Json = {}
+            for i, logprob, rank in [own, *ranked]:
+                item = self._item(i, logprob)
+                entry = {"logprob": item["logprob"], "rank": rank, "decoded_token": item["token"]}
+                place.setdefault(str(i), entry)
+            places.append(place)
+        return places
 
     def _tokens(
         self, scored: Scored, skip: int

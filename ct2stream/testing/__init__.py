@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from ct2stream.batch import Batch
 from ct2stream.core.engine import Handle
+from ct2stream.core.request import Request as Submitted
 from ct2stream.model import BaseModel, Model
 from ct2stream.options import Options, check_integer, check_number
+from ct2stream.scoring.continuations import Continued
 from ct2stream.stream import Stream
 from ct2stream.sync import SyncBatch, SyncModel, SyncStream
 from ct2stream.testing.engine import Cue, ScriptedEngine
@@ -60,6 +62,12 @@ class _Recording(BaseModel[S, B, Any]):
     ) -> B:
         return super()._submit_batch(
             (self._cue(p, options, toolset) for p in prompts), options, toolset
+        )
+
+    def _submit_scoring(self, asked: Continued, options: Options) -> Submitted:
+        settings = self._engine.settings(options)
+        return self._engine.submit(
+            Cue(asked, self._cue(asked.prompt, options, None).line), settings
         )
 
     def _cue(self, prompt: Chat | Plain, options: Options, toolset: Toolset | None) -> Cue:

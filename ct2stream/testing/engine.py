@@ -1,5 +1,6 @@
 """An engine that checks and decodes each request as ever, but takes its tokens from a script."""
 
+import math
 import threading
 import time
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from ct2stream.core.input_processor import InputProcessor
 from ct2stream.core.request import Request
 from ct2stream.decoding.matcher import Matcher
 from ct2stream.errors import Error, GenerationError
+from ct2stream.scoring.continuations import Continued
+from ct2stream.scoring.scorer import ScoredToken
 from ct2stream.testing.script import Line
 from ct2stream.testing.tokenizer import WordTokenizer
 from ct2stream.text.vocabulary import Vocabulary
@@ -51,7 +54,9 @@ class ScriptedEngine(Engine):
         ends = frozenset([tokenizer.eos_token_id])
         config = ModelConfig(tokens, context_length, ends, "decoder", caches_prefixes=False)
         self._inputs, self._delay = _Inputs(tokenizer, config, None, None), delay
-        super().__init__(BatchedRunner(Engines([_IDLE]), config, Bounds()), self._inputs)
+        super().__init__(
+            BatchedRunner(Engines([_IDLE]), config, Bounds()), self._inputs, "with a script"
+        )
 
     def enqueue(self, requests: list[tuple[Request, Any]], *_: Any, **__: Any) -> None:
         for request, cue in requests:
@@ -60,12 +65,32 @@ class ScriptedEngine(Engine):
     def _prepare(self, request: Request, prompt: Any, line: Line) -> None:
         if line.error is not None and not line.text:
             request.fail(line.error)
-        elif self._inputs.prepare(request, prompt, compiles=True) is not None:
+        elif self._inputs.prepare(request, prompt, compiles=True) is None:
+            return
+        elif isinstance(prompt, Continued):
+            self._score(request, prompt, line)
+        else:
             speak = partial(self._speak, request, line, self._inputs.last_matcher)
             if self._delay:
                 threading.Thread(target=speak, name="ct2stream-script", daemon=True).start()
             else:
                 speak()
+
+    def _score(self, request: Request, asked: Continued, line: Line) -> None:
+        """What the scripted reply starts with is certain, and anything else impossible."""
+        scorer, decode = request.scorer, self.inputs.vocabulary.decode
+        assert scorer is not None
+        for index, given in enumerate(asked.continuations):
+            said = line.text.startswith(given if isinstance(given, str) else decode(given))
+            token = ScoredToken(0, 1, {}) if said else ScoredToken(-math.inf, 2, {})
+            scorer.scored[index] = [token] * len(scorer.continuations[index])
+        if line.error is not None:
+            request.fail(line.error)
+        elif asked.are_labels and line.text not in asked.continuations:
+            message = f"The scripted reply {line.text[:200]!r} is none of this request's labels."
+            request.fail(GenerationError(f"{message} Change the script."))
+        else:
+            request.finish("stop")
 
     def _speak(self, request: Request, line: Line, matcher: Matcher | None) -> None:
         self.runner.started.add(request)

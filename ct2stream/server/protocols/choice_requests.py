@@ -13,6 +13,7 @@ from ct2stream.server.site import Site
 
 MAX_N = 16
 MAX_CHOICES = 128  # n times the number of prompts
+_MOST_LOGPROBS = 20
 ANY_OBJECT = {"type": "object"}
 
 
@@ -181,6 +182,17 @@ class CompletionRequest(ChoicesBody):
     logprobs: bool | Annotated[int, Field(ge=0)] = False
     truncate: Literal["oldest", "end"] | None = None
     suffix: str = ""
+    echo: bool = False
+    prompt_logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+
+    @property
+    def about_prompt(self) -> str | None:
+        """The field that asks for something of the prompt itself."""
+        if self.echo:
+            return "echo"
+        if self.prompt_logprobs is not None:
+            return "prompt_logprobs"
+        return "max_tokens" if self.options().get("max_tokens") == 0 else None
 
     def call(self, site: Site) -> Call:
         prompts: Any = self.prompt
@@ -189,6 +201,11 @@ class CompletionRequest(ChoicesBody):
         if len(prompts) * self.n > MAX_CHOICES:
             message = f"prompt and n may ask for at most {MAX_CHOICES} choices in all."
             raise ApiError(message, "prompt")
+        if (field := self.about_prompt) and (self.suffix or self.truncate):
+            other = "suffix" if self.suffix else "truncate"
+            raise ApiError.unsupported(field, f"It is of the whole prompt, so leave out {other}.")
+        if self.prompt_logprobs is not None and self.stream:
+            raise ApiError.unsupported("prompt_logprobs", "In a stream, send echo and logprobs.")
         return Call(
             False, prompts, {"truncate": self.truncate, "suffix": self.suffix or None}, self.n
         )

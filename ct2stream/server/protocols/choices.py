@@ -51,7 +51,7 @@ class Choices(Exchange[B]):
                 await self.send_choice(index)
 
         async with anyio.create_task_group() as tasks:
-            for index in range(len(self.streams)):
+            for index in range(len(self.call.prompts) * self.call.n):
                 tasks.start_soon(send, index)
         results = await self.results()
         last = b"data: [DONE]\n\n"

@@ -15,12 +15,15 @@ class Completion(Choices[CompletionRequest]):
         super().__init__(site, body)
         self.open("cmpl", "text_completion")
 
+    def describer(self, index: int) -> Describer:
+        return Describer(self.site.model)
+
     async def whole_choice(self, index: int, result: ct2stream.Result) -> Json:
-        logprobs = Describer(self.site.model).as_columns(result) if result.logprobs else None
+        logprobs = self.describer(index).as_columns(result) if result.logprobs else None
         return self._last_choice(index, result.text, logprobs, result)
 
     async def send_choice(self, index: int) -> None:
-        stream, tokens = self.streams[index], Describer(self.site.model)
+        stream, tokens = self.streams[index], self.describer(index)
         async for chunk in stream.chunks():
             logprobs = tokens.as_columns(chunk) if chunk.logprobs else None
             await self.send_chunk(choice(index, {"text": chunk.text}, logprobs))

@@ -1,0 +1,1 @@
+"""The log-probs of given text, for `score` and `classify`. Pure."""

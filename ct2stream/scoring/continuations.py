@@ -1,0 +1,108 @@
+"""Tokenizing a prompt and its continuations, each as it would be in the text that they make."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ct2stream.errors import PromptError
+from ct2stream.text.messages import check_messages
+from ct2stream.text.prompts import Chat, Plain, Prompts, common_length, continues
+from ct2stream.text.vocabulary import Vocabulary
+
+_TAIL = 32  # tokens of a prompt, which are all that a continuation could merge with
+_PLACEHOLDER = "a"  # for an answer, to see what the template puts before one
+
+
+class Continued(NamedTuple):
+    """What `score` and `classify` are asked. A continuation is a text or token ids."""
+
+    prompt: Chat | Plain
+    continuations: list[Any]
+    are_labels: bool
+
+
+class Tokenized(NamedTuple):
+    prompt: list[int]
+    continuations: list[list[int]]
+    leads: list[int]  # as a `Scorer` takes them
+    dropped_messages: int = 0
+    dropped_tokens: int = 0
+
+
+class Continuations:
+    """For a decoder. `start_id` goes first where a token to be scored has none before it."""
+
+    def __init__(self, prompts: Prompts, vocabulary: Vocabulary, start_id: int) -> None:
+        self._prompts, self._vocabulary, self._start_id = prompts, vocabulary, start_id
+        self._control = {text: i for i, text in vocabulary.added.items() if i in vocabulary.special}
+
+    def tokenize(self, asked: Continued) -> Tokenized:
+        prompt, placeholder = asked.prompt, ""
+        if asked.are_labels and isinstance(prompt, Chat) and not continues(prompt):
+            prompt, placeholder = _answered(prompt), _PLACEHOLDER
+        alone = [own_ids(self._prompts, item) for item in asked.continuations]
+        if isinstance(prompt, Plain) and prompt.prompt in ("", []):
+            ids, dropped = list(self._prompts.encoder.before), [0, 0]
+        else:
+            # A continuation can take a token or two more after its prompt than alone.
+            ids, *dropped = self._prompts.prepare(prompt, 2 + max(map(len, alone), default=0))
+
+        joined = []  # for each, how many of the prompt's tokens stay, and what follows those
+        tail = self._tail(ids)
+        for item, own in zip(asked.continuations, alone, strict=True):
+            merged, following = 0, own
+            if isinstance(item, str):
+                found = self._join(ids, tail, tail.removesuffix(placeholder) + item)
+                merged, following = found or (len(placeholder), own)
+                if isinstance(prompt, Chat) and not self._vocabulary.special.isdisjoint(following):
+                    literal = self._prompts.encoder.encode_parts([item], self._control)
+                    merged, following = len(placeholder), literal
+            joined.append((len(ids) - merged, self._prompts.ids(following)))
+        shared = min((kept for kept, _ in joined), default=len(ids))
+        return Tokenized(
+            ids[:shared] or [self._start_id],
+            [ids[shared:kept] + following for kept, following in joined],
+            [kept - shared for kept, _ in joined],
+            *dropped,
+        )
+
+    def _tail(self, ids: list[int]) -> str:
+        """The text at a prompt's end. What the tokenizer has put before a text is no part of it."""
+        before = self._prompts.encoder.before
+        own = ids[len(before) :] if ids[: len(before)] == before else ids
+        return self._vocabulary.decode(own[-_TAIL:])
+
+    def _join(self, ids: list[int], tail: str, longer: str) -> tuple[int, list[int]] | None:
+        """How many of the last `ids` change if their `tail` becomes `longer`, and into what.
+
+        None if they are not the tokens that the tokenizer would have made of their text.
+        """
+        old, new = map(self._prompts.encoder.encode, (tail, longer))
+        same = common_length(old, new)
+        merged = len(old) - same
+        return (merged, new[same:]) if old[same:] == ids[len(ids) - merged :] else None
+
+
+def own_ids(prompts: Prompts, continuation: Any) -> list[int]:
+    """As a reply that starts afresh."""
+    is_text = isinstance(continuation, str)
+    return prompts.fragment(continuation) if is_text else prompts.ids(continuation)
+
+
+def check_distinct(labels: list[str], tokenized: list[list[int]]) -> None:
+    first: dict[tuple[int, ...], str] = {}
+    for label, ids in zip(labels, tokenized, strict=True):
+        if (other := first.setdefault(tuple(ids), label)) != label:
+            raise PromptError(
+                f"The labels {other!r:.80} and {label!r:.80} are the same tokens to this model, "
+                "so it cannot tell them apart. Reword one."
+            )
+
+
+def _answered(chat: Chat) -> Chat:
+    """A template may put a space, or an empty block of reasoning, before an answer."""
+    answer = {"role": "assistant", "content": _PLACEHOLDER}
+    return replace(
+        chat,
+        messages=[*check_messages(chat.messages), answer],
+        template_args={**chat.template_args, "continue_final_message": True},
+    )
