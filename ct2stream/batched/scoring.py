@@ -36,7 +36,7 @@ def make_scoring_row(
         end = min(len(ids), len(done) + room) if config.kind == "decoder" else len(ids)
         if (path := tuple(ids[len(done) : end - 1])) not in paths:
             count = len(path) + 1
-            cost = (length + count) * token_bytes + count * logits_bytes
+            cost = (config.state_tokens + length + count) * token_bytes + count * logits_bytes
             if paths and (len(paths) == most or steps + count > room or size + cost > memory / 2):
                 continue
             steps, size = steps + count, size + cost

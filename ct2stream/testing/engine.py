@@ -77,11 +77,12 @@ class ScriptedEngine(Engine):
                 speak()
 
     def _score(self, request: Request, asked: Continued, line: Line) -> None:
-        """What the scripted reply starts with is certain, and anything else impossible."""
+        """The scripted reply is certain, as the label or the text's start. The rest is impossible."""
         scorer, decode = request.scorer, self.inputs.vocabulary.decode
         assert scorer is not None
         for index, given in enumerate(asked.continuations):
-            said = line.text.startswith(given if isinstance(given, str) else decode(given))
+            text = given if isinstance(given, str) else decode(given)
+            said = line.text == text if asked.are_labels else line.text.startswith(text)
             token = ScoredToken(0, 1, {}) if said else ScoredToken(-math.inf, 2, {})
             scorer.scored[index] = [token] * len(scorer.continuations[index])
         if line.error is not None:
