@@ -40,6 +40,7 @@ CASES = {
     "fused": ("phi3 longrope", 0, ALL),
     "tables": ("llama", 0, {"target_modules": TABLES}),
     "tied tables": ("llama tied", 0, {"target_modules": TABLES}),
+    "tied LoRA": ("llama tied", 0, {"target_modules": TABLES, "ensure_weight_tying": True}),
     "tied, output": ("llama tied", 5, {"target_modules": ["lm_head"]}),
     "tied, saved output": ("llama tied", 0, {"modules_to_save": ["lm_head"]}),
     "tied, saved embeddings": ("llama tied", 0, {"modules_to_save": ["embed_tokens"]}),
@@ -48,7 +49,8 @@ CASES = {
     "more tokens, not trained": ("llama", 5, {}),
     "transposed": ("gpt2", 0, {"target_modules": ["c_attn", "c_proj", "wpe", "lm_head"]}),
     "t5": ("t5", 5, ALL | {"modules_to_save": ["lm_head"]}),
-    "flan": ("t5 flan", 0, {"target_modules": ["q", "wi_0", "shared"]}),
+    "flan": ("t5 flan", 0, {"target_modules": ["q", "wi_0", "embed_tokens"]}),
+    "flan, unused table": ("t5 flan", 0, {"target_modules": ["q", "shared"]}),
     "bart": ("bart", 0, ALL | {"bias": "lora_only"}),
     **{
         start: ("llama", 0, {"init_lora_weights": start})
@@ -65,7 +67,12 @@ def train(make_base, folder, settings, **saving):
         if weight.requires_grad:
             weight.data += torch.randn(weight.shape) * 0.1
     model.save_pretrained(folder, **saving)
-    return peft.PeftModel.from_pretrained(make_base(), folder).merge_and_unload().eval()
+    trained = peft.PeftModel.from_pretrained(make_base(), folder).eval()
+    # peft's merge adds a LoRA on one table to all that are tied to it, which changes the model.
+    for layer in trained.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.clone())
+    return trained.merge_and_unload()
 
 
 def train_case(case, folder, tokenizer, **changes):
@@ -90,7 +97,7 @@ def converted(source, quantization="float32"):
 
 def assert_equal(folder, merged, converter="direct"):
     assert json.loads((folder / "ct2stream.json").read_text())["converter"] == converter
-    tokens = [*IDS[:10], merged.get_input_embeddings().num_embeddings - 1, *IDS[10:30]]
+    tokens = [*IDS[:10], len(merged.get_input_embeddings().weight) - 1, *IDS[10:30]]
     assert Engine(folder).score(tokens) == pytest.approx(expected(merged, tokens), abs=2e-4)
 
 
@@ -106,6 +113,13 @@ def test_it_equals_peft(case, tmp_path, tokenizer):
 def test_so_does_the_official_converter(case, tmp_path, tokenizer):
     merged = train_case(case, tmp_path, tokenizer, **OFFICIAL)
     assert_equal(converted(tmp_path / "adapter"), merged, "official")
+
+
+@pytest.mark.parametrize("case", ["tied tables", "tied LoRA"])
+def test_a_lora_on_a_tied_table_gives_the_model_that_was_trained(case, tmp_path, tokenizer):
+    train_case(case, tmp_path, tokenizer)
+    unmerged = peft.PeftModel.from_pretrained(reread(tmp_path / "base"), tmp_path / "adapter")
+    assert_equal(converted(tmp_path / "adapter"), unmerged.eval())
 
 
 def test_a_family_of_the_official_converter_in_half_precision(tmp_path, tokenizer):

@@ -112,13 +112,14 @@ class Lora:
     def changes(self, name: str, tied: Collection[str]) -> tuple[Place | None, list[Update]]:
         """What replaces a tensor, and what is then added to it.
 
-        peft changes a tensor in place, so the change is to each of the names that are `tied`.
+        Tensors that are `tied` are replaced together. But a LoRA on one was trained on that layer
+        alone, so it unties them, whereas peft's merge would add it to all.
         """
         if name in self._copies:
             return self._copies[name], []
         names = dict.fromkeys([name, *tied] if name in tied else [name])
         replacement = next((self._overwritten[n] for n in names if n in self._overwritten), None)
-        return replacement, [self.updates[n] for n in sorted(names) if n in self.updates]
+        return replacement, [self.updates[name]] if name in self.updates else []
 
 
 def _update(

@@ -1,9 +1,7 @@
 """Merging an adapter into what each converter reads. A misfit raises Misfit."""
 
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -28,15 +26,6 @@ def _check(lora: Lora, name: str, shape: tuple[int, ...] | None, transposed: boo
     for own in shapes:
         if own != shape:
             raise Misfit(f"its {name} has the shape {own}, and the base's has {shape}")
-
-
-def _warn_if_tied(lora: Lora, tied: Collection[str]) -> None:
-    if len(tied) > 1 and (names := lora.updates.keys() & set(tied)):
-        print(
-            f"The base ties {min(names)} to another layer, so its LoRA changes both. That is how "
-            "peft merges it, but not how it was trained.",
-            file=sys.stderr,
-        )
 
 
 def check_fit(lora: Lora, plan: Plan) -> None:
@@ -68,7 +57,6 @@ def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
 def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> None:
     """Nothing is computed until the writer reads a tensor."""
     tied = _tied_names(plan, checkpoint)
-    _warn_if_tied(lora, tied)
     stored = checkpoint.places | dict.fromkeys(tied, checkpoint.places[tied[0]])
     for name in {*lora.names, *tied}:
         replacement, updates = lora.changes(name, tied)
@@ -94,8 +82,6 @@ def merge_into_model(lora: Lora, model: Any, whole: bool) -> None:
     unmerged = set(lora.names)
     for paths in sharing.values():
         tied = [short_name(path) for path in paths]
-        if whole:
-            _warn_if_tied(lora, tied)
         for path, name in zip(paths, tied, strict=True):
             parent, _, attribute = path.rpartition(".")
             module = model.get_submodule(parent)
