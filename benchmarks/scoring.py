@@ -31,11 +31,13 @@ def questions(count: int) -> tuple[str, list[Question]]:
     return instruction, [(instruction + starts[n], answers[n]) for n in range(count)]
 
 
-def ours(name: str, count: int, quantization: str) -> Run:
+def ours(name: str, count: int, quantization: str, prefills: bool) -> Run:
     async def run() -> Run:
         async with ct2stream.load(name, quantization=quantization, progress=False) as model:
             await model.score("Warm", [" up"])
-            asked, start = questions(count)[1], time.perf_counter()
+            (instruction, asked), start = questions(count), time.perf_counter()
+            if prefills:  # or else it is shared only to the end of its last whole page
+                await model.prefill(instruction)
             found = await asyncio.gather(*(model.score(*question) for question in asked))
             rate = count / (time.perf_counter() - start)
         return rate, [[score.logprob for score in scores] for scores in found]
@@ -90,7 +92,7 @@ def nothing_twice(name: str, count: int) -> Run:
             torch.tensor([ids]),
             attention_mask=mask[None, None],
             position_ids=torch.tensor([[shared + len(seen) - 1 for seen in sees]]),
-            past_key_values=cache,
+            cache=cache,
             logits_to_keep=torch.tensor(kept),
         ).logits
         cache.crop(-len(ids))
@@ -114,13 +116,17 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--questions", type=int, default=200)
     parser.add_argument("--few", type=int, default=10, help="questions for the whole texts")
-    parser.add_argument("--quantizations", nargs="+", default=["int8", "float32"])
+    parser.add_argument("--no-float32", action="store_true", help="leave out ct2stream's")
     args = parser.parse_args()
     contenders: dict[str, tuple[Any, ...]] = {
-        **{f"ct2stream, {kind}": (ours, args.questions, kind) for kind in args.quantizations},
+        "ct2stream, int8": (ours, args.questions, "int8", True),
+        "ct2stream, int8, with no prefill": (ours, args.questions, "int8", False),
+        "ct2stream, float32": (ours, args.questions, "float32", True),
         "transformers, nothing computed twice": (nothing_twice, args.questions),
         "transformers, whole texts": (whole_texts, args.few),
     }
+    if args.no_float32:
+        del contenders["ct2stream, float32"]
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for _ in range(args.runs):
         for name, (function, *arguments) in contenders.items():

@@ -33,6 +33,7 @@ def test_the_programs(guide):
     outputs = {
         "hello.py": r"(?is)scatter.*\nEnded by: (stop|length)\n",
         "many.py": r"(?ms)^(?=.*^otter ')(?=.*^wren ')(?=.*^newt ')",
+        "label.py": r"\ANegative: \d+%\nPositive: \d+%\n",
         "review.py": r"Review\(mood='\w+', stars=\d\)",
         "weather.py": r"24 degrees",
     }

@@ -77,7 +77,7 @@ class ScriptedEngine(Engine):
                 speak()
 
     def _score(self, request: Request, asked: Continued, line: Line) -> None:
-        """The scripted reply is certain, as the label or the text's start. The rest is impossible."""
+        """The scripted reply is certain, and so is any start of it that is no label."""
         scorer, decode = request.scorer, self.inputs.vocabulary.decode
         assert scorer is not None
         for index, given in enumerate(asked.continuations):
