@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import ct2stream
 from ct2stream.convert.job import Source
@@ -97,17 +97,21 @@ def test_rerankers_score_and_truncate_as_transformers(tmp_path, converted, famil
     np.testing.assert_allclose(scores, logits if changes else 1 / (1 + np.exp(-logits)), atol=1e-4)
 
 
+@pytest.fixture(scope="module")
+def ending(source):
+    """A tokenizer that adds an end token, as Qwen3-Embedding's does."""
+    backend = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, padding_side="left")
+
+
 @pytest.mark.parametrize(
     "case", ["qwen3", "qwen2", "llama tied", "mistral one key head", "gemma2", "gemma3_text"]
 )
-def test_a_decoder_embeds_by_its_end_token(tmp_path, converted, source, case):
-    """Its files are laid out as Qwen3-Embedding's, whose tokenizer adds that token."""
-    ending = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
-    ending.post_processor = tokenizers.processors.TemplateProcessing(
-        "$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)]
-    )
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=ending, padding_side="left")
-    build(case, folder := tmp_path / "source", tokenizer, vocab_size=len(tokenizer))
+def test_a_decoder_embeds_by_its_end_token(tmp_path, converted, ending, case):
+    build(case, folder := tmp_path / "source", ending, vocab_size=len(ending))
     write_modules(folder, LAST_TOKEN)
     write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "Query:"}})
     states = forward(folder, "AutoModel", LENGTH, ["Query:" + one for one in TEXTS])
@@ -122,6 +126,22 @@ def test_a_decoder_embeds_by_its_end_token(tmp_path, converted, source, case):
             expected = last[:, :size] / np.linalg.norm(last[:, :size], axis=1, keepdims=True)
             vectors = model.embed(TEXTS, prompt_name="query", dimensions=size, truncate="end")
             np.testing.assert_allclose(vectors, expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("massive", [False, True])
+def test_a_decoder_s_loss_is_that_of_the_token_that_it_pools(tmp_path, converted, ending, massive):
+    """A mean over all the tokens would hide one that int8 ruins."""
+    source = write_modules(write_tiny(tmp_path / "source"), LAST_TOKEN)
+    ending.save_pretrained(source)
+    weights = load_file(source / "model.safetensors")
+    weights["model.norm.weight"][0] = 0
+    weights["model.embed_tokens.weight"][0] *= 100
+    weights["model.embed_tokens.weight"][0, 0] = 1e5 if massive else 0
+    save_file(weights, source / "model.safetensors")
+    with converted(source) as exact, converted(source, "int8") as rounded:
+        error = 1 - exact.embed(text(9)) @ rounded.embed(text(9))
+    loss = json.loads((tmp_path / "int8/ct2stream.json").read_text())["int8_loss"]
+    assert (loss > 0.05) == (error > 0.05) == massive
 
 
 def test_a_decoder_is_an_encoder_only_if_it_pools(tmp_path, converted):

@@ -73,9 +73,16 @@ class Samples(NamedTuple):
 
 
 def tokenize_samples(
-    tokenizer: Any, vocabulary_size: int, longest: int | None, int4: bool = False
+    tokenizer: Any,
+    vocabulary_size: int,
+    longest: int | None,
+    int4: bool = False,
+    queries: bool = False,
 ) -> Samples:
-    """Each row has the tokens that the tokenizer puts around any text."""
+    """Each row has the tokens that the tokenizer puts around any text.
+
+    With `queries`, the held-out rows are many and very short, as those suffer most from rounding.
+    """
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     start = whole.index(bare[0]) if bare and bare[0] in whole else 0
     before, after = whole[:start], whole[start + len(bare) :]
@@ -95,4 +102,5 @@ def tokenize_samples(
     if int4:
         text = Path(__file__).with_suffix(".txt").read_text("utf-8") + _CALIBRATION
         long = np.split(with_chats(rows(text, 28, 128)), 7)
-    return Samples(with_chats(rows(_CALIBRATION, 18, 24)), rows(_HELD_OUT, 4, 48), long)
+    held_out = rows(_HELD_OUT, 96, 2) if queries else rows(_HELD_OUT, 4, 48)
+    return Samples(with_chats(rows(_CALIBRATION, 18, 24)), held_out, long)

@@ -114,8 +114,11 @@ class Quantizer:
         for each in (self._int8, *self._long):
             each.normalize(own, "norm")
         exact, int8 = (x.hidden.reshape(-1, x.hidden.shape[-1]) for x in (self._exact, self._int8))
-        if output is None or self._pooled:
+        if output is None:
             return vector_error(exact, int8 * self.output_scales)
+        if self._pooled:  # one token stands for a whole text, so the worst text counts
+            rounded = self._int8.hidden[:, -1] * self.output_scales
+            return max(map(vector_error, self._exact.hidden[:, -1], rounded))
 
         def logits() -> Iterator[tuple[Array, Array]]:
             end = 0

@@ -221,7 +221,9 @@ def write(
         stored = "int8" if int4 else quantization
         file = ModelFile(opened, spec if stack.is_decoder else ENCODER_SPEC, stored)
         size = stack.tensors["embeddings"].shape[0]
-        samples = tokenize_samples(tokenizer, size, plan.context_limit, int4) if file.int8 else None
+        samples, queries = None, plan.pooled and stack.is_decoder
+        if file.int8:
+            samples = tokenize_samples(tokenizer, size, plan.context_limit, int4, queries)
         writer = _Writer(file, plan, checkpoint, samples, bar.update)
         if encoder:
             writer.stack(encoder)
