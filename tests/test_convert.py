@@ -242,6 +242,7 @@ def hub(source, official, tmp_path, own_cache, monkeypatch):
         "gguf": write_gguf(tmp_path / "gguf"),
         "bnb": write_tiny(tmp_path / "bnb", quantization_config={"quant_method": "bitsandbytes"}),
         "lora": write_tiny_adapter(tmp_path / "lora", "test/plain", revision="v1"),
+        "tuned": write_tiny_adapter(tmp_path / "tuned", "test/pooled"),
         "dora": write_tiny_adapter(tmp_path / "dora", "test/plain", use_dora=True),
         "qlora": write_tiny_adapter(tmp_path / "qlora", "test/bnb"),
         "orphan": write_tiny_adapter(tmp_path / "orphan", "test/missing"),
@@ -392,6 +393,7 @@ def test_offline(hub, monkeypatch):
     [
         ("dense", "modules.json"),
         ("pooled", "modules.json"),
+        ("tuned", "modules.json"),
         ("dense", "1_Pooling/config.json"),
         ("rich", "generation_config.json"),
         ("rich", "additional_chat_templates/tool_use.jinja"),

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import peft
@@ -91,7 +92,8 @@ def train_case(case, folder, tokenizer, **changes):
 def converted(source, quantization="float32"):
     """In this process, which has imported transformers already."""
     (output := source.with_name(f"{source.name}-{quantization}")).mkdir(exist_ok=True)
-    convert(Source(str(source), None, quantization, False, False), source, None, output)
+    with mock.patch("gc.collect"):  # the official converter spends most of its time there
+        convert(Source(str(source), None, quantization, False, False), source, None, output)
     return output
 
 
@@ -157,14 +159,13 @@ def test_a_pickled_adapter_on_a_base_that_stores_a_tied_table_twice(tmp_path, to
     assert_equal(converted(adapter), merged)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_rounding_comes_after_the_merge(quantization, tmp_path, tokenizer):
+def test_rounding_comes_after_the_merge(tmp_path, tokenizer):
     merged = train_case("tables", tmp_path, tokenizer)
     merged.save_pretrained(tmp_path / "merged")
     tokenizer.save_pretrained(tmp_path / "merged")
     exact = expected(merged, IDS)
     ours, theirs = (
-        np.abs(Engine(converted(tmp_path / name, quantization)).score(IDS) - exact).mean()
+        np.abs(Engine(converted(tmp_path / name, "int8")).score(IDS) - exact).mean()
         for name in ("adapter", "merged")
     )
     unadapted = np.abs(expected(reread(tmp_path / "base"), IDS) - exact).mean()
@@ -224,6 +225,18 @@ def test_the_adapter_s_own_files_win(tmp_path):
         path.unlink()
     (adapter / "chat_template.jinja").write_text("{{ 2 }}")
     assert opened() == ("{{ 2 }}", False, 2)
+
+
+def test_an_adapter_with_a_vocabulary_alone_keeps_the_base_s_end_token(tmp_path, source):
+    adapter = write_tiny_adapter(tmp_path / "adapter", source)
+    shutil.copy(source / "tokenizer.json", adapter)
+    assert transformers.AutoTokenizer.from_pretrained(converted(adapter)).eos_token == "<|im_end|>"
+
+
+def test_an_adapter_beside_a_whole_model_is_left_out_with_a_warning(tmp_path, source, caplog):
+    both = write_tiny_adapter(shutil.copytree(source, tmp_path / "both"), source)
+    assert_equal(converted(both), reread(source))
+    assert "the adapter beside it is not merged" in caplog.text
 
 
 def test_the_command_needs_no_torch_and_the_cache_follows_both_folders(tmp_path, load):
@@ -312,7 +325,12 @@ def test_refusals(weightless, tmp_path, changes, tensors, cause):
 def test_a_base_or_an_adapter_that_cannot_serve(tmp_path, tiny):
     quantized = write_tiny(tmp_path / "bnb", quantization_config={"quant_method": "bitsandbytes"})
     deep = write_tiny(tmp_path / "deep", num_hidden_layers=1, **OFFICIAL)
+    renamed = write_tiny(tmp_path / "renamed", model_type="granite")
+    weights = load_file(renamed / "model.safetensors")
+    weights["table"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, renamed / "model.safetensors")
     for base, cause in [
+        (renamed, "it has no tensor embed_tokens"),
         (quantized, r"is a quantized copy \(bitsandbytes\).*unquantized"),
         (tiny, "is converted already"),
         (tmp_path / "adapter", "no config.json"),

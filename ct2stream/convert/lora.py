@@ -82,6 +82,8 @@ class Lora:
     """Tensors go by the names that a Checkpoint gives the base's. It raises NotUnderstood."""
 
     def __init__(self, settings: LoraSettings, folder: Path) -> None:
+        # Each was trained on one layer alone, so it unties that layer's tensor from any other.
+        # peft's merge would add it to them all.
         self.updates: dict[str, Update] = {}
         self._copies: dict[str, Place] = {}
         self._overwritten: dict[str, Place] = {}
@@ -109,17 +111,12 @@ class Lora:
         tables = (place for name, place in self.replacements.items() if _TABLE.fullmatch(name))
         self.vocabulary_size = next((place.shape[0] for place in tables), None)
 
-    def changes(self, name: str, tied: Collection[str]) -> tuple[Place | None, list[Update]]:
-        """What replaces a tensor, and what is then added to it.
-
-        Tensors that are `tied` are replaced together. But a LoRA on one was trained on that layer
-        alone, so it unties them, whereas peft's merge would add it to all.
-        """
+    def replacement(self, name: str, tied: Collection[str]) -> Place | None:
+        """Tensors that are `tied` are replaced together, unless peft trained a copy of one."""
         if name in self._copies:
-            return self._copies[name], []
-        names = dict.fromkeys([name, *tied] if name in tied else [name])
-        replacement = next((self._overwritten[n] for n in names if n in self._overwritten), None)
-        return replacement, [self.updates[name]] if name in self.updates else []
+            return self._copies[name]
+        names = [name, *tied] if name in tied else [name]
+        return next((self._overwritten[n] for n in names if n in self._overwritten), None)
 
 
 def _update(

@@ -16,10 +16,8 @@ class Misfit(Exception):
     """Says why an adapter cannot be for this base."""
 
 
-def _check(lora: Lora, name: str, shape: tuple[int, ...] | None, transposed: bool) -> None:
-    """`shape` is the base's tensor's, if it has one. A `transposed` one is inputs by outputs."""
-    if shape is None:
-        raise Misfit(f"the base has no tensor {name}")
+def _check(lora: Lora, name: str, shape: tuple[int, ...], transposed: bool) -> None:
+    """`shape` is that of the base's tensor. A `transposed` one is inputs by outputs."""
     shapes = [lora.replacements[name].shape] if name in lora.replacements else []
     if update := lora.updates.get(name):
         shapes.append(update.shape[::-1] if transposed else update.shape)
@@ -35,7 +33,7 @@ def check_fit(lora: Lora, plan: Plan) -> None:
         if weight := weights.get(name):
             _check(lora, name, weight.shape, weight.transposed)
         elif not re.fullmatch(plan.unused, name):
-            _check(lora, name, None, False)
+            raise Misfit(f"the base has no tensor {name}")
 
 
 def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
@@ -57,11 +55,12 @@ def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
 def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> None:
     """Nothing is computed until the writer reads a tensor."""
     tied = _tied_names(plan, checkpoint)
-    stored = checkpoint.places | dict.fromkeys(tied, checkpoint.places[tied[0]])
-    for name in {*lora.names, *tied}:
-        replacement, updates = lora.changes(name, tied)
-        if place := replacement or stored.get(name):
-            checkpoint.put(name, place, updates)
+    for name in tied[1:]:
+        checkpoint.put(name, checkpoint.places[tied[0]])
+    for name in {*lora.replacements, *tied}:
+        if replacement := lora.replacement(name, tied):
+            checkpoint.put(name, replacement)
+    checkpoint.updates = lora.updates
     # peft does not save BART's bias with new tokens. It is all zeros, as the plan's default is.
     bias = checkpoint.places.get("final_logits_bias")
     if bias and not bias.view().any():
@@ -88,17 +87,17 @@ def merge_into_model(lora: Lora, model: Any, whole: bool) -> None:
             tensor, transposed = getattr(module, attribute), isinstance(module, Conv1D)
             _check(lora, name, tuple(tensor.shape), transposed)
             unmerged.discard(name)
-            replacement, updates = lora.changes(name, tied)
+            replacement, update = lora.replacement(name, tied), lora.updates.get(name)
             if not replacement and tensor.shape != shapes[path] and attribute == "weight":
                 raise Misfit(f"it changes the size of the vocabulary, but has no {name}")
-            if replacement or updates:
+            if replacement or update:
                 # It stays in float32, since half precision would round a small change away.
                 values = tensor.float()
                 if replacement:
                     values = torch.tensor(to_float(replacement.view()))
-                for update in updates:
+                if update:
                     change = torch.from_numpy(update.read())
                     values = values + (change.T if transposed else change)
                 setattr(module, attribute, torch.nn.Parameter(values))
     if whole and unmerged:
-        _check(lora, min(unmerged), None, False)
+        raise Misfit(f"the base has no tensor {min(unmerged)}")

@@ -1,5 +1,6 @@
 """Where each part of a model comes from: one repository, or a PEFT adapter and its base."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from typing import Any
 
 from ct2stream.convert.direct import NotUnderstood
 from ct2stream.convert.files import (
-    MODULES,
     TEMPLATES,
     copy_small_files,
     fingerprint_of,
@@ -23,6 +23,8 @@ from ct2stream.convert.lora import ADAPTER_WEIGHTS, Lora, LoraSettings
 from ct2stream.convert.merging import Misfit
 from ct2stream.convert.repository import Repository, local_folder
 from ct2stream.errors import ModelLoadError
+
+logger = logging.getLogger("ct2stream")
 
 _ADAPTER = "adapter_config.json"
 _SETTINGS = "tokenizer_config.json"
@@ -54,11 +56,17 @@ class Parts:
 @contextmanager
 def open_parts(given: Repository) -> Iterator[Parts]:
     """Fetch all that is needed to judge the model, which is none of its base's weights."""
-    if not _is_adapter(given):
-        given.require("config.json", "*vocabulary.*", f"*{MODULES}")
-        yield Parts(given, read_json(given.folder / "config.json"), given.folder)
+    name, has_adapter = given.source.name, (given.folder / _ADAPTER).is_file()
+    # Trainers also leave a config.json beside an adapter, and an adapter beside a merged model.
+    if not has_adapter or ((given.folder / "config.json").is_file() and given.has_weights()):
+        if has_adapter:
+            logger.warning(
+                "%s has a whole model, so the adapter beside it is not merged. If it should be, "
+                "move the adapter's files to a folder of their own, and give that.",
+                name,
+            )
+        yield Parts(given, given.read_config(), given.folder)
         return
-    name = given.source.name
     with tempfile.TemporaryDirectory() as scratch:
         try:
             yield _adapted(given, Path(scratch))
@@ -66,13 +74,6 @@ def open_parts(given: Repository) -> Iterator[Parts]:
             raise ModelLoadError(f"{name} does not fit its base: {reason}. {_BASE_CURE}") from None
         except ModelLoadError as error:
             raise type(error)(str(error).replace(scratch, name)) from None
-
-
-def _is_adapter(given: Repository) -> bool:
-    """Trainers also leave a config.json beside an adapter, and an adapter beside a merged model."""
-    return (given.folder / _ADAPTER).is_file() and not (
-        (given.folder / "config.json").is_file() and given.has_weights()
-    )
 
 
 def _adapted(adapter: Repository, scratch: Path) -> Parts:
@@ -105,8 +106,7 @@ def _open_base(adapter: Repository, stated: dict[str, Any]) -> tuple[Repository,
     source = replace(adapter.source, name=name, revision=stated.get("revision") or None)
     try:
         base = Repository.open(source, local_folder(name))
-        base.require("config.json", "*vocabulary.*")
-        config = read_json(base.folder / "config.json")
+        config = base.read_config()
         if vocabulary_file(base.folder):
             raise ModelLoadError(f"{name} is converted already.")
         if "model_type" not in config:
@@ -132,8 +132,12 @@ def _gather_tokenizer(adapter: Repository, base: Repository, output: Path) -> No
     for repository in (adapter, base):
         repository.require_tokenizer(chats=True)
     own = adapter.folder
-    if not any(any(own.glob(pattern)) for pattern in ("tokenizer.json", *VOCABULARIES)):
+    has_vocabulary = any(any(own.glob(pattern)) for pattern in ("tokenizer.json", *VOCABULARIES))
+    if not has_vocabulary:
         copy_small_files(base.folder, output)
+    elif not (own / _SETTINGS).is_file():
+        for name in (_SETTINGS, "special_tokens_map.json"):
+            write_json(output / name, read_json(base.folder / name))
     copy_small_files(own, output)
     shutil.copyfile(base.folder / "config.json", output / "config.json")
 

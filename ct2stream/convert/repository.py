@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ct2stream.convert import hub
-from ct2stream.convert.files import CHECKPOINTS, WEIGHTS, check_access
+from ct2stream.convert.files import CHECKPOINTS, MODULES, WEIGHTS, check_access, read_json
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError
 
@@ -75,6 +76,11 @@ class Repository:
         forms = (*CHECKPOINTS, WEIGHTS)
         names = (name for form in forms for name in (form, f"{form}.index.json"))
         return any(name in listed or (self.folder / name).is_file() for name in names)
+
+    def read_config(self) -> Any:
+        """It also makes sure of the other files that show what kind of model this is."""
+        self.require("config.json", "*vocabulary.*", f"*{MODULES}")
+        return read_json(self.folder / "config.json")
 
     def require(self, *patterns: str) -> None:
         if self.remote:

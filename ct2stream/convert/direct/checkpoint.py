@@ -43,7 +43,7 @@ class Checkpoint:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...] | None] = {}
         self.places: dict[str, Place] = {}
-        self.updates: dict[str, Sequence[Update]] = {}  # from an adapter
+        self.updates: dict[str, Update] = {}  # from an adapter
         for single in forms:
             shards = read_json(folder / f"{single}.index.json").get("weight_map", {}).values()
             if names := [single] if (folder / single).exists() else sorted(set(shards)):
@@ -68,8 +68,8 @@ class Checkpoint:
         except Exception as error:  # a cut or garbled pickle can raise anything
             raise damaged(path, error) from error
 
-    def put(self, name: str, place: Place, updates: Sequence[Update] = ()) -> None:
-        self.places[name], self.updates[name] = place, updates
+    def put(self, name: str, place: Place) -> None:
+        self.places[name] = place
         # Making the view shows that the file holds all of it.
         self.shapes[name] = place.view().shape if place.is_float else None
 
@@ -78,6 +78,6 @@ class Checkpoint:
 
     def read(self, name: str) -> Array:
         values = to_float(self.places[name].view())
-        for update in self.updates[name]:
+        if update := self.updates.get(name):
             values += update.read()
         return values

@@ -51,9 +51,8 @@ class Weight:
     def read(self, checkpoint: Checkpoint, rows: slice | list[int] = slice(None)) -> Array:
         """A copy in float32, which the caller may change."""
         values = to_float(self.view(checkpoint)[rows])
-        if name := checkpoint.find(self.names):
-            for update in checkpoint.updates[name]:
-                values += update.read(self.rows, rows)
+        if (name := checkpoint.find(self.names)) in checkpoint.updates:
+            values += checkpoint.updates[name].read(self.rows, rows)
         if np.any(self.factor != 1):
             values *= self.factor
         if np.any(self.offset):
