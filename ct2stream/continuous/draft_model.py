@@ -81,12 +81,10 @@ class DraftModel:
         """Add to each reply's draft while that is worth a step, and read along with a `prefill`."""
         try:
             for sequence, end, *_ in segments:
-                if (
-                    sequence.prefill
-                    and end <= self._context_length
-                    and self._has_memory_for(sequence)
-                ):
-                    self._read(sequence, end, _CATCHING_UP, budget)
+                if sequence.prefill and end <= self._context_length:
+                    self._take_from_cache(sequence)
+                    if self._has_memory_for(sequence):
+                        self._read(sequence, end, _CATCHING_UP, budget)
             drafts = self._caught_up(segments, budget)
             while drafts:
                 drafts = self._worth_a_step(self._guess(drafts, budget), budget)
@@ -101,7 +99,8 @@ class DraftModel:
         ready, left = [], _CATCHING_UP
         for draft in self._worth_a_step(drafts, budget):
             sequence, end, *_ = draft.segment
-            unread = end - self._table(sequence).length
+            self._take_from_cache(sequence)
+            unread = end - self._tables[sequence].length
             # Drafts save about half of a reply's time, which a short one must not spend on this.
             if self._cost * unread > sequence.request.remaining * BASE_TIME / 2:
                 continue
@@ -116,22 +115,21 @@ class DraftModel:
 
     def _read(self, sequence: Sequence, end: int, most: int, budget: Budget) -> None:
         """So many more of its tokens, up to `end`, with no guess."""
-        table = self._table(sequence)
+        table = self._tables[sequence]
         if ids := sequence.tokens[table.length : min(end, table.length + most)]:
             self._run([self._span(table, table.length, ids, 0)], budget)
             self.pool.advance(table, table.length + len(ids), sequence.bulk)
 
-    def _table(self, sequence: Sequence) -> PageTable:
-        """With all that the cache has of it, which another sequence may just have read."""
+    def _take_from_cache(self, sequence: Sequence) -> None:
+        """Give it a table with all that the cache has, which another may just have read."""
         if sequence not in self._tables:
             self._tables[sequence] = self.pool.new_table(sequence.keys)
         table, length = self._tables[sequence], len(sequence.tokens)
         if not table.length or length - table.length > PAGE:
             self.pool.reuse(table, length)
-        return table
 
     def _has_memory_for(self, sequence: Sequence) -> bool:
-        lacking = self.pool.lacking(self._table(sequence), len(sequence.tokens))
+        lacking = self.pool.lacking(self._tables[sequence], len(sequence.tokens))
         return self.pool.held_bytes + lacking <= self.memory
 
     def _worth_a_step(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
