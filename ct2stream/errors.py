@@ -30,10 +30,16 @@ class ContextLengthError(PromptError):
     For text so long that it was refused untokenized, `prompt_tokens` is an estimate.
     """
 
-    def __init__(self, prompt_tokens: int, context_length: int, estimated: bool = False) -> None:
+    def __init__(
+        self,
+        prompt_tokens: int,
+        context_length: int,
+        estimated: bool = False,
+        subject: str = "prompt",
+    ) -> None:
         super().__init__(
-            f"This model's maximum context length is {context_length} tokens, and the prompt "
-            f"takes {'about ' if estimated else ''}{prompt_tokens}. Shorten the prompt."
+            f"This model's maximum context length is {context_length} tokens, and the {subject} "
+            f"takes {'about ' if estimated else ''}{prompt_tokens}. Shorten it."
         )
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack
 
 from typing_extensions import TypeForm
 
@@ -40,6 +40,8 @@ Truncate = Literal["oldest", "end"] | None
 S = TypeVar("S")
 B = TypeVar("B")
 T = TypeVar("T")
+R = TypeVar("R")
+Waiting = AbstractContextManager[tuple[Signal, Poll[R]]]  # leaving it cancels the request
 
 
 class ChatOptions(Options[Parsed], total=False):
@@ -70,7 +72,7 @@ def _as_plain(truncate: Truncate) -> Callable[[Any], Plain]:
     return lambda prompt: Plain(snapshot(prompt), truncate)
 
 
-def text_or_chat(
+def _text_or_chat(
     prompt: Any, template_args: TemplateArgs, tools: Tools, truncate: Truncate = None
 ) -> Chat | Plain:
     if is_conversation(prompt):
@@ -85,22 +87,6 @@ def _several(name: str, items: Iterable[Any]) -> Iterable[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list, not {type(items).__name__}")
     return items
-
-
-def continuations_of(continuations: Iterable[Prompt]) -> list[Any]:
-    given = list(map(snapshot, _several("continuations", continuations)))
-    for item in given:
-        if not isinstance(item, str | list):
-            raise TypeError(
-                "Each of continuations must be a string or a list of token ids, not "
-                f"{type(item).__name__}"
-            )
-    return given
-
-
-def by_probability(labels: Iterable[Parsed], scorer: Scorer) -> dict[Parsed, float]:
-    pairs = zip(labels, scorer.probabilities(), strict=True)
-    return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
 class BaseModel(Generic[S, B, T]):
@@ -243,7 +229,7 @@ class BaseModel(Generic[S, B, T]):
         self, text_or_messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
     ) -> list[int]:
         """The ids that the engine would be given. They are worked out on the calling thread."""
-        prompt = text_or_chat(text_or_messages, template_args, tools)
+        prompt = _text_or_chat(text_or_messages, template_args, tools)
         return self._engine.inputs.prompts.ids(prompt)
 
     def count_tokens(
@@ -317,7 +303,7 @@ class BaseModel(Generic[S, B, T]):
         max_tokens: int | None,
         cache_salt: str | None,
     ) -> Iterator[tuple[Signal, Poll[bool]]]:
-        prompt = text_or_chat(text_or_messages, template_args, tools, truncate)
+        prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
         most = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
         salt = None if cache_salt is None else check_text("cache_salt", cache_salt)
         request = self._engine.prefill(prompt, most, salt)
@@ -332,24 +318,55 @@ class BaseModel(Generic[S, B, T]):
         finally:
             request.cancel()
 
+    def _score(
+        self, prompt: Any, continuations: Iterable[Prompt], options: ScoreOptions, top: int | None
+    ) -> Waiting[list[Score]]:
+        given = list(map(snapshot, _several("continuations", continuations)))
+        for item in given:
+            if not isinstance(item, str | list):
+                raise TypeError(
+                    "Each of continuations must be a string or a list of token ids, not "
+                    f"{type(item).__name__}"
+                )
+        return self._scoring(prompt, given, options, Scorer.scores, top_logprobs=top)
+
+    def _classify(
+        self, prompt: Any, labels: Any, options: ScoreOptions
+    ) -> Waiting[dict[Any, float]]:
+        spelled = check_choices("labels", labels)
+
+        def ranked(scorer: Scorer) -> dict[Any, float]:
+            pairs = zip(spelled.values(), scorer.probabilities(), strict=True)
+            return dict(sorted(pairs, key=lambda pair: -pair[1]))
+
+        return self._scoring(prompt, list(spelled), options, ranked, are_labels=True)
+
     @contextmanager
     def _scoring(
-        self, asked: Continued, options: ScoreOptions, top_logprobs: int | None = None
-    ) -> Iterator[tuple[Signal, Poll[Scorer]]]:
+        self,
+        prompt: Any,
+        continuations: list[Any],
+        options: ScoreOptions,
+        read: Callable[[Scorer], R],
+        are_labels: bool = False,
+        top_logprobs: int | None = None,
+    ) -> Iterator[tuple[Signal, Poll[R]]]:
         if unknown := options.keys() - ScoreOptions.__annotations__.keys():
             raise TypeError(
                 f"Unknown option {min(unknown)!r}: nothing is generated here, so the options are "
                 f"only {', '.join(ScoreOptions.__annotations__)}."
             )
-        request = self._submit_scoring(
-            asked, cast(Options, {**options, "top_logprobs": top_logprobs})
-        )
+        given: Any = {**options, "top_logprobs": top_logprobs}
+        shaping = (given.pop(name, None) for name in ("template_args", "tools", "truncate"))
+        asked = Continued(_text_or_chat(prompt, *shaping), continuations, are_labels)
+        request = self._submit_scoring(asked, given)
 
-        def scorer() -> Scorer | Pending:
-            return PENDING if Cursor(request).result() is PENDING else cast(Scorer, request.scorer)
+        def poll() -> R | Pending:
+            is_over = Cursor(request).result() is not PENDING
+            return read(request.scorer) if is_over and request.scorer else PENDING
 
         try:
-            yield request.output.signal, scorer
+            yield request.output.signal, poll
         finally:
             request.cancel()
 
@@ -427,37 +444,25 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
         prompt: Prompt | Sequence[Any],
         continuations: Iterable[Prompt],
         *,
-        template_args: TemplateArgs = None,
-        tools: Tools = None,
-        truncate: Truncate = None,
         top_logprobs: int | None = None,
         **options: Unpack[ScoreOptions],
     ) -> list[Score]:
         """How likely each continuation is after a text, token ids or a list of messages."""
-        before = text_or_chat(prompt, template_args, tools, truncate)
-        asked = Continued(before, continuations_of(continuations), are_labels=False)
-        with self._scoring(asked, options, top_logprobs) as (signal, scorer):
-            return (await signal.wait(scorer)).scores()
+        with self._score(prompt, continuations, options, top_logprobs) as (signal, poll):
+            return await signal.wait(poll)
 
     async def classify(
         self,
         prompt: Prompt | Sequence[Any],
         labels: Iterable[Parsed] | TypeForm[Parsed],
-        *,
-        template_args: TemplateArgs = None,
-        tools: Tools = None,
-        truncate: Truncate = None,
         **options: Unpack[ScoreOptions],
     ) -> dict[Parsed, float]:
         """Each label's probability as what follows the prompt, the likeliest first.
 
         Labels are strings, an `Enum` or a `Literal`. After messages, a label is the answer.
         """
-        spelled = check_choices("labels", labels)
-        before = text_or_chat(prompt, template_args, tools, truncate)
-        asked = Continued(before, list(spelled), are_labels=True)
-        with self._scoring(asked, options) as (signal, scorer):
-            return by_probability(spelled.values(), await signal.wait(scorer))
+        with self._classify(prompt, labels, options) as (signal, poll):
+            return await signal.wait(poll)
 
     async def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""

@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Generic, TypedDict
+from typing import Any, Generic, Literal, TypedDict
 
 from typing_extensions import TypeForm
 
 from ct2stream.results import Parsed
 from ct2stream.text.boundaries import Boundary, check_boundary
 from ct2stream.text.stops import check_stops
+from ct2stream.text.tools import Tool
 
 _LARGEST = 2**31 - 1
 _MOST_TOP_LOGPROBS = 20
@@ -55,6 +56,9 @@ class Options(TypedDict, Generic[Parsed], total=False):
 class ScoreOptions(TypedDict, total=False):
     """Keyword arguments of `score` and `classify`, which mean what they do for a reply."""
 
+    template_args: Mapping[str, Any] | None
+    tools: Iterable[Tool] | None
+    truncate: Literal["oldest", "end"] | None
     priority: int | None
     source_lang: str | None
     target_lang: str | None

@@ -7,7 +7,6 @@ from typing_extensions import TypeForm
 
 from ct2stream.batch import BaseBatch, Ended
 from ct2stream.closing import SyncClosing
-from ct2stream.decoding.constraints import check_choices
 from ct2stream.errors import Error
 from ct2stream.events import Event
 from ct2stream.model import (
@@ -17,13 +16,9 @@ from ct2stream.model import (
     TemplateArgs,
     Tools,
     Truncate,
-    by_probability,
-    continuations_of,
-    text_or_chat,
 )
 from ct2stream.options import Options, ScoreOptions
 from ct2stream.results import Chunk, Parsed, Result, Score
-from ct2stream.scoring.continuations import Continued
 from ct2stream.stream import BaseStream, only_reader
 from ct2stream.text.messages import Messages
 from ct2stream.translating import SyncTranslation
@@ -183,34 +178,22 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         prompt: Prompt | Sequence[Any],
         continuations: Iterable[Prompt],
         *,
-        template_args: TemplateArgs = None,
-        tools: Tools = None,
-        truncate: Truncate = None,
         top_logprobs: int | None = None,
         **options: Unpack[ScoreOptions],
     ) -> list[Score]:
         """How likely each continuation is after a text, token ids or a list of messages."""
-        before = text_or_chat(prompt, template_args, tools, truncate)
-        asked = Continued(before, continuations_of(continuations), are_labels=False)
-        with self._scoring(asked, options, top_logprobs) as (signal, scorer):
-            return signal.block(scorer).scores()
+        with self._score(prompt, continuations, options, top_logprobs) as (signal, poll):
+            return signal.block(poll)
 
     def classify(
         self,
         prompt: Prompt | Sequence[Any],
         labels: Iterable[Parsed] | TypeForm[Parsed],
-        *,
-        template_args: TemplateArgs = None,
-        tools: Tools = None,
-        truncate: Truncate = None,
         **options: Unpack[ScoreOptions],
     ) -> dict[Parsed, float]:
         """Each label's probability as what follows the prompt, the likeliest first."""
-        spelled = check_choices("labels", labels)
-        before = text_or_chat(prompt, template_args, tools, truncate)
-        asked = Continued(before, list(spelled), are_labels=True)
-        with self._scoring(asked, options) as (signal, scorer):
-            return by_probability(spelled.values(), signal.block(scorer))
+        with self._classify(prompt, labels, options) as (signal, poll):
+            return signal.block(poll)
 
     def add_corpus(self, name: str, texts: str | Iterable[str]) -> int:
         """Add or replace texts that replies may repeat, and return their number of tokens."""

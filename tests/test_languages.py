@@ -87,15 +87,17 @@ def test_a_translation_is_scored_after_its_language_token(load, nllb):
         for model in (load(folder), wrapped):
             (score,) = model.score(TEXT, [reply.token_ids], **languages)
             assert score.is_greedy and score.logprobs == pytest.approx(reply.logprobs, abs=1e-4)
+            (first,) = model.score(TEXT, [reply.token_ids[:1]], **languages)
+            assert first.logprob == pytest.approx(reply.logprobs[0], abs=1e-4)
 
 
 def test_a_model_with_no_start_token_scores_its_own_reply(load, tmp_path):
     build("mBART", tmp_path)
     model = load(tmp_path, quantization="float32")
     reply = model.generate([9, 8, 2], max_tokens=8, logprobs=True).result()
-    scores = model.score([9, 8, 2], [reply.token_ids, reply.token_ids[:1]])
-    assert scores[0].logprobs == pytest.approx(reply.logprobs, abs=1e-4)
-    assert scores[1].logprobs == pytest.approx(reply.logprobs[:1], abs=1e-4)
+    for count in (1, 8):
+        (score,) = model.score([9, 8, 2], [reply.token_ids[:count]])
+        assert score.logprobs == pytest.approx(reply.logprobs[:count], abs=1e-4)
 
 
 def test_a_reply_that_ends_at_once_keeps_its_end_token(load, tmp_path):

@@ -1,12 +1,16 @@
 """`score` and `classify` give transformers' log-probs, on each runner, under any load."""
 
 import enum
+import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import anyio
+import ctranslate2
 import pytest
+import sentencepiece
 import tokenizers
 import torch
 import transformers
@@ -14,7 +18,7 @@ import transformers
 import ct2stream
 from ct2stream.scoring.scorer import Scorer
 from ct2stream.testing import scripted_sync
-from tests.helpers import SMOL, T5, ids, runner_of, until, wait_for
+from tests.helpers import SMOL, T5, handed_over, ids, runner_of, until, wait_for
 from tests.native import VARIANTS, needs_accelerator
 from tests.tiny import TEMPLATE, VOCABULARY, write_tiny, write_tiny_t5
 
@@ -139,6 +143,51 @@ def test_a_text_is_tokenized_as_it_is_after_its_prompt(load, texts):
     whole = encode("the type")
     start, *rest = whole if whole[0] == 1 else [2, *whole]
     check(score, reference, [start], rest)
+
+
+def test_a_continuation_does_not_change_another_s_score(load):
+    model = load()
+    assert len(model.tokenize("t")) == len(model.tokenize("te")) == 1
+    beside, _ = model.score("t", [" object", "e"])
+    assert beside.logprobs == pytest.approx(model.score("t", [" object"])[0].logprobs, abs=1e-4)
+
+
+def test_a_space_that_sentencepiece_strips_from_the_prompt_still_counts(tmp_path, tokenizer):
+    words = tokenizer.decode(range(260, VOCABULARY)).split()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(words), model_prefix=tmp_path / "s", vocab_size=200, minloglevel=2
+    )
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "s.model"))
+    folder = ct2stream.convert_model(write_tiny(tmp_path / "m"), tmp_path / "c", progress=False)
+    names = [*map(pieces.id_to_piece, range(200)), *map("<{}>".format, range(VOCABULARY - 200))]
+    (folder / "vocabulary.json").write_text(json.dumps(names))
+    (folder / "config.json").write_text('{"unk_token": "<unk>"}')
+    with ct2stream.wrap_sync(ctranslate2.Generator(str(folder)), pieces) as model:
+        (score,) = model.score("the type is ", ["object"])
+        assert pieces.encode("the type is") + score.token_ids == pieces.encode("the type is object")
+        assert model.score([5, 6], [" object"])[0].token_ids == score.token_ids
+
+
+def test_single_tokens_share_the_batched_runner_s_calls_and_cache(wrapped, reference):
+    model, spy = wrapped()
+    assert model.prefill(ids(100))
+    spy.allow(spy.steps)
+    prompts = [ids(100) + ids(5 + n) for n in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        found = pool.map(lambda prompt: model.score(prompt, [[5], [6]]), prompts)
+        wait_for(lambda: handed_over(model) == 8)
+        spy.allow()
+    for prompt, (_, score) in zip(prompts, found, strict=True):
+        check(score, reference, prompt, [6])
+    assert len(spy.calls) <= 3 and model.stats().cached_tokens == 800
+
+
+@needs_accelerator
+def test_long_continuations_wait_for_memory_and_do_not_thrash(load):
+    model = load(batch_memory_mb=1.2)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: model.score(ids(9, n), [ids(1000, n), ids(999, n)]), range(8)))
+    assert model.stats().preemptions <= 8
 
 
 def test_after_messages_a_text_cannot_spell_a_control_token(load):
@@ -303,6 +352,10 @@ def test_a_text_may_fill_the_context_and_no_more(load, runner):
     for prompt, continuation in [(ids(40), ids(61)), (ids(101), [5]), ("a", "word " * 10**6)]:
         with pytest.raises(ct2stream.ContextLengthError):
             model.score(prompt, [[5], continuation])
+    for length in (60, 10):  # truncation leaves just the room that is needed
+        (cut,) = model.score(ids(90), [ids(length)], truncate="oldest")
+        (kept,) = model.score(ids(90)[length - 100 :], [ids(length)])
+        assert cut.logprobs == pytest.approx(kept.logprobs, abs=1e-4)
     cut = model.classify("an object " * 200 + "is", [" int", " a list"], truncate="oldest")
     assert math.isclose(sum(cut.values()), 1)
 
@@ -331,9 +384,9 @@ def test_an_encoder_decoder(load, tmp_path):
     source = write_tiny_t5(tmp_path)
     model, reference = load(source, quantization="float32"), reference_of(source)
     reference.config.decoder_start_token_id, reference.config.pad_token_id = 0, 0
-    continuations = [[5], [6], ids(40), [*ids(3), 2]]
-    for score, own in zip(model.score(ids(30), continuations), continuations, strict=True):
-        check(score, reference, ids(30), own)
+    for continuations in ([[5], [6]], [[5], [6], ids(40), [*ids(3), 2]]):
+        for score, own in zip(model.score(ids(30), continuations), continuations, strict=True):
+            check(score, reference, ids(30), own)
 
 
 def test_real_models_classify(load):

@@ -411,7 +411,8 @@ def test_an_output_that_is_not_this_runs_is_left_alone(generate, tmp_path, name)
     assert "row 3 does not answer line 6" in refusal("--resume")
 
 
-def test_the_first_releases_output_goes_on(tmp_path):
+@pytest.mark.parametrize("labels", [False, True])
+def test_the_first_releases_output_goes_on(tmp_path, labels):
     """These rows are as that release wrote them. Never update them to pass a test."""
     rows = 'Title\r\n;id;prompt\r\n0;1;"Café\r\n""au lait"""\r\n1;2;b\r\n'
     (tmp_path / "rows.csv").write_bytes(rows.encode("utf-16"))
@@ -427,9 +428,9 @@ def test_the_first_releases_output_goes_on(tmp_path):
         with closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source:
             assert source.count() == 2
             with closing(
-                Output(str(tmp_path / name), source, None, resume=True, labels=False)
+                Output(str(tmp_path / name), source, None, resume=True, labels=labels)
             ) as file:
-                assert file.rows == 1
+                assert file.rows == 1 and not file.labels
 
 
 def test_the_first_releases_output_of_batch_lines_goes_on(tmp_path):

@@ -158,6 +158,10 @@ class ReplyCall(Call):
         if not sequence.request.output.token_ids:
             self._check_tokenizer(step)
         sequence.reached = len(sequence.tokens)
+        if sequence.scorer:  # its continuations are single tokens
+            sequence.scorer.record(list(sequence.scorer.pending), 0, logits)
+            sequence.request.finish("stop")
+            return False
         if self._arguments.logits:
             choice = sequence.rules.correct(token, logits)
         else:

@@ -12,7 +12,7 @@ from ct2stream.backend.opening import Engines
 from ct2stream.batched.call import Call, ReplyCall
 from ct2stream.batched.grouping import Row, group, make_row
 from ct2stream.batched.prefixes import StaticPrompts
-from ct2stream.batched.scoring import ScoringCall, make_scoring_row
+from ct2stream.batched.scoring import ScoringCall, make_scoring_row, needs_own_call
 from ct2stream.config import ModelConfig
 from ct2stream.core.bounds import SHORT, Bounds, always_runs
 from ct2stream.core.cores import shared_cores
@@ -71,10 +71,10 @@ class BatchedRunner(Runner):
     def _uses_cache(self, sequence: Sequence) -> bool:
         """In int8, a cached prefix could change a seeded reply's wording."""
         seeded = sequence.request.settings.seed is not None
-        return bool(self.prefixes.capacity) and not seeded and not sequence.scorer
+        return bool(self.prefixes.capacity) and not seeded and not needs_own_call(sequence)
 
     def _prepare(self, sequence: Sequence, alone: bool = False) -> None:
-        if scorer := sequence.scorer:
+        if (scorer := sequence.scorer) and needs_own_call(sequence):
             most = self.bounds.max_batch_size
             self._rows[sequence] = make_scoring_row(
                 sequence, scorer, self.config, self.memory, most
@@ -142,7 +142,7 @@ class BatchedRunner(Runner):
         device, static = min(range(len(self.engines.each)), key=busy.count), rows[0].static
         cached = len(static.tokens) if static and device in static.devices else 0
         cache_static = static is None or self.prefixes.may_use_engine_cache(static, device)
-        call = (ScoringCall if rows[0].sequence.scorer else ReplyCall)(
+        call = (ScoringCall if rows[0].paths else ReplyCall)(
             rows,
             device,
             self._backend,

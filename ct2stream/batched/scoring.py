@@ -16,6 +16,11 @@ from ct2stream.options import Sampling
 from ct2stream.scoring.scorer import Scorer
 
 
+def needs_own_call(sequence: Sequence) -> bool:
+    """Single tokens, as most labels are, need only the logits of an ordinary row's first step."""
+    return sequence.scorer is not None and sequence.scorer.longest > 1
+
+
 def make_scoring_row(
     sequence: Sequence, scorer: Scorer, config: ModelConfig, memory: float, most: int
 ) -> Row:

@@ -8,7 +8,8 @@ import ct2stream
 from ct2stream.cli import records
 
 _PREFIX = "ct2stream-label-"
-_TAKEN = {"choices", "template_args", "truncate", *ct2stream.ScoreOptions.__annotations__}
+# With tools, a reply may be a call and not a label.
+_TAKEN = {"choices", *ct2stream.ScoreOptions.__annotations__} - {"tools"}
 
 
 def option_of_replies(options: dict[str, Any]) -> str | None:

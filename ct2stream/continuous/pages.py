@@ -43,9 +43,8 @@ class PageTable:
         return [pages[n].address if n in pages else 0 for pages in self.groups for n in numbers]
 
     def unshared_bytes(self) -> int:
-        return sum(
-            page.size for pages in self.groups for page in pages.values() if page.holders == 1
-        )
+        own = (page for pages in self.groups for page in pages.values() if page.holders == 1)
+        return sum(page.size for page in own) + sum(f.unshared_bytes() for f in self.forks.values())
 
 
 class PagePool:
@@ -73,6 +72,7 @@ class PagePool:
     def lacking(self, table: PageTable, length: int) -> int:
         """What a table must grow by, at its largest, on its way to so many tokens."""
         total = 0
+        table = max([table, *table.forks.values()], key=lambda one: one.length)
         for pages, window, size in zip(table.groups, self._windows, self._sizes, strict=True):
             most = min(pages_for(length), pages_for(window) + 1) if window else pages_for(length)
             total += max(0, most - len(pages)) * size
@@ -118,12 +118,17 @@ class PagePool:
 
     def advance(self, table: PageTable, end: int, expendable: bool) -> None:
         """It is computed up to `end`. Others may now use that, and a window leaves pages behind."""
-        start, table.length = table.length, end
+        start = table.length
         for pages in table.groups:
             for number in range(start // PAGE, pages_for(end)):
                 pages[number].filled = min(PAGE, end - number * PAGE)
         for prefix in table.keys.ends(start, end):
             self.publish(table, prefix)
+        self.move(table, end, expendable)
+
+    def move(self, table: PageTable, end: int, expendable: bool = False) -> None:
+        """`advance`, but nothing becomes of use to others."""
+        start, table.length = table.length, end
         for group, pages in enumerate(table.groups):
             behind = range(self._first(group, start), self._first(group, end))
             self._let_go([pages.pop(number) for number in behind], expendable)

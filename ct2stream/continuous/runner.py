@@ -135,7 +135,7 @@ class ContinuousRunner(Runner):
         if branch is None:
             self.scheduler.advance(sequence, table.length + len(ids))
         elif branch in scorer.pending:
-            table.length += len(ids)
+            self.pool.move(table, table.length + len(ids))
         else:
             self.pool.release(self.scheduler.running[sequence].forks.pop(branch))
         if not scorer.pending:

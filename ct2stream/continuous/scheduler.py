@@ -107,19 +107,19 @@ class Scheduler:
         """Those that must make room for it; or None, if all that would yield are not enough."""
         victims, staying, excess = [], list(others), self._excess()
         while len(staying) >= self._max_running or (
-            excess > 0 and not always_runs(len(newcomer.tokens), [len(s.tokens) for s in staying])
+            excess > 0 and not always_runs(newcomer.extent, [s.extent for s in staying])
         ):
             if not (yielding := _yielding_to(newcomer, staying)):
                 return None
             victims.append(victim := max(yielding, key=_expendability))
             staying.remove(victim)
             table = self.running[victim]
-            excess -= table.unshared_bytes() + self._pool.lacking(table, len(victim.tokens))
+            excess -= table.unshared_bytes() + self._pool.lacking(table, victim.extent)
         return victims
 
     def _excess(self) -> float:
         """The bytes that the running sequences would take over the limit, once they are read."""
-        lacking = (self._pool.lacking(table, len(s.tokens)) for s, table in self.running.items())
+        lacking = (self._pool.lacking(table, s.extent) for s, table in self.running.items())
         return self._pool.held_bytes + sum(lacking) - self.memory
 
     def _preempt(self, sequence: Sequence, now: float, resumes: bool) -> None:
@@ -183,7 +183,7 @@ def _expendability(sequence: Sequence) -> tuple[float, int]:
 
 
 def _is_short(sequence: Sequence) -> bool:
-    return len(sequence.tokens) <= SHORT
+    return sequence.extent <= SHORT
 
 
 def _reply_segment(sequence: Sequence, start: int, spare: int) -> Segment:

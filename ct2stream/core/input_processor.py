@@ -20,6 +20,7 @@ from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
 from ct2stream.errors import ConstraintError, ContextLengthError, Error, PromptError
 from ct2stream.host import find_python
+from ct2stream.options import Sampling
 from ct2stream.sampling.logits_processor import LogitsProcessor
 from ct2stream.scoring.continuations import (
     Continuations,
@@ -124,10 +125,12 @@ class InputProcessor:
         if asked.are_labels:
             check_distinct(asked.continuations, continuations)
         start = self._start_reply(ids, settings, self._config.context_length)
-        if (longest := max(map(len, continuations), default=0)) > start.room:
-            raise ContextLengthError(start.length + longest, self._config.context_length)
+        scorer = Scorer(len(ids), continuations, leads, settings.top_logprobs)
+        if scorer.longest > start.room:
+            length, subject = start.length + scorer.longest, "text to score, with its prompt,"
+            raise ContextLengthError(length, self._config.context_length, subject=subject)
+        request.scorer, request.max_tokens = scorer, 1
         request.prompt_tokens = len(ids) + sum(map(len, continuations))
-        request.scorer = Scorer(len(ids), continuations, leads, settings.top_logprobs)
         # A continuation's last token is only predicted, and never read.
         read = [own[:-1] for own in continuations if own]
         if not read:
@@ -135,8 +138,9 @@ class InputProcessor:
         elif not self._has_source:
             ids = ids + read[0][: common_length(min(read), max(read))]
         keys = self._keys(request, ids)
-        keys.add_end(request.scorer.start)
-        return Sequence(request, ids, keys, self._rules(settings), hidden=start.hidden)
+        keys.add_end(scorer.start)
+        rules = LogitsProcessor(sampling=Sampling(), top_logprobs=1)  # these ask for raw logits
+        return Sequence(request, ids, keys, rules, hidden=start.hidden)
 
     @cached_property
     def _continuations(self) -> Continuations:

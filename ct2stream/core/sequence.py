@@ -44,6 +44,11 @@ class Sequence:
         return self.request.scorer
 
     @property
+    def extent(self) -> int:
+        """How many tokens its KV cache must hold, as far as is known."""
+        return self.scorer.start + self.scorer.longest - 1 if self.scorer else len(self.tokens)
+
+    @property
     def known(self) -> int:
         """How many of its tokens come before the first that it needs the logits for."""
         if not self.scorer:

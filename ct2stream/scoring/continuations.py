@@ -8,7 +8,8 @@ from ct2stream.text.messages import check_messages
 from ct2stream.text.prompts import Chat, Plain, Prompts, common_length, continues
 from ct2stream.text.vocabulary import Vocabulary
 
-_TAIL = 32  # tokens of a prompt, which are all that a continuation could merge with
+# The end of a prompt, which holds all that a continuation could merge with.
+_TAIL_TOKENS, _TAIL_CHARACTERS = 32, 512
 _PLACEHOLDER = "a"  # for an answer, to see what the template puts before one
 
 
@@ -29,7 +30,7 @@ class Tokenized(NamedTuple):
 
 
 class Continuations:
-    """For a decoder. `start_id` goes first where a token to be scored has none before it."""
+    """For a decoder. `start_id` stands in for an empty prompt."""
 
     def __init__(self, prompts: Prompts, vocabulary: Vocabulary, start_id: int) -> None:
         self._prompts, self._vocabulary, self._start_id = prompts, vocabulary, start_id
@@ -43,11 +44,13 @@ class Continuations:
         if isinstance(prompt, Plain) and prompt.prompt in ("", []):
             ids, dropped = list(self._prompts.encoder.before), [0, 0]
         else:
-            # A continuation can take a token or two more after its prompt than alone.
-            ids, *dropped = self._prompts.prepare(prompt, 2 + max(map(len, alone), default=0))
+            # A text can take a token or two more after its prompt than alone.
+            spare = 2 if any(isinstance(item, str) for item in asked.continuations) else 0
+            longest = spare + max(map(len, alone), default=0)
+            ids, *dropped = self._prompts.prepare(prompt, longest, whole=True)
 
         joined = []  # for each, how many of the prompt's tokens stay, and what follows those
-        tail = self._tail(ids)
+        tail = self._tail(prompt, ids, is_cut=any(dropped))
         for item, own in zip(asked.continuations, alone, strict=True):
             merged, following = 0, own
             if isinstance(item, str):
@@ -65,21 +68,27 @@ class Continuations:
             *dropped,
         )
 
-    def _tail(self, ids: list[int]) -> str:
-        """The text at a prompt's end. What the tokenizer has put before a text is no part of it."""
+    def _tail(self, prompt: Chat | Plain, ids: list[int], is_cut: bool) -> str:
+        """The text at a prompt's end. Its ids lack a space there if the tokenizer strips that."""
+        match prompt:
+            case Plain(str(text), truncate) if not (is_cut and truncate == "end"):
+                return text[-_TAIL_CHARACTERS:]
         before = self._prompts.encoder.before
         own = ids[len(before) :] if ids[: len(before)] == before else ids
-        return self._vocabulary.decode(own[-_TAIL:])
+        return self._vocabulary.decode(own[-_TAIL_TOKENS:])
 
     def _join(self, ids: list[int], tail: str, longer: str) -> tuple[int, list[int]] | None:
         """How many of the last `ids` change if their `tail` becomes `longer`, and into what.
 
-        None if they are not the tokens that the tokenizer would have made of their text.
+        None if they are not the tokens that the tokenizer would have made of their text, or if
+        all of them would change, which would leave nothing to predict the first from.
         """
         old, new = map(self._prompts.encoder.encode, (tail, longer))
         same = common_length(old, new)
         merged = len(old) - same
-        return (merged, new[same:]) if old[same:] == ids[len(ids) - merged :] else None
+        if merged and (merged >= len(ids) or old[same:] != ids[-merged:]):
+            return None
+        return merged, new[same:]
 
 
 def own_ids(prompts: Prompts, continuation: Any) -> list[int]:
@@ -104,5 +113,9 @@ def _answered(chat: Chat) -> Chat:
     return replace(
         chat,
         messages=[*check_messages(chat.messages), answer],
-        template_args={**chat.template_args, "continue_final_message": True},
+        template_args={
+            **chat.template_args,
+            "continue_final_message": True,
+            "add_generation_prompt": False,
+        },
     )

@@ -28,6 +28,7 @@ class Scorer:
     ) -> None:
         self.start, self.continuations, self._leads, self._top = start, continuations, leads, top
         self.scored: list[list[ScoredToken]] = [[] for _ in continuations]
+        self.longest = max(map(len, continuations), default=0)
         # The unfinished ones, by their indexes.
         self.pending = {index: ids for index, ids in enumerate(continuations) if ids}
 

@@ -71,7 +71,7 @@ class Describer:
         tail = self.as_columns(replace(rest, top_logprobs=_likeliest(rest, count)))
         columns: Json = {name: head[name] + (tail[name] or []) for name in head}
         # The tokenizer may have put a start token, or a space, before the text.
-        added = self._offset - len(text)
+        added = max(0, self._offset - len(text))
         columns["text_offset"] = [max(0, offset - added) for offset in columns["text_offset"]]
         return columns if count else columns | {"top_logprobs": None}
 

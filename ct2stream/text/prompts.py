@@ -194,10 +194,15 @@ class Prompts:
         max_tokens: int = 1,
         source_lang: str | None = None,
         target_lang: str | None = None,
+        whole: bool = False,
     ) -> Prepared:
-        """The ids that the engine is to be given, truncated if the prompt allows it."""
+        """The ids that the engine is to be given, truncated if the prompt allows it.
+
+        If what follows must stay `whole`, truncation leaves room for all its `max_tokens`.
+        """
         target = [self._languages[target_lang]] if target_lang and self.target_in_source else []
-        room = self._room_beside(max_tokens) - len(target)
+        room = max(1, self._context_length - max_tokens) if whole else self._room_beside(max_tokens)
+        room -= len(target)
         if isinstance(prompt, Plain) and prompt.suffix is not None:
             self._check_size(size_of(prompt))
             ids = self._fitting(self._infill.ids(prompt.prompt, prompt.suffix))

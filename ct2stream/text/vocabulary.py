@@ -128,7 +128,7 @@ class Vocabulary:
 
     def _read_sentencepiece(self, processor: Any) -> None:
         self.size = processor.get_piece_size()
-        self.token = processor.id_to_piece
+        self.token, self.decode = processor.id_to_piece, processor.decode
         self.spell = _piece_or_byte
         self.dummy_space = processor.encode("a", out_type=str)[0].startswith(_SPACE)
         ids = list(range(self.size))
