@@ -246,7 +246,7 @@ def test_the_command_needs_no_torch_and_the_cache_follows_both_folders(tmp_path,
         assert model.generate(ids(9), max_tokens=9).result().token_ids == reply
         return tuple(reply)
 
-    base = write_tiny(tmp_path / "base")
+    (base := tmp_path / "latest").symlink_to(write_tiny(tmp_path / "first"))
     adapter = write_tiny_adapter(tmp_path / "adapter", base)
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
     arguments = ["convert", adapter, "--quantization", "float32"]
@@ -255,10 +255,11 @@ def test_the_command_needs_no_torch_and_the_cache_follows_both_folders(tmp_path,
     replies = {check(load(done.stdout.strip()))}
     write_tiny_adapter(adapter, base, lora_alpha=40)
     replies.add(check(load(adapter, quantization="float32")))
-    write_tiny(base, seed=1)
+    base.unlink()
+    base.symlink_to(write_tiny(tmp_path / "second", seed=1))
     replies.add(last := check(load(adapter, quantization="float32")))
     assert len(replies) == 3
-    shutil.rmtree(base)
+    shutil.rmtree(tmp_path / "second")
     model = load(adapter, quantization="float32")
     assert tuple(model.generate(ids(9), max_tokens=9).result().token_ids) == last
 

@@ -74,10 +74,12 @@ def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
 
 def _has_new_base(manifest: dict[str, Any]) -> bool:
     """Whether an adapter's base is a folder that has changed. One that is gone is not needed."""
-    base = manifest.get("base")
-    if not (base and base["fingerprint"] and os.path.isdir(base["source"])):
-        return False
-    return bool(fingerprint_of(Path(base["source"])) != base["fingerprint"])
+    if base := manifest.get("base"):
+        # Its name may be a link or a relative path, and lead to another folder by now.
+        for path in (os.path.expanduser(base["name"]), base["source"]):
+            if os.path.isdir(path):
+                return bool(fingerprint_of(Path(path)) != base["fingerprint"])
+    return False
 
 
 def _is_current(entry: Path, fingerprint: str | None) -> bool:

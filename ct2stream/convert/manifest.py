@@ -5,7 +5,7 @@ ct2stream.json holds:
     format            1. A later one is refused, with a request to upgrade.
     source, revision  The Hub id and its commit, or the folder and null.
     fingerprint       For a folder, a digest of its files' names, sizes and times.
-    base              For an adapter only: the source, revision and fingerprint of its base.
+    base              For an adapter only: those three of its base, and its name for that base.
     complete          True: no file of the source was taken for absent unless it was known to be.
     family            The model_type.
     converter         "direct", "official", or "none" if ct2stream did not convert it.

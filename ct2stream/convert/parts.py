@@ -81,7 +81,8 @@ def _adapted(adapter: Repository, scratch: Path) -> Parts:
     try:
         settings = LoraSettings(stated)
         base, config = _open_base(adapter, stated)
-        origin = base.origin | {"fingerprint": None if base.remote else fingerprint_of(base.folder)}
+        fingerprint = None if base.remote else fingerprint_of(base.folder)
+        origin = base.origin | {"name": base.source.name, "fingerprint": fingerprint}
         adapter.fetch_weights(ADAPTER_WEIGHTS)
         lora = Lora(settings, adapter.folder)
         classifies = settings.classifies or any(n.startswith("classifier.") for n in lora.names)
