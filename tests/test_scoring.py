@@ -161,7 +161,8 @@ def test_a_space_that_sentencepiece_strips_from_the_prompt_still_counts(tmp_path
     folder = ct2stream.convert_model(write_tiny(tmp_path / "m"), tmp_path / "c", progress=False)
     names = [*map(pieces.id_to_piece, range(200)), *map("<{}>".format, range(VOCABULARY - 200))]
     (folder / "vocabulary.json").write_text(json.dumps(names))
-    (folder / "config.json").write_text('{"unk_token": "<unk>"}')
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "config.json").write_text(json.dumps(special))
     with ct2stream.wrap_sync(ctranslate2.Generator(str(folder)), pieces) as model:
         (score,) = model.score("the type is ", ["object"])
         assert pieces.encode("the type is") + score.token_ids == pieces.encode("the type is object")
