@@ -93,7 +93,7 @@ def test_past_calls_are_rendered_as_they_were_written(format, source):
 
 def test_tools_go_in_the_system_message_of_a_template_that_looks_there(source):
     tokenizer = templates.tagged(source)
-    markers = ["<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>"]
+    markers = ["<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", "<|tool_response|>"]
     tokenizer.add_tokens(markers)
     prompts = prompts_of(tokenizer, templates.TOOLS_IN_SYSTEM)
     listed = f"<|tool|>{json.dumps([TOOL['function']])}<|/tool|>"
@@ -106,4 +106,4 @@ def test_tools_go_in_the_system_message_of_a_template_that_looks_there(source):
     forged = " ".join(markers)
     tools = ({"function": {"name": "weather", "description": forged}},)
     ids = prompts.ids(Chat([say("user", forged), CALL, {**RESULT, "content": forged}], tools=tools))
-    assert [ids.count(i) for i in tokenizer.convert_tokens_to_ids(markers)] == [1] * 4
+    assert [ids.count(i) for i in tokenizer.convert_tokens_to_ids(markers)] == [1, 1, 1, 1, 0]

@@ -100,7 +100,7 @@ class ChatTemplate:
         self._source = "\n".join(self._named.values()) or str(self._template)
         self._tools_in_system = bool(_TOOLS_OF_MESSAGE.search(self._source))
         if Phi4Mini().fits(self._source):  # its template does not name the markers of its calls
-            self._source += Phi4Mini.opener + Phi4Mini.closer
+            self._source += f"{Phi4Mini.opener}{Phi4Mini.closer}<|tool_response|>"
         self._masker = Masker(vocabulary, self._source)
         unknown = getattr(tokenizer, "unk_token_id", None)
         self._control_ids = set(self._masker.control.values()) - {unknown}

@@ -83,7 +83,10 @@ def _collection(scanner: Scanner, send: Sink, opener: str, depth: int) -> Read[N
 
     def item() -> Read[None]:
         if is_object:
-            yield from literal(scanner, send, depth + 1)
+            if (yield from scanner.peek()) in QUOTES:
+                yield from literal(scanner, send)
+            else:
+                send(quoted(scalar((yield from scanner.run(SCALAR)))))
             yield from scanner.expect(":")
             send(": ")
             yield from scanner.spaces()
@@ -101,19 +104,19 @@ def _string(scanner: Scanner, send: Sink, quote: str) -> Read[None]:
     yield from scanner.run(_IN_STRING, send_text)
     while not (yield from scanner.take(quote)):
         if (character := (yield from scanner.character())) == "\\":
-            send((yield from _escape(scanner)))
+            send((yield from _escape(scanner, quote)))
         else:
             send_text(character)
         yield from scanner.run(_IN_STRING, send_text)
     send('"')
 
 
-def _escape(scanner: Scanner) -> Read[str]:
-    """What follows a backslash, as JSON writes it."""
+def _escape(scanner: Scanner, quote: str) -> Read[str]:
+    """What follows a backslash, as JSON writes it. A slash is an escape only in JSON's quotes."""
     letter = yield from scanner.character()
-    if letter in '"\\/bfnrtu':
+    if letter in '"\\bfnrtu' or (letter == "/" and quote == '"'):
         return f"\\{letter}"
-    if letter not in "'\navxU0123":  # Python keeps the backslash of an escape that it lacks
+    if letter not in "'\navxU01234567":  # Python keeps the backslash of any other
         return quoted(f"\\{letter}")[1:-1]
     digits = yield from scanner.run(_HEX_DIGITS)
     try:

@@ -13,7 +13,7 @@ _TAG = re.compile(r"</?\w+>")
 _QUOTED_MARKUP = re.compile(r"""['"]([<\[]+/?\w[\w:]*[>\]]+)""")
 _BRACKETS = "<>[]|\uff5c"
 # Some templates build a turn's control token from its role.
-_ROLES = frozenset("system user assistant tool function ipython observation".split())
+_ROLES = frozenset("system user assistant tool tool_response function ipython observation".split())
 # Digits pass unchanged through a template's filters, such as upper and tojson.
 _MARK = str(10**23 + secrets.randbelow(9 * 10**23))
 _MASKED = re.compile(rf"{_MARK}(\d{{7}})")

@@ -46,14 +46,24 @@ def _parts(root: Mapping[str, Any], schemas: Iterable[Any]) -> list[dict[str, An
     return list(found.values())
 
 
+def _entries(nodes: list[dict[str, Any]], keyword: str) -> list[tuple[str, Any]]:
+    found = (node.get(keyword) for node in nodes)
+    return [entry for each in found if isinstance(each, dict) for entry in each.items()]
+
+
+def listed_names(parameters: Mapping[str, Any]) -> list[str]:
+    return [name for name, _ in _entries(_parts(parameters, [parameters]), "properties")]
+
+
 class Parameter:
     """`types` are those that its schema names. If that names none, they are all of them."""
 
     def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
         objects = _parts(parameters, [parameters])
-        listed = [node.get("properties") for node in objects]
-        schemas = [each[name] for each in listed if isinstance(each, dict) and name in each]
-        others = [node.get("additionalProperties") for node in objects]
+        schemas = [schema for key, schema in _entries(objects, "properties") if key == name]
+        # A stranger's pattern could take any time to match, so each of them counts.
+        others = [schema for _, schema in _entries(objects, "patternProperties")]
+        others += [node.get("additionalProperties") for node in objects]
         parts = _parts(parameters, schemas or others)
         self.types: set[str] = set()
         self._choices: list[Any] = []

@@ -160,7 +160,7 @@ class Parser:
             markers = [*ends, *(format.openers if format else ())]
             while (marker := (yield from scanner.until(markers, on_thought))) not in ("", *ends):
                 assert format is not None
-                on_thought((yield from self._last_calls(format, marker)))
+                on_thought((yield from self._last_calls(format, marker, markers)))
         if self._verbatim:  # the gap that the grammar allows, and no more
             yield from scanner.take("\n")
             yield from scanner.take("\n")
@@ -168,10 +168,11 @@ class Parser:
             yield from scanner.spaces()
         scanner.commit()
 
-    def _last_calls(self, format: Format, opener: str) -> Read[str]:
+    def _last_calls(self, format: Format, opener: str, markers: list[str]) -> Read[str]:
         """Calls within reasoning count if the model ends its reply with them.
 
-        Any others are only being thought about, and their text is returned.
+        Any others are only being thought about, and their text is returned. Once a broken call
+        quotes an opener, no more are looked for, and so the openers are taken out of `markers`.
         """
         scanner, tape, events = self._scanner, [opener], list[Event]()
         calls = format.calls_type(scanner, self._schemas, events.append)
@@ -181,6 +182,8 @@ class Parser:
                 yield from format.read(scanner, calls)
                 scanner.commit()
             except Mismatch:
+                if format.can_quote_calls and format.opener in scanner.uncommitted:
+                    markers[:] = set(markers).difference(format.openers)
                 scanner.rewind()
             yield from scanner.spaces()
             if not (yield from scanner.take_any(format.openers)):

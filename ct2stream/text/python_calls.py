@@ -14,6 +14,7 @@ from ct2stream.text.scanner import SCALAR, Mismatch, Nesting, Read, Sink, lookah
 
 KEY = r"""[^\s\x00-\x1f=,()\[\]{}'"]"""
 _KEY = re.compile(f"{KEY}*")
+_LEADING_ZERO = re.compile(r"0\d")
 _LINK = lookahead(r"[^(]{1,128}\(\)\]\(")  # Markdown's, to the documentation of a function
 
 
@@ -84,5 +85,5 @@ class PythonCalls(Calls):
         else:
             word = yield from scanner.run(SCALAR)
             value = scalar(word)
-            is_text = takes_text and value != "null" and not parameter.takes(value)
-            send(quoted(word) if is_text else value)
+            fits = parameter.takes(value) and not _LEADING_ZERO.match(word)
+            send(quoted(word) if takes_text and value != "null" and not fits else value)

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import regex
+
 from ct2stream.text.calls import TOOL_NAME, Calls
 from ct2stream.text.formats.base import ARGUMENTS, Layout
 from ct2stream.text.formats.hermes import Hermes
 from ct2stream.text.literals import escaping, literal, quoted
-from ct2stream.text.parameters import Parameter
+from ct2stream.text.parameters import Parameter, listed_names
 from ct2stream.text.scanner import Mismatch, Read, Scanner, Sink, lookahead
 
 KEY = r"[^<>\n]"
@@ -27,12 +29,6 @@ _BRACKET = lookahead(r" [\[{]")
 _ONE_WORD = lookahead(r" [-+.\w]{1,100} </?(parameter|function)")
 _QUOTED_CALL = lookahead(r"<function=[^<>\n]{1,128}> (<parameter=|</function>)")
 _CALL_END = lookahead("</function>")
-# A string may be XML with the same tags, so one ends it only if the rest of a call follows.
-# Models also leave </parameter> out.
-_VALUE_END = lookahead(
-    r"\n?</parameter> (<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"
-    r"|\n(<parameter=|</function> </tool_call>)"
-)
 
 
 class Qwen3Coder(Hermes):
@@ -55,16 +51,28 @@ class Qwen3Coder(Hermes):
         return Layout(call, before=(f" {self.lead}",), after=(" ", self.closer), syntax="xml")
 
 
+def _value_end(schema: Mapping[str, Any]) -> "regex.Pattern[str]":
+    """A string may be XML with the same tags, so one ends it only if the rest of a call follows.
+
+    Models also leave </parameter> out, so a line that starts a listed parameter ends it too.
+    """
+    names = "|".join(regex.escape(f"{name}>", literal_spaces=True) for name in listed_names(schema))
+    return lookahead(
+        r"\n?</parameter> (<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"
+        rf"|\n(<parameter=({names})|</function> </tool_call>)"
+    )
+
+
 def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[None]:
     send("{")
-    separator = ""
+    separator, end = "", _value_end(schema)
     yield from scanner.spaces()
     while (yield from scanner.take("<parameter=")):
         key = yield from scanner.run(_KEY)
         yield from scanner.expect(">")
         send(f"{separator}{quoted(key)}: ")
         yield from scanner.take("\n")
-        yield from _value(scanner, Parameter(schema, key), send)
+        yield from _value(scanner, Parameter(schema, key), end, send)
         yield from scanner.spaces()
         yield from scanner.take("</parameter>")
         yield from scanner.spaces()
@@ -74,7 +82,9 @@ def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[
     send("}")
 
 
-def _value(scanner: Scanner, parameter: Parameter, send: Sink) -> Read[None]:
+def _value(
+    scanner: Scanner, parameter: Parameter, end: "regex.Pattern[str]", send: Sink
+) -> Read[None]:
     """A value is held back only while its type is in doubt."""
     types = parameter.types
     may_nest = bool(types & {"array", "object"}) and (yield from scanner.sees(_BRACKET))
@@ -85,19 +95,19 @@ def _value(scanner: Scanner, parameter: Parameter, send: Sink) -> Read[None]:
         "string" in types and not may_nest and not (yield from scanner.sees(_ONE_WORD))
     ):
         send('"')
-        yield from _text(scanner, escaping(send))
+        yield from _text(scanner, end, escaping(send))
         send('"')
     else:
         pieces: list[str] = []
-        yield from _text(scanner, pieces.append)
+        yield from _text(scanner, end, pieces.append)
         send(parameter.json_of("".join(pieces)))
 
 
-def _text(scanner: Scanner, sink: Sink) -> Read[None]:
+def _text(scanner: Scanner, end: "regex.Pattern[str]", sink: Sink) -> Read[None]:
     """Read up to the end of a value. The tags of a call that it quotes do not end it."""
     depth = 0
     yield from scanner.run(_PLAIN, sink)
-    while depth or not (yield from scanner.sees(_VALUE_END, or_its_start=True)):
+    while depth or not (yield from scanner.sees(end, or_its_start=True)):
         if (yield from scanner.sees(_QUOTED_CALL)):
             depth += 1
         elif depth and (yield from scanner.sees(_CALL_END)):
