@@ -56,6 +56,8 @@ def backend(kind):
     trained.train_from_iterator(text, 400, 2, False, [END])
     if kind != "spelled":
         trained.add_tokens([tokenizers.AddedToken(m, special=kind == "special") for m in MARKERS])
+    if kind == "joined":  # as Qwen's tokenizer joins a line feed to the punctuation before it
+        trained.add_tokens([".\n"])
     return tokenizers.Tokenizer.from_str(trained.to_str())
 
 

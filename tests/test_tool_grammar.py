@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 from sentencepiece import SentencePieceProcessor
 
 from ct2stream.decoding.constraints import check_constraint
@@ -267,6 +268,15 @@ def test_many_tools(format):
     tools = [tool(f"t{number}", port=PORT) for number in range(128)]
     request = Request("added", format, "required", tools)
     assert request.allows(written(format, ("t127", {"port": "Cork"}), ("t1", {"port": "Oban"})))
+
+
+def test_a_limit_of_the_lexer_names_its_cure(monkeypatch):
+    """The real limit takes hundreds of strict tools to reach."""
+    monkeypatch.setattr(
+        "ct2stream.decoding.grammars.limits", lambda: LLParserLimits(step_lexer_fuel=50)
+    )
+    with pytest.raises(ConstraintError, match=r"too complex.*fewer strict tools"):
+        Request("added", "hermes", tools=[tool("rare", True, port=PORT)]).allows("<tool_call>")
 
 
 def test_no_format_no_enforcement():

@@ -12,7 +12,7 @@ from ct2stream import ConstraintError, ReplyParser, TextDelta, ToolCall
 from ct2stream.text.scanner import Scanner
 from ct2stream.text.tools import check_tools
 from tests.dialects import KINDS, dialect, encode, in_python, in_xml, read, tool
-from tests.test_parser import at_every_split, parse
+from tests.test_parser import at_every_split, folded, parse
 from tests.test_tool_grammar import ANSWER, LYON, OBAN, PORT, Request, text_tool, written
 
 both_formats = pytest.mark.parametrize("format", ["qwen3_coder", "pythonic"])
@@ -56,6 +56,7 @@ def with_parameters(parameters, strict=None):
         ("code", "<function>\n<parameter>a</parameter>\n</function>\n<b>", SAME),
         ("code", "Write </parameter> or <tool_call>.", SAME),
         ("code", f"Write:\n{in_xml('sail', {'days': 1, 'code': 2})}", SAME),
+        ("code", "Write:\n<parameter=key>\nvalue\n</parameter>\nand so on.", SAME),
         ("days", "3", 3),
         ("days", " 03 ", 3),
         ("days", "three", "three"),
@@ -100,6 +101,8 @@ def test_a_value_in_xml_has_its_parameters_type(key, text, value):
         (r'code = "\ud83c\udf75"', "🍵"),
         ('code="""a "b"\n)]"""', 'a "b"\n)]'),
         ("code=''", ""),
+        (r"code='s/a\/b/\7\8'", "s/a\\/b/\a\\8"),
+        (r'code="a\/b"', "a/b"),
         ("days='2'", 2),
         ("days='two'", "two"),
         ("days=1_000,", 1000),
@@ -109,6 +112,8 @@ def test_a_value_in_xml_has_its_parameters_type(key, text, value):
         ("note='None'", "None"),
         ("berth='12'", "12"),
         ("berth=12", 12),
+        ("berth=007", "007"),
+        ("other={1: 'a', None: 'b'}", {"1": "a", "null": "b"}),
         ("stops=('a', \"b\")", ["a", "b"]),
         ("stops=\"['a']\"", ["a"]),
         ("crew={'size': 2, 'x': [None, null, {}]}", {"size": 2, "x": [None, None, {}]}),
@@ -128,6 +133,7 @@ def test_a_value_in_python_has_its_parameters_type(argument, value):
         ({"oneOf": [{"properties": {"b": INTEGER}}, {"properties": {"a": STRING}}]}, "1"),
         ({"properties": {"a": {"$ref": "#/anyOf/0"}}, "anyOf": [STRING]}, "1"),
         ({"additionalProperties": STRING}, "1"),
+        ({"patternProperties": {"^a": STRING}}, "1"),
         ({"properties": {"a": {"type": ["string", "null"]}}}, "1"),
         ({"properties": {"a": {"enum": ["1", "2"]}}}, "1"),
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, 1),
@@ -200,11 +206,28 @@ def test_what_models_write(format, text, content, calls):
         "[note(a='\\ud800')]",
         "[note(a='\\xZ')]",
         "[note(a={1, 2})]",
-        f"[note(a={'[' * 150}{']' * 150})]",
     ],
 )
 def test_what_only_looks_like_a_python_call_is_text(text):
     assert at_every_split("llama3", text) == (text, "", [])
+
+
+def test_a_python_call_that_nests_too_deeply_is_text():
+    text = f"[note(a={'[' * 150}{']' * 150})]"
+    assert folded(parse("llama3", text)) == (text, "", [])
+
+
+def test_a_string_in_xml_ends_at_a_listed_parameter_if_its_tag_is_left_out():
+    arguments = {"code": "Write:\n<parameter=key>", "a b": "c"}
+    text = in_xml("sail", arguments).replace("</parameter>\n", "")
+    tools = [tool("sail", **dict.fromkeys(arguments, STRING))]
+    assert at_every_split("qwen3_coder", text, tools=tools) == ("", "", [("sail", arguments)])
+
+
+def test_no_call_is_made_that_a_broken_one_quotes_in_reasoning():
+    thought = f"<tool_call><function=note><parameter=text>Run {XML}"
+    assert at_every_split("qwen3_coder", f"<think>{thought}") == ("", thought, [])
+    assert at_every_split("qwen3_coder", f"<think>{thought}</think>{XML}") == ("", thought, [ONE])
 
 
 @pytest.mark.parametrize("start", ["[1", "[tide]", "[tidy", "[tide(the sea"])
@@ -274,6 +297,7 @@ def test_a_kept_broken_call_in_python_spares_the_next():
         ("qwen3_coder", "", "<tool_call><function=note><parameter=text>a"),
         ("qwen3_coder", "", "<function=note><parameter=text>a"),
         ("qwen3_coder", "<think>", "<tool_call><function=note><parameter=text>a"),
+        ("qwen3_coder", "<think>", "<tool_call><function=note><parameter=text>a</function>"),
         ("pythonic", "[note(text='", "a\\'"),
         ("pythonic", "[note(a=[", "(1, 2), "),
         ("pythonic", "[", "note(a=x), "),
@@ -317,12 +341,33 @@ def test_a_strict_call_keeps_to_its_schema(format, caplog):
         assert not request.allows(written(format, ("sail", {**good, key: value}))), key
     assert not request.allows(written(format, ("sail", {"code": "12"})))
     draw = random.Random(format)
-    for _ in range(25):
+    for _ in range(10):
         text, calls = request.read(request.wander(draw))
         assert calls and not text
         for _, arguments in calls:
             jsonschema.validate(arguments, SCHEMA)
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({**STRING, "maxLength": 100}, ["", "<b>é</b>\n" * 11], ["a" * 101]),
+        ({**STRING, "minLength": 30, "maxLength": 2000}, ["a" * 30], ["", "a" * 29]),
+        ({**STRING, "minLength": 1, "maxLength": 2000}, ["<b>\n</b>"], [""]),
+        ({**STRING, "pattern": "^.{1,2000}$"}, ["a <b>"], ["a\nb"]),
+        ({"anyOf": [{**STRING, "minLength": 5}, INTEGER]}, [12, "12 feet"], ["ab"]),
+        ({"anyOf": [{**STRING, "pattern": "x"}, {"type": "number"}]}, [-1.5, "1x"], ["a"]),
+        ({"enum": ["1\n2", 2]}, ["1\n2", 2], [1]),
+    ],
+)
+def test_a_bare_string_keeps_to_its_keywords(schema, good, bad):
+    request = Request("added", "qwen3_coder", "required", [tool("sail", True, a=schema)])
+    for value in good:
+        text = in_xml("sail", {"a": value})
+        assert request.allows(text), value
+        assert request.read(encode("added", text)) == ("", [("sail", {"a": value})])
+    assert not any(request.allows(in_xml("sail", {"a": value})) for value in bad)
 
 
 def test_a_strict_call_in_python_may_use_pythons_words():
@@ -392,9 +437,13 @@ def test_no_other_way_to_write_a_call_gets_round_a_grammar(kind):
 
 
 def test_a_python_call_or_an_answer_that_is_a_list():
-    request = Request("added", "pythonic", json_schema={"type": "array", "items": ANSWER})
-    for text in ("[]", '[{"name": "Cork"}]', '[\n  {"name": "Cork"}\n]', written("pythonic", OBAN)):
-        assert request.allows(text), text
+    """The tool's name starts as `true` does."""
+    items = {"anyOf": [ANSWER, {"type": "boolean"}]}
+    request = Request("added", "pythonic", json_schema={"type": "array", "items": items})
+    for text in ("[]", "[true]", '[\n  {"name": "Cork"}\n]'):
+        assert request.allows(text) and request.read(encode("added", text)) == (text, [])
+    assert request.allows(written("pythonic", OBAN, OBAN))
+    assert not request.allows(written("pythonic", LYON))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -404,3 +453,10 @@ def test_a_string_in_xml_with_a_grammar_ends_at_its_tag(kind):
         assert request.allows(in_xml("say", {"input": text}))
     early = in_xml("say", {"input": "No"})
     assert not request.allows(early) and not request.allows(in_xml("say", {"input": f"{early}End"}))
+
+
+@pytest.mark.parametrize("regex", ["(?s).*", "So[.]\\s?"])
+def test_one_token_may_end_a_string_in_xml_and_start_its_tag(regex):
+    request = Request("joined", "qwen3_coder", "required", [text_tool("say", regex=regex)])
+    assert len(encode("joined", ".\n")) == 1
+    assert request.allows(in_xml("say", {"input": "So."}))

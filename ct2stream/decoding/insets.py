@@ -90,25 +90,35 @@ InsetSource = str | tuple[str, ...] | Unquoted
 
 
 class UnquotedContents:
+    """It takes the line feed before its closing tag too, which may share a token with its text."""
+
     def __init__(self, parser: "LLMatcher", spelling: Spelling, tags: Iterable[str]) -> None:
         self._parser, self._spelling = parser, spelling
         self._tags = tuple(tag.encode() for tag in tags)
         self._starts = [tag[:size] for tag in self._tags for size in range(1, len(tag))]
         self._begun = b""  # the start of a tag that the text ends with
-
-    @property
-    def complete(self) -> bool:
-        return self._parser.is_accepting()
+        [self._line_feed] = spelling.longest_first(b"\n")
+        self.complete = self._is_over = False
 
     def mask(self) -> Mask:
+        if self._is_over:
+            return np.zeros(self._spelling.size, np.bool_)
         mask = read_mask(self._parser, self._spelling.size)
+        mask[self._line_feed] |= self._parser.is_accepting()
         mask[self._spelling.completing(self._begun, self._tags)] = False
         return mask
 
     def commit(self, token: int) -> None:
-        text = self._begun + self._spelling.tokens[token]
-        self._begun = max(filter(text.endswith, self._starts), key=len, default=b"")
-        consume(self._parser, token)
+        text = self._spelling.tokens[token]
+        self._begun = max(filter((self._begun + text).endswith, self._starts), key=len, default=b"")
+        if text.endswith(b"\n"):
+            for piece in self._spelling.longest_first(text[:-1]):
+                consume(self._parser, piece)
+            self.complete = self._parser.is_accepting()
+            self._is_over = not self._parser.try_consume_tokens([self._line_feed])
+        else:
+            consume(self._parser, token)
+            self.complete = False
 
     def forced(self) -> list[int]:
         return []

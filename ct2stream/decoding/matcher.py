@@ -44,7 +44,7 @@ class Branch(NamedTuple):
             consume(self.parser, token)
             return [Branch(self.parser)]
         branches = [Branch(self.parser, inset=self.inset)]
-        # The line feed after an unquoted string may be its own, or that of its closing tag.
+        # A `<` on a new line may go on with an unquoted string, or start its closing tag.
         if self.inset.complete and read_mask(self.parser, size)[token]:
             branches += Branch(self.parser.deep_copy()).after(token, size)
         self.inset.commit(token)

@@ -31,6 +31,8 @@ _MOST_PARAMETERS = 256  # each makes the rules nest one deeper
 _ANYTHING = f"{ANY_CHARACTER}*"
 _TAGS = "|".join(map(escape, qwen3_coder.TAGS))
 _WITHOUT_TAGS = f"/{_ANYTHING}/ & ~/{_ANYTHING}(?:{_TAGS}){_ANYTHING}/"
+# The lexer never goes back, so it must not take a number and its closing tag for a string's start.
+_NOT_AFTER_NUMBER = rf" & ~/-?[0-9][-+.0-9eE]*\n{_ANYTHING}/"
 _KEYS = {"xml": f"{qwen3_coder.KEY}{{1,128}}", "python": f"{python_calls.KEY}{{1,128}}"}
 # The regexes for what comes before a key, after it, after a value, and after the last parameter.
 _PUNCTUATION = {
@@ -58,7 +60,8 @@ def one_string(function: Mapping[str, Any], placeholder: str, syntax: Syntax) ->
         raise ConstraintError(f"Tool {function['name']!r}: {fault}.") from None
     before_key, after_key, after_value, end = _PUNCTUATION[syntax]
     quote = '"' if syntax == "python" else ""
-    return f"/{before_key}{key}{after_key}{quote}/ {placeholder} /{quote}{after_value}{end}/"
+    closer = after_value.removeprefix(r"\n")  # the inset takes that
+    return f"/{before_key}{key}{after_key}{quote}/ {placeholder} /{quote}{closer}{end}/"
 
 
 def _schema_in(node: Node, name: str | None) -> Schema:
@@ -121,7 +124,11 @@ class Parameters:
                 this = self._parameter(f"/{_key(name, self._syntax)}/", value)
                 first = self._define(f"{this} {later}" + ("" if is_required else f" | {first}"))
                 later = self._define(f"({comma} {this}){'' if is_required else '?'} {later}")
-        lines = [f"{name}: {body}" for body, name in self._names.items()]
+        # A lazy rule ends at its first match, and so a bare string ends at its first closing tag.
+        lines = [
+            f"{name}{'[lazy]' if name.startswith('text') else ''}: {body}"
+            for body, name in self._names.items()
+        ]
         return "\n".join(["%lark {", f"start: {first}", *lines, "}"])
 
     def _define(self, body: str, stem: str = "rule") -> str:
@@ -152,19 +159,20 @@ class Parameters:
         types -= {"boolean", "null"}
         if self._syntax == "xml" and "string" in types:
             types.remove("string")
-            strings = [self._unquoted(case, name) for case in cases if "string" in case.types]
+            strings = [self._unquoted(c, name, types) for c in cases if "string" in c.types]
             text = f"({' | '.join(strings)})"
             if any(map(_takes_all, cases)):
                 types = set()  # any text is read as some value
             elif types & {"array", "object"}:  # it is read as one of those if it can be
                 text += rf" & ~/\s*[\[{{]{_ANYTHING}/"
-            choices.append(self._define(f"({text}) /{self._after_value}/", "TEXT"))
+            choices.append(self._define(f"({text}) /{self._after_value}/", "text"))
         if types:
             value = self._as_json({**schema, "type": sorted(types)}, self._definitions(schema))
             choices.append(self._define(value) + (self._after_value and f" /{self._after_value}/"))
         return self._define(" | ".join(choices)) if choices else ""
 
-    def _unquoted(self, case: Case, name: str | None) -> str:
+    def _unquoted(self, case: Case, name: str | None, others: set[str]) -> str:
+        """`others` are the parameter's other types."""
         place = "#/additionalProperties" if name is None else f"#/properties/{name}"
         self._loosen(list(case.nodes), place, ("format",))
         regexes = []
@@ -172,14 +180,20 @@ class Parameters:
             if (values := listed_values(node)) is not None:
                 regexes.append("|".join(escape(v) for v in values if isinstance(v, str)))
             if "minLength" in node or "maxLength" in node:
-                least, most = node.get("minLength", 0), node.get("maxLength", "")
-                regexes.append(f"{ANY_CHARACTER}{{{least},{most}}}")
+                # Only its first line counts towards the least, or else its closing tag would.
+                least = node.get("minLength", 0)
+                more = node["maxLength"] - least if "maxLength" in node else ""
+                regexes.append(rf"[^\n]{{{least}}}{ANY_CHARACTER}{{0,{more}}}")
             if "pattern" in node:
                 if regex := whole_match(node["pattern"]):
                     regexes.append(regex)
                 else:
                     self._loosen([node], place, ("pattern",))
-        return " & ".join([_WITHOUT_TAGS, *(f"/(?:{regex})/" for regex in regexes)])
+        if not regexes:  # llguidance runs out of fuel if it seeks tags while it counts characters
+            return _WITHOUT_TAGS
+        text = " & ".join(f"/(?:{regex})/" for regex in regexes)
+        is_pattern_alone = len(regexes) == 1 and any("pattern" in node for node in case.nodes)
+        return text + _NOT_AFTER_NUMBER if is_pattern_alone and "number" in others else text
 
     def _definitions(self, schema: Schema) -> Node:
         """Only those that a schema needs, since each parameter's JSON has a copy of them."""

@@ -1,5 +1,6 @@
 """Reading and moving one of llguidance's parsers, with its failures as ConstraintError."""
 
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,4 +29,10 @@ def consume(parser: "LLMatcher", token: int) -> None:
 
 
 def failure(parser: "LLMatcher") -> ConstraintError:
-    return ConstraintError(f"The constraint cannot be followed: {summary(parser.get_error())}")
+    fault = summary(parser.get_error()).removesuffix(" <non-verbose/>")
+    if re.search("too many|fuel", fault, re.IGNORECASE):
+        return ConstraintError(
+            f"The constraint is too complex for llguidance ({fault}). Simplify it, or offer fewer "
+            "strict tools."
+        )
+    return ConstraintError(f"The constraint cannot be followed: {fault}")

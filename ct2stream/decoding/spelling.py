@@ -61,9 +61,9 @@ class Spelling:
                 spelled = self.tokens[min(ids[start], self.eos_token_id)] + spelled
             if spelled == text:
                 return ids[start:]
-        return self._longest_first(text)  # it normalizes the text, or reads a special token in it
+        return self.longest_first(text)  # it normalizes the text, or reads a special token in it
 
-    def _longest_first(self, text: bytes) -> list[int]:
+    def longest_first(self, text: bytes) -> list[int]:
         """A byte that has no token becomes the end token, which stops the grammar there."""
         ids: list[int] = []
         start = 0

@@ -173,6 +173,11 @@ class _Grammar:
         layout = format.layout(self._dialect.template)
         arguments = self._arguments_of(toolset, layout.syntax)
         calls = self._calls(layout, arguments)
+
+        def rest() -> str:
+            """The calls, from after what comes before the first."""
+            return self._calls(replace(layout, before=()), arguments)
+
         opener = self._define(" | ".join(self.pieces([one]) for one in format.openers))
         space = self.pieces([" "])
         if toolset.required and format.bare:
@@ -184,7 +189,8 @@ class _Grammar:
             key, formats = format.bare, toolset.formats
             plain = [f for f in toolset.allowed if f["name"] not in formats]
             if layout.syntax == "python":
-                bare = [calls]
+                # A JSON answer's bracket is a terminal of its own, so that of the calls must be.
+                bare = [f"{self.pieces(layout.before)} {rest()}" if "%json" in answer else calls]
             else:
                 bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
             return self._define(
@@ -194,8 +200,7 @@ class _Grammar:
         def then_calls(text: str) -> str:
             ways = [f"{self.up_to(text, one)} {calls}" for one in format.openers]
             if format.lead:
-                rest = self._calls(replace(layout, before=()), arguments)
-                ways.append(f"{self.up_to(text, format.lead)} {rest}")
+                ways.append(f"{self.up_to(text, format.lead)} {rest()}")
             return self._define(" | ".join(ways))
 
         first, later = (self.text_without(*format.starts, start=s) for s in (start, ""))
