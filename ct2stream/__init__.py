@@ -2,6 +2,7 @@
 
 from ct2stream.batch import Batch
 from ct2stream.convert.cache import CachedModel, cached_models, convert_model, remove_cached_model
+from ct2stream.convert.job import Quantization
 from ct2stream.convert.manifest import verify_model
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.encoder import Encoder, SyncEncoder
@@ -60,6 +61,7 @@ __all__ = [
     "Options",
     "OverloadedError",
     "PromptError",
+    "Quantization",
     "ReasoningDelta",
     "ReplyParser",
     "Result",

@@ -252,6 +252,9 @@ class Loading(Generic[M]):
         self._model: M | None = None
         self._used = False
 
+    def __repr__(self) -> str:
+        return f"<ct2stream.{self._name}(...), to be awaited or entered with `async with`>"
+
     async def _load(self) -> M:
         if self._used:
             raise RuntimeError(f"This load has been used already. Call {self._name} again.")

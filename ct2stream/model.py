@@ -334,6 +334,10 @@ class BaseModel(Generic[S, B, T]):
         self, prompt: Any, labels: Any, options: ScoreOptions
     ) -> Waiting[dict[Any, float]]:
         spelled = check_choices("labels", labels)
+        if not all(map(str.strip, spelled)):
+            raise ValueError(
+                "One of labels is blank, so nearly any text would count as it. Name it."
+            )
 
         def ranked(scorer: Scorer) -> dict[Any, float]:
             pairs = zip(spelled.values(), scorer.probabilities(), strict=True)
@@ -356,6 +360,12 @@ class BaseModel(Generic[S, B, T]):
                 f"Unknown option {min(unknown)!r}: nothing is generated here, so the options are "
                 f"only {', '.join(ScoreOptions.__annotations__)}."
             )
+        match prompt:
+            case None | [str(), *_]:
+                raise TypeError(
+                    "prompt must be one text, a list of token ids or a list of messages. For "
+                    "several prompts, make a call for each: calls at one time share their steps."
+                )
         given: Any = {**options, "top_logprobs": top_logprobs}
         shaping = (given.pop(name, None) for name in ("template_args", "tools", "truncate"))
         asked = Continued(_text_or_chat(prompt, *shaping), continuations, are_labels)

@@ -63,4 +63,15 @@ def test_a_file_goes_on_as_it_was_begun(generate, tmp_path, monkeypatch, name, l
     status, _, errors = generate("--output", name, "--resume")
     assert status == 0 and "has 2 of 3 results" in errors
     assert (tmp_path / name).read_bytes().count(b"probabilities") == 3 * labels
-    assert "Cannot go on" in generate("--output", name, "--resume", "--chat")[2]
+    refusal = generate("--output", name, "--resume", "--chat")[2]
+    assert ("row 1 does not answer" if labels else "Cannot go on") in refusal
+
+
+def test_a_table_of_semicolons_gets_decimal_commas(generate, tmp_path):
+    (tmp_path / "in.csv").write_text("id;prompt\n1;An object\n")
+    assert generate("--choices", "int, list,", "--output", "out.csv", name="in.csv")[0] == 0
+    (row,) = cells(tmp_path / "out.csv", ";")
+    chances = json.loads(row["details"])["probabilities"]
+    assert chances.keys() == {"int", "list"}
+    assert row["probability"] == f"{max(chances.values()):.6f}".replace(".", ",")
+    assert "has one label" in generate("--choices", "int;list", name="in.csv")[2]

@@ -23,7 +23,7 @@ ADDED_NAMES = """
 Flaw SyncTranslation Translation TranslationResult split_sentences
 Encoder EncoderOptions ModelKindError SyncEncoder load_encoder load_encoder_sync
 ConstraintError Event ReasoningDelta ReplyParser TextDelta ToolCall ToolCallDelta verify_model
-wrap_sync Score ScoreOptions
+wrap_sync Quantization Score ScoreOptions
 """
 
 _MODEL = """

@@ -64,6 +64,8 @@ def _labels(args: Namespace) -> bool:
     """Whether the entries are to be classified."""
     if args.choices is None:
         return False
+    if len(args.choices) == 1:
+        complain("--choices has one label, which every entry gets. Part several with commas.")
     if name := option_of_replies(arguments.request_options(args)):
         flag = "--" + name.replace("_", "-")
         complain(f"With {flag}, each choice is generated. Leave it out to get probabilities.")

@@ -39,7 +39,9 @@ def json_or_file(text: str) -> Any:
 
 
 def words(text: str) -> Any:
-    return json_or_file(text) if text.startswith("[") else [w.strip() for w in text.split(",")]
+    if text.startswith("["):
+        return json_or_file(text)
+    return [word.strip() for word in text.split(",") if word.strip()]
 
 
 def biases(text: str) -> dict[int, float]:

@@ -67,6 +67,9 @@ class Sheet:
     def middle(self, outcome: Record) -> bytes:
         details = {name: outcome[name] for name in _DETAILS if outcome.get(name)}
         values = outcome | outcome.get("usage", {}) | {"details": details or None}
+        # A spreadsheet parts its cells with semicolons where a comma is the decimal mark.
+        if self._delimiter == ";" and "probability" in values:
+            values["probability"] = f"{values['probability']:.6f}".replace(".", ",")
         return self._cells(map(values.get, self._columns))
 
     def ending(self, fingerprint: str) -> bytes:

@@ -117,12 +117,14 @@ class Output:
     def _resume(self, source: PromptFile) -> int:
         try:
             return self._check(source)
-        except ValueError:
+        except ValueError as refusal:
             if self.rows or not self.labels:
                 raise
-        # Release 0.2.0 generated a choice for each row, and its files go on in that way.
-        self._layout, self.labels = _layout(self._name, source, labels=False), False
-        return self._check(source)
+            # Release 0.2.0 generated a choice for each row, and its files go on in that way.
+            self._layout, self.labels = _layout(self._name, source, labels=False), False
+            with suppress(ValueError):
+                return self._check(source)
+            raise refusal
 
     def _check(self, source: PromptFile) -> int:
         """Count the whole rows, which must answer the first entries, and say where they end."""

@@ -135,8 +135,8 @@ class ChatTemplate:
     def _checked(self, variables: Variables) -> Variables:
         if not self._template:
             raise PromptError(
-                "This model has no chat template. Give it a plain prompt with generate, use an "
-                "instruction-tuned model, or load it with chat_template."
+                "This model has no chat template. Give it a plain text, to generate and not to "
+                "chat; use a model that is made for chat; or load it with chat_template."
             )
         if variables.get("chat_template") not in (None, *self._named):
             raise PromptError(
