@@ -24,7 +24,7 @@ from ct2stream.decoding.checking import Checker
 from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import Grammars, Matcher
 from ct2stream.decoding.validation import Postcondition
-from ct2stream.text.encoder import Encoder
+from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 
 MODEL, END, MOST_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 400
@@ -74,7 +74,7 @@ def main() -> None:
 
     tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     vocabulary, checker, counts = Vocabulary(tokenizer), Checker(sys.executable), Counter[str]()
-    grammars = Grammars(vocabulary, Encoder(tokenizer).encode, vocabulary.size)
+    grammars = Grammars(vocabulary, TextEncoder(tokenizer).encode, vocabulary.size)
     marks = np.array([vocabulary.bytes(i) in b'" , } ]'.split() for i in range(vocabulary.size)])
     for path in sample(given.folder, given.count, given.seed, given.unlike):
         schema, failure, note = json.loads(path.read_bytes()), "refused", ""

@@ -28,7 +28,7 @@ from ct2stream.text.messages import Messages
 from ct2stream.text.prompts import Chat, Plain, is_conversation, snapshot
 from ct2stream.text.tools import Tool, ToolChoice, Toolset, check_tools
 from ct2stream.translating import Translation
-from ct2stream.translation.job import Job
+from ct2stream.translation.job import TranslationJob
 from ct2stream.translation.languages import Languages
 from ct2stream.translation.start import start_translation
 from ct2stream.waiting import PENDING, Outcome, Pending, Poll, Signal
@@ -94,7 +94,7 @@ class BaseModel(Generic[S, B, T]):
 
     _stream_type: Callable[[Cursor, Handle], S]
     _batch_type: Callable[[Feed, Handle], B]
-    _translation_type: Callable[[Job, Handle], T]
+    _translation_type: Callable[[TranslationJob, Handle], T]
 
     def __init__(self, handle: Handle) -> None:
         self._handle, self._engine = handle, handle.engine

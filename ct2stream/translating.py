@@ -7,14 +7,14 @@ from ct2stream.core.engine import Handle
 from ct2stream.errors import Error
 from ct2stream.results import TranslationResult
 from ct2stream.stream import only_reader
-from ct2stream.translation.job import Job
+from ct2stream.translation.job import TranslationJob
 from ct2stream.waiting import PENDING, Pending, cancels_on_interrupt
 
 
 class BaseTranslation:
     """What `Translation` and `SyncTranslation` share: all but the waiting."""
 
-    def __init__(self, job: Job, handle: Handle) -> None:
+    def __init__(self, job: TranslationJob, handle: Handle) -> None:
         self._job, self._handle = job, handle
         self._place, self._reading = 0, threading.Lock()
 

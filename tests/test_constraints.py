@@ -23,7 +23,7 @@ from ct2stream.decoding.checking import NotCached
 from ct2stream.decoding.constraints import check_constraint
 from ct2stream.decoding.grammars import CACHED_GRAMMARS, Grammars
 from ct2stream.errors import ConstraintError
-from ct2stream.text.encoder import Encoder
+from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 from tests.helpers import SMOL, T5, lark_of, run
 
@@ -46,7 +46,7 @@ class Speller:
 
     def __init__(self, tokenizer, end):
         self.vocabulary, self.end = Vocabulary(tokenizer), end
-        self.encode = Encoder(tokenizer).encode
+        self.encode = TextEncoder(tokenizer).encode
         self.grammars = Grammars(self.vocabulary, self.encode, self.vocabulary.size + PADDING)
 
     def matcher(self, prompt_ids=(), end_ids=None, **option):

@@ -157,7 +157,7 @@ METRICS = """
 def test_the_exported_names_are_exactly_these():
     assert sorted(ct2stream.__all__) == sorted((RELEASED_NAMES + ADDED_NAMES).split())
     assert all(hasattr(ct2stream, name) for name in [*ct2stream.__all__, "__version__"])
-    doubles = "Request ScriptedModel SyncScriptedModel scripted scripted_sync"
+    doubles = "ScriptedModel ScriptedRequest SyncScriptedModel scripted scripted_sync"
     assert ct2stream.testing.__all__ == doubles.split()
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ct2stream.cli.conversation import Conversation
+from ct2stream.cli.conversation import ChatHistory
 from tests.commands import ENDLESS, WEATHER, call, converted_puppet, on_terminal  # noqa: F401
 from tests.helpers import COMMAND, run
 from tests.puppet import FORECAST, GREETING, THOUGHT
@@ -196,7 +196,7 @@ def test_save_replaces_only_its_own_conversation(chat, tmp_path):
     assert len(saved(tmp_path / "a")) == 4
     assert chat("/save! a")[0] == 0 and saved(tmp_path / "a") == []
 
-    loaded = Conversation.load(tmp_path / "a")
+    loaded = ChatHistory.load(tmp_path / "a")
     (tmp_path / "a").write_text(json.dumps([said("user", "from another chat")]))
     with pytest.raises(ValueError, match="something else"):
         loaded.save(tmp_path / "a", force=False)
@@ -213,7 +213,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    first = Conversation([said("user", "Hi")]).save(tmp_path / "a", force=False)
+    first = ChatHistory([said("user", "Hi")]).save(tmp_path / "a", force=False)
     monkeypatch.setattr(os, "replace", full)
     with pytest.raises(ValueError, match="No space"):
         first.adding(said("assistant", "Ho")).save(tmp_path / "a", force=False)

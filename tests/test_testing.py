@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 import ct2stream
-from ct2stream.testing import Request, scripted, scripted_sync
+from ct2stream.testing import ScriptedRequest, scripted, scripted_sync
 from tests.helpers import run
 
 ADD = {"name": "add", "arguments": {"a": 1, "b": 2}}
@@ -33,8 +33,8 @@ async def test_it_speaks_word_by_word_and_records_what_it_was_asked():
         with pytest.raises(ct2stream.GenerationError, match="no reply left"):
             await model.chat("More").result()
     assert model.requests[:2] == [
-        Request([{"role": "user", "content": "Hi"}], None, [], {"temperature": 0.5}),
-        Request(None, "a", [], {}),
+        ScriptedRequest([{"role": "user", "content": "Hi"}], None, [], {"temperature": 0.5}),
+        ScriptedRequest(None, "a", [], {}),
     ]
 
 

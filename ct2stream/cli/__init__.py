@@ -8,12 +8,12 @@ from typing import NoReturn
 
 import ct2stream
 from ct2stream.cli import chat, generate, models, serve, translate
-from ct2stream.cli.arguments import Parser
+from ct2stream.cli.arguments import CommandParser
 from ct2stream.cli.terminal import complain
 
 
-def build_parser() -> Parser:
-    parser = Parser(prog="ct2stream", description=ct2stream.__doc__)
+def build_parser() -> CommandParser:
+    parser = CommandParser(prog="ct2stream", description=ct2stream.__doc__)
     parser.add_argument("--version", action="version", version=ct2stream.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, chat, translate, serve, models):

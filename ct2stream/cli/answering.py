@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import ct2stream
 from ct2stream.cli import arguments, batch_lines, records
-from ct2stream.cli.entries import Entry, is_option
+from ct2stream.cli.entries import FileEntry, is_option
 from ct2stream.cli.labelling import Labeller, option_of_replies
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
@@ -73,7 +73,7 @@ def _labels(args: Namespace) -> bool:
 
 
 def _read(
-    args: Namespace, entry: Entry, lines: batch_lines.Reader
+    args: Namespace, entry: FileEntry, lines: batch_lines.BodyReader
 ) -> tuple[bool, Any, dict[str, Any]]:
     """Whether it is a chat, its prompt and its options. What an entry says overrides the flags."""
     if entry.problem:
@@ -108,14 +108,14 @@ async def _answer_all(
     status = cuts = 0
     room = asyncio.Semaphore(min(_LINES_IN_FLIGHT, args.max_queue or _LINES_IN_FLIGHT))
 
-    async def record_of(entry: Entry) -> records.Record:
+    async def record_of(entry: FileEntry) -> records.Record:
         is_chat, prompt, options = _read(args, entry, lines)
         if labeller and prompt and options.get("choices") and not option_of_replies(options):
             return await labeller.label(arguments.messages(prompt) if is_chat else prompt, options)
         stream = (model.chat if is_chat else model.generate)(prompt, **options)
         return records.of_outcome(await stream.result())
 
-    async def answer(entry: Entry, earlier: asyncio.Task[None] | None) -> None:
+    async def answer(entry: FileEntry, earlier: asyncio.Task[None] | None) -> None:
         nonlocal status, cuts
         try:
             record = await record_of(entry)
@@ -134,7 +134,7 @@ async def _answer_all(
         room.release()
 
     async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
-        lines, labeller = batch_lines.Reader(model), Labeller(model) if labels else None
+        lines, labeller = batch_lines.BodyReader(model), Labeller(model) if labels else None
         # A bad flag is one error, not one a line.
         start = model.chat_batch if args.chat else model.generate_batch
         start([], **arguments.request_options(args))

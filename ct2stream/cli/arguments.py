@@ -125,7 +125,7 @@ CHATTING: Flags = {
 }
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """Its errors take one line, and flags may stand between positional arguments."""
 
     _mixing = False

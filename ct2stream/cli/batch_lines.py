@@ -44,7 +44,7 @@ def _kind_of(url: Any, fields: dict[str, Any]) -> type[Generation]:
     raise ValueError("Its url must be /v1/chat/completions, /v1/completions or /v1/responses.")
 
 
-class Reader:
+class BodyReader:
     def __init__(self, model: ct2stream.Model) -> None:
         self._site = Site(model, "", {}, {}, None, False, Skipped())
 

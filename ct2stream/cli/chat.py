@@ -13,7 +13,7 @@ from typing import Any
 
 import ct2stream
 from ct2stream.cli import arguments
-from ct2stream.cli.conversation import Conversation, Message
+from ct2stream.cli.conversation import ChatHistory, Message
 from ct2stream.cli.terminal import complain, write
 from ct2stream.cli.transcript import ReplyView, note, show_messages
 
@@ -51,7 +51,7 @@ def add_commands(commands: Any) -> None:
 def run(args: Namespace) -> int:
     interactive = sys.stdin.isatty()
     with ct2stream.load_sync(args.model, **arguments.load_options(args)) as model:
-        chat = Chat(model, args.system, arguments.request_options(args), interactive)
+        chat = ChatSession(model, args.system, arguments.request_options(args), interactive)
         ask: Callable[[str], str] = lambda _: input()  # noqa: E731
         if interactive:
             from ct2stream.cli.editor import open_editor
@@ -75,14 +75,14 @@ def run(args: Namespace) -> int:
                 complain(error)
 
 
-class Chat:
+class ChatSession:
     def __init__(
         self, model: ct2stream.SyncModel, system: str | None, options: Any, interactive: bool
     ) -> None:
         self._model, self._options, self._interactive = model, options, interactive
         self._tools = {"tools": options["tools"]} if "tools" in options else {}
-        self._now = Conversation([], self._tools).with_system(system)
-        self._past: list[Conversation] = []
+        self._now = ChatHistory([], self._tools).with_system(system)
+        self._past: list[ChatHistory] = []
         self._failed: Message | None = None  # what was sent last, if it got no reply
         self._retries = self._dropped = 0
         # A bad flag, or a model with no template, is better told before anything is typed.
@@ -111,7 +111,7 @@ class Chat:
             case "/load", name:
                 self._load(name)
             case "/clear", None:
-                self._change(Conversation(self._now.system, self._tools), "Cleared.")
+                self._change(ChatHistory(self._now.system, self._tools), "Cleared.")
             case "/undo", None:
                 self._undo()
             case command, _ if not line[0].isspace():
@@ -122,7 +122,7 @@ class Chat:
             case _ if line.strip():
                 self._say(line)
 
-    def _change(self, conversation: Conversation, news: str | None = None) -> None:
+    def _change(self, conversation: ChatHistory, news: str | None = None) -> None:
         self._past.append(self._now)
         self._now, self._failed = conversation, None
         if news:
@@ -158,7 +158,7 @@ class Chat:
 
     def _load(self, name: str | None) -> None:
         path = _path("/load", name)
-        loaded = Conversation.load(path)
+        loaded = ChatHistory.load(path)
         loaded = replace(loaded, extra=self._tools | loaded.extra)
         try:
             self._check(loaded)
@@ -168,11 +168,11 @@ class Chat:
             show_messages(loaded.messages)
         self._change(loaded, f"\nLoaded {path}. /undo brings back the conversation before it.")
 
-    def _options_for(self, conversation: Conversation, *only: str) -> Any:
+    def _options_for(self, conversation: ChatHistory, *only: str) -> Any:
         options = self._options | {"tools": conversation.extra.get("tools") or None}
         return {name: value for name, value in options.items() if not only or name in only}
 
-    def _check(self, conversation: Conversation) -> None:
+    def _check(self, conversation: ChatHistory) -> None:
         self._model.chat_batch([], **self._options_for(conversation))
         if len(conversation.messages) == len(conversation.system):
             conversation = conversation.adding({"role": "user", "content": "Hi"})
@@ -214,7 +214,7 @@ class Chat:
             changes["seed"] = self._options["seed"] + self._retries
         self._reply(asked, changes)
 
-    def _reply(self, asked: Conversation, changes: dict[str, Any]) -> None:
+    def _reply(self, asked: ChatHistory, changes: dict[str, Any]) -> None:
         """Stream a reply. What was seen of one that is stopped, or that fails, is kept."""
         view, result = ReplyView(), None
         options = self._options_for(asked) | changes

@@ -14,7 +14,7 @@ Message = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
+class ChatHistory:
     """A change makes a new one, so that it can be undone."""
 
     messages: list[Message]

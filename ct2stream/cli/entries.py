@@ -1,13 +1,13 @@
 """What one JSON value in a file of prompts asks for."""
 
 import difflib
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ct2stream.cli.arguments import REQUEST_OPTIONS, SAMPLING, conversation
 from ct2stream.cli.template import Template
+from ct2stream.server.names import letters
 
 _OPTIONS = {*REQUEST_OPTIONS, "system", "max_completion_tokens", "response_format", "n"}
 _OPTIONS -= {"request_id"}  # in a file, it is the user's own key for the result
@@ -31,7 +31,7 @@ _LABELS = {"model", "user", "metadata", "store", "stream", "stream_options", "se
 
 
 @dataclass(slots=True)
-class Entry:
+class FileEntry:
     place: dict[str, int]  # its line in the file, or its index in the array
     prompt: Any = None
     is_chat: bool = False
@@ -94,29 +94,25 @@ class Entry:
         self.options = options
 
 
-def _letters(key: str) -> str:
-    return re.sub(r"[\W_]", "", key).lower()
-
-
-_SPELLINGS = {_letters(key): key for key in _KEYS}
-_MEANINGS = {_letters(key): _FOREIGN.get(key, key) for key in [*_OPTIONS, *_FOREIGN]}
+_SPELLINGS = {letters(key): key for key in _KEYS}
+_MEANINGS = {letters(key): _FOREIGN.get(key, key) for key in [*_OPTIONS, *_FOREIGN]}
 
 
 def is_option(key: str) -> bool:
-    return _letters(key) in _MEANINGS
+    return letters(key) in _MEANINGS
 
 
 def _respell(fields: dict[str, Any]) -> dict[str, Any]:
     """Read "Prompt", "max-tokens" and "maxTokens" as ours, unless ours is there too."""
     respelled = {}
     for key, value in fields.items():
-        ours = _SPELLINGS.get(_letters(key), key) if key[:1] != "_" else key
+        ours = _SPELLINGS.get(letters(key), key) if key[:1] != "_" else key
         respelled[key if ours in fields or ours in respelled else ours] = value
     return respelled
 
 
 def _refuse_near_miss(key: str) -> None:
-    if close := difflib.get_close_matches(_letters(key), _MEANINGS, 1, _NEAR):
+    if close := difflib.get_close_matches(letters(key), _MEANINGS, 1, _NEAR):
         raise ValueError(
             f"Unknown option {key!r}: did you mean {_MEANINGS[close[0]]}? If it is your own data, "
             'put it under "metadata".'

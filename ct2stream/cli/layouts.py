@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ct2stream.cli import records
-from ct2stream.cli.entries import Entry
+from ct2stream.cli.entries import FileEntry
 from ct2stream.cli.records import Record
 
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[-+=@\uff0d\uff0b\uff1d\uff20]")
@@ -27,7 +27,7 @@ class JsonLines:
     def __init__(self, labels: bool) -> None:
         self._labels = labels
 
-    def opening(self, entry: Entry) -> bytes:
+    def opening(self, entry: FileEntry) -> bytes:
         record = records.of_entry(entry, self._labels, "fingerprint")
         return f"{json.dumps(record)[:-1]}, ".encode()
 
@@ -47,7 +47,7 @@ class Sheet:
     quote = b'"'  # between two of these, a line's end does not end the row
 
     def __init__(
-        self, entries: Iterable[Entry], delimiter: str, adds_prompt: bool, labels: bool
+        self, entries: Iterable[FileEntry], delimiter: str, adds_prompt: bool, labels: bool
     ) -> None:
         self._delimiter, self._adds_prompt = delimiter, adds_prompt
         self._columns = ["text", "probability", *_COLUMNS] if labels else ["text", *_COLUMNS]
@@ -60,7 +60,7 @@ class Sheet:
         names = [*places, *records.renamed(self._keys, frozenset([*places, *ours])), *ours]
         self.header = "\ufeff".encode() + self._cells(names) + b"\r\n"
 
-    def opening(self, entry: Entry) -> bytes:
+    def opening(self, entry: FileEntry) -> bytes:
         cells = [*entry.place.values(), *map(entry.extra.get, self._keys)]
         return self._cells(cells + [entry.prompt] * self._adds_prompt) + self._delimiter.encode()
 

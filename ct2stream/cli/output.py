@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ct2stream.cli.entries import Entry
+from ct2stream.cli.entries import FileEntry
 from ct2stream.cli.layouts import JsonLines, Sheet
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.records import Record
@@ -81,7 +81,7 @@ class Output:
         with suppress(OSError):  # it would only repeat why the last write failed
             self._file.close()
 
-    def write(self, entry: Entry, outcome: Record) -> None:
+    def write(self, entry: FileEntry, outcome: Record) -> None:
         layout = self._layout
         row = layout.opening(entry) + layout.middle(outcome) + self._ending(entry)
         try:
@@ -106,7 +106,7 @@ class Output:
         except OSError:  # some network file systems have no locks
             pass
 
-    def _ending(self, entry: Entry) -> bytes:
+    def _ending(self, entry: FileEntry) -> bytes:
         digest = self._settings.copy()
         digest.update(b"labels" if self.labels else b"")
         asked = [entry.place, entry.prompt, entry.is_chat, _as_stored(entry.options), entry.extra]
@@ -138,7 +138,7 @@ class Output:
                 raise self._foreign("it has more rows than the input")
             # Release 0.2.0 read nothing of a batch line for /v1/responses, and wrote its error.
             if entry.request and row.endswith(
-                self._ending(unread := Entry(entry.place, extra=entry.extra))
+                self._ending(unread := FileEntry(entry.place, extra=entry.extra))
             ):
                 entry = unread
             opening, ending = layout.opening(entry), self._ending(entry)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ct2stream.cli import files
-from ct2stream.cli.entries import Entry
+from ct2stream.cli.entries import FileEntry
 from ct2stream.cli.table import TEXT_HINT, Table, looks_like_table
 from ct2stream.cli.template import Template
 
@@ -48,8 +48,8 @@ class PromptFile:
     def skip(self, count: int) -> None:
         self._entries = itertools.islice(self._entries, count, None)
 
-    async def __aiter__(self) -> AsyncIterator[Entry]:
-        def read(future: Future[Entry | None]) -> None:
+    async def __aiter__(self) -> AsyncIterator[FileEntry]:
+        def read(future: Future[FileEntry | None]) -> None:
             try:
                 future.set_result(next(self._entries, None))
             except Exception as error:
@@ -57,19 +57,19 @@ class PromptFile:
 
         while True:
             # A pipe may keep us waiting. Results must still go out, and Ctrl-C must not wait.
-            future: Future[Entry | None] = Future()
+            future: Future[FileEntry | None] = Future()
             future.set_running_or_notify_cancel()
             threading.Thread(target=read, args=[future], daemon=True).start()
             if (entry := await asyncio.wrap_future(future)) is None:
                 return
             yield entry
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[FileEntry]:
         for item in self._items():
-            yield item if isinstance(item, Entry) else self._entry(*item)
+            yield item if isinstance(item, FileEntry) else self._entry(*item)
 
-    def _entry(self, kind: str, number: int, value: Any) -> Entry:
-        entry = Entry({"index" if kind == "json" else "line": number})
+    def _entry(self, kind: str, number: int, value: Any) -> FileEntry:
+        entry = FileEntry({"index" if kind == "json" else "line": number})
         try:
             if kind == "jsonl":
                 value = files.parse_json(value, "The line, which must be one whole value,")
@@ -91,7 +91,7 @@ class PromptFile:
                 part.clear()
         yield files.decode(b"".join(part), self._name)
 
-    def _items(self) -> Iterator[Entry | tuple[str, int, Any]]:
+    def _items(self) -> Iterator[FileEntry | tuple[str, int, Any]]:
         """A table's entries, or else the format, number and value of each line or item."""
         texts, start = self._parts() if self._text is None else iter([self._text]), ""
         while not (head := list(itertools.islice(filter(str.strip, _lines([start])), 20))):

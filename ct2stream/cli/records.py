@@ -4,7 +4,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 import ct2stream
-from ct2stream.cli.entries import Entry
+from ct2stream.cli.entries import FileEntry
 
 Record = dict[str, Any]
 # In a file, request_id is the user's own key, and is copied as the others are.
@@ -21,7 +21,7 @@ def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
     return record
 
 
-def of_entry(entry: Entry, labels: bool, *others: str) -> Record:
+def of_entry(entry: FileEntry, labels: bool, *others: str) -> Record:
     """Its place and the user's own keys, which make way for the result's and for `others`."""
     taken = RESULT_KEYS.union(others, LABEL_KEYS if labels else ())
     return entry.place | dict(zip(renamed(entry.extra, taken), entry.extra.values(), strict=True))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ct2stream.cli.entries import Entry
+from ct2stream.cli.entries import FileEntry
 from ct2stream.cli.template import BRACE_HINT, Template, folded
 
 TEXT_HINT = "If each line is a prompt, give --format text."
@@ -119,14 +119,14 @@ class Table:
         self._columns = _name_columns(header.cells, sample.values())
         self._units_line = min(sample) if _starts_with_units(sample.values()) else None
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[FileEntry]:
         rows = itertools.chain(self._rows(self._lines), [(0, [], None)])
         for (number, cells, problem), (next_line, _, _) in itertools.pairwise(rows):
             padded, problem = dict(enumerate(cells)), problem or self._fault(cells, not next_line)
             row = {name: padded.get(place, "") for place, name in self._columns.items()}
             if number == self._units_line:
                 problem = "It looks like a row of units. Delete it, or if it is data, move it down."
-            entry = Entry({"line": number}, extra=row, problem=problem)
+            entry = FileEntry({"line": number}, extra=row, problem=problem)
             try:
                 entry.prompt = self._template.fill(row)
             except ValueError as error:

@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, ClassVar, Self
@@ -12,6 +11,7 @@ import pydantic
 import ct2stream
 from ct2stream.server.catalog import Task
 from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.names import letters
 
 # Fields that we know and cannot honour: the values that ask for nothing, and what to do instead.
 # A protocol that can honour one declares it.
@@ -71,7 +71,7 @@ def _fail_fast(schema: Any) -> None:
         _fail_fast(part)
 
 
-class Part(pydantic.BaseModel):
+class BodyPart(pydantic.BaseModel):
     """An object in a request. Nothing is coerced, and a null is a field left out."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
@@ -93,11 +93,11 @@ class Part(pydantic.BaseModel):
         for path, part in self._parts():
             yield from (path + name for name in part.model_extra or ())
 
-    def _parts(self, path: str = "") -> Iterator[tuple[str, "Part"]]:
+    def _parts(self, path: str = "") -> Iterator[tuple[str, "BodyPart"]]:
         """It and the objects within it, except those in lists."""
         yield path, self
         for name in self.model_fields_set:
-            if isinstance(part := self.__dict__.get(name), Part):
+            if isinstance(part := self.__dict__.get(name), BodyPart):
                 yield from part._parts(f"{path}{name}.")
 
     @classmethod
@@ -105,16 +105,12 @@ class Part(pydantic.BaseModel):
     def _meant(cls, name: str) -> str | None:
         """The field for which an unknown one is a slip, or another way to spell it."""
         known = (field.alias or own for own, field in cls.model_fields.items())
-        by_letters = {_letters(own): own for own in known if own not in _LABELS}
-        close = difflib.get_close_matches(_letters(name), by_letters, 1, _NEAR)
+        by_letters = {letters(own): own for own in known if own not in _LABELS}
+        close = difflib.get_close_matches(letters(name), by_letters, 1, _NEAR)
         return by_letters[close[0]] if close else None
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-class Body(Part):
+class Body(BodyPart):
     """A whole request."""
 
     refused: ClassVar[Refusals] = REFUSED
@@ -178,5 +174,5 @@ def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
     return ApiError(f"{'.'.join(where) or 'The body'}: {reasons}.", where[0] if where else None)
 
 
-class TextPart(Part):
+class TextPart(BodyPart):
     text: str

@@ -5,22 +5,22 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from ct2stream.server.body import Part
+from ct2stream.server.body import BodyPart
 from ct2stream.server.errors import ApiError, Json
-from ct2stream.server.generation import Call
+from ct2stream.server.generation import ModelCall
 from ct2stream.server.site import Site
 
 
-class Reasoning(Part):
+class Reasoning(BodyPart):
     effort: str | None = None
     enabled: bool | None = None
 
 
-class Thinking(Part):
+class Thinking(BodyPart):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
 
 
-class TemplateFields(Part):
+class TemplateFields(BodyPart):
     """The ways to steer the template: vLLM's, and each protocol's to ask for reasoning."""
 
     chat_template_kwargs: Json = Field(
@@ -76,11 +76,11 @@ class Conversation:
         """Beside the messages, for `tokenize` and `count_tokens`."""
         return {"template_args": self.template_args, "tools": self.tools or None}
 
-    def call(self, n: int = 1, **arguments: Any) -> Call:
+    def call(self, n: int = 1, **arguments: Any) -> ModelCall:
         choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
         # What a client has had as a call's arguments, it must not get again as text.
         arguments |= self.prompt_arguments() | choice | {"keep_broken_calls": True}
-        return Call(True, [self.messages], arguments, n)
+        return ModelCall(True, [self.messages], arguments, n)
 
     def allow_only(self, names: set[str], mode: str) -> None:
         """OpenAI's `allowed_tools`."""
@@ -90,7 +90,7 @@ class Conversation:
         self.tool_choice = mode
 
 
-class Definition(Part):
+class Definition(BodyPart):
     """Of a function, in OpenAI's protocols."""
 
     name: str

@@ -11,7 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
 import ct2stream
-from ct2stream.server.body import REFUSED, Body, Part, Refusals, TextPart
+from ct2stream.server.body import REFUSED, Body, BodyPart, Refusals, TextPart
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.site import Site
 
@@ -53,7 +53,7 @@ ELSEWHERE: Refusals = {
 }
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """What a request asks of the library, beside its options."""
 
     is_chat: bool
@@ -97,7 +97,7 @@ def _not_ahead(priority: int) -> int:
     return priority
 
 
-class Prediction(Part):
+class Prediction(BodyPart):
     type: Any = None
     content: str | list[TextPart]
 
@@ -160,7 +160,7 @@ class Generation(_Options):
     max_output_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
     max_completion_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
 
-    def call(self, site: Site) -> Call:
+    def call(self, site: Site) -> ModelCall:
         raise NotImplementedError
 
     @classmethod

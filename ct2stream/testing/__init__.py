@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from ct2stream.batch import Batch
 from ct2stream.core.engine import Handle
-from ct2stream.core.request import Request as Submitted
+from ct2stream.core.request import Request
 from ct2stream.model import BaseModel, Model
 from ct2stream.options import Options, check_integer, check_number
 from ct2stream.scoring.continuations import Continued
@@ -18,7 +18,7 @@ from ct2stream.testing.script import Reply, Script
 from ct2stream.text.prompts import Chat, Plain
 from ct2stream.text.tools import Toolset
 
-__all__ = ["Request", "ScriptedModel", "SyncScriptedModel", "scripted", "scripted_sync"]
+__all__ = ["ScriptedModel", "ScriptedRequest", "SyncScriptedModel", "scripted", "scripted_sync"]
 
 S = TypeVar("S")
 B = TypeVar("B")
@@ -26,7 +26,7 @@ _CONTEXT_LENGTH = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class ScriptedRequest:
     """What a scripted model was asked: the `messages` of a chat, or else a `prompt`."""
 
     messages: list[dict[str, Any]] | None
@@ -47,7 +47,7 @@ def _choice(toolset: Toolset | None) -> str | None:
 
 class _Recording(BaseModel[S, B, Any]):
     def __init__(self, replies: Iterable[Reply], delay: float, context_length: int) -> None:
-        self.requests: list[Request] = []
+        self.requests: list[ScriptedRequest] = []
         self._script, self._recording = Script(replies), threading.Lock()
         delay = check_number("delay", delay)
         context_length = check_integer("context_length", context_length, 1)
@@ -64,7 +64,7 @@ class _Recording(BaseModel[S, B, Any]):
             (self._cue(p, options, toolset) for p in prompts), options, toolset
         )
 
-    def _submit_scoring(self, asked: Continued, options: Options) -> Submitted:
+    def _submit_scoring(self, asked: Continued, options: Options) -> Request:
         settings = self._engine.settings(options)
         return self._engine.submit(
             Cue(asked, self._cue(asked.prompt, options, None).line), settings
@@ -73,11 +73,11 @@ class _Recording(BaseModel[S, B, Any]):
     def _cue(self, prompt: Chat | Plain, options: Options, toolset: Toolset | None) -> Cue:
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(prompt, Plain):
-            asked = Request(None, prompt.prompt, [], given)
+            asked = ScriptedRequest(None, prompt.prompt, [], given)
         else:
             said = prompt.messages
             messages = [{"role": "user", "content": said}] if isinstance(said, str) else said
-            asked = Request(
+            asked = ScriptedRequest(
                 messages,
                 None,
                 list(prompt.tools),

@@ -21,7 +21,7 @@ from ct2stream.decoding.matcher import Matcher
 from ct2stream.errors import Error, GenerationError
 from ct2stream.scoring.continuations import Continued
 from ct2stream.scoring.scorer import ScoredToken
-from ct2stream.testing.script import Line
+from ct2stream.testing.script import ScriptLine
 from ct2stream.testing.tokenizer import WordTokenizer
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -31,7 +31,7 @@ _IDLE = SimpleNamespace(num_generators=1, num_active_batches=0)
 
 class Cue(NamedTuple):
     prompt: Any
-    line: Line
+    line: ScriptLine
 
 
 class _Inputs(InputProcessor):
@@ -62,7 +62,7 @@ class ScriptedEngine(Engine):
         for request, cue in requests:
             self._compiler.post(partial(self._prepare, request, *cue))
 
-    def _prepare(self, request: Request, prompt: Any, line: Line) -> None:
+    def _prepare(self, request: Request, prompt: Any, line: ScriptLine) -> None:
         if line.error is not None and not line.text:
             request.fail(line.error)
         elif self._inputs.prepare(request, prompt, compiles=True) is None:
@@ -76,7 +76,7 @@ class ScriptedEngine(Engine):
             else:
                 speak()
 
-    def _score(self, request: Request, asked: Continued, line: Line) -> None:
+    def _score(self, request: Request, asked: Continued, line: ScriptLine) -> None:
         """The scripted reply is certain, and so is any start of it that is no label."""
         scorer, decode = request.scorer, self.inputs.vocabulary.decode
         assert scorer is not None
@@ -93,7 +93,7 @@ class ScriptedEngine(Engine):
         else:
             request.finish("stop")
 
-    def _speak(self, request: Request, line: Line, matcher: Matcher | None) -> None:
+    def _speak(self, request: Request, line: ScriptLine, matcher: Matcher | None) -> None:
         self.runner.started.add(request)
         try:
             request.start()
@@ -118,7 +118,7 @@ class ScriptedEngine(Engine):
             self.runner.started.discard(request)
 
 
-def _follow(matcher: Matcher, token: int, vocabulary: Vocabulary, line: Line) -> None:
+def _follow(matcher: Matcher, token: int, vocabulary: Vocabulary, line: ScriptLine) -> None:
     """A grammar may need a word in smaller tokens, as where a quote is a part of it."""
     if matcher.allows(token):
         return matcher.commit(token)

@@ -12,7 +12,7 @@ Part = str | ToolCall | Mapping[str, Any] | Error
 Reply = Part | Sequence[Part]
 
 
-class Line(NamedTuple):
+class ScriptLine(NamedTuple):
     text: str
     error: Error | None = None  # that comes after the text
     calls: bool = False
@@ -23,7 +23,7 @@ def call_text(name: str, arguments: Any) -> str:
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
-def _line(reply: Reply) -> Line:
+def _line(reply: Reply) -> ScriptLine:
     text, error, calls = "", None, False
     for part in reply if isinstance(reply, list | tuple) else [reply]:
         if error is not None:
@@ -43,7 +43,7 @@ def _line(reply: Reply) -> Line:
                     'A reply must be a string, a call like {"name": "add", "arguments": {}}, a '
                     f"ct2stream.Error or a list of these, not {part!r:.80}"
                 )
-    return Line(text, error, calls)
+    return ScriptLine(text, error, calls)
 
 
 class Script:
@@ -56,8 +56,8 @@ class Script:
     def texts(self) -> set[str]:
         return {line.text for line in self._lines}
 
-    def next(self) -> Line:
+    def next(self) -> ScriptLine:
         if self._lines:
             return self._lines.popleft()
         message = f"The script has no reply left for this request: it had {self._count}. Add one."
-        return Line("", GenerationError(message))
+        return ScriptLine("", GenerationError(message))

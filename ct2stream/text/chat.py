@@ -8,7 +8,7 @@ from typing import Any
 
 from ct2stream.errors import PromptError
 from ct2stream.text import adapters, folding
-from ct2stream.text.encoder import Encoder
+from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.formats.phi4_mini import Phi4Mini
 from ct2stream.text.masking import Masker
 from ct2stream.text.messages import Message, as_data, with_function
@@ -92,7 +92,7 @@ class ChatTemplate:
     Messages come keyed by their place in the caller's list, which errors name.
     """
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, encoder: Encoder) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
         self._tokenizer = tokenizer
         self._encoder = encoder
         self._template = getattr(tokenizer, "chat_template", None) or ""

@@ -73,7 +73,7 @@ class _Aliased:
         return [real for i in ids for real in self._real.get(i, (i,))]
 
 
-class Encoder:
+class TextEncoder:
     """Safe to share between threads. It owns `tokenizer`, and turns off its cutting and padding."""
 
     def __init__(self, tokenizer: Any) -> None:

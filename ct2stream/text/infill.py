@@ -1,7 +1,7 @@
 """Prompts that have a model fill in the middle, between a prefix and a suffix."""
 
 from ct2stream.errors import PromptError
-from ct2stream.text.encoder import Encoder
+from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 
 # What goes before the prefix, before the suffix and before the middle.
@@ -18,7 +18,7 @@ _ENDS = "<|endoftext|> <|fim_pad|> <fim_pad> <|file_sep|> <file_sep> <|file_sepa
 class Infill:
     """In the prefix and the suffix, a spelled token is text: they are the contents of a file."""
 
-    def __init__(self, encoder: Encoder, vocabulary: Vocabulary) -> None:
+    def __init__(self, encoder: TextEncoder, vocabulary: Vocabulary) -> None:
         added = {text: i for i, text in vocabulary.added.items()}
         self._markers = next((one for one in _MARKERS if added.keys() >= set(one)), None)
         ends = added.keys() & {*(self._markers or ()), *_ENDS.split()}

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ct2stream.text.messages import Arguments, Message
+from ct2stream.text.messages import CallArguments, Message
 from ct2stream.text.vocabulary import Vocabulary
 
 # Tags such as <think> are part of what an assistant writes, and templates look for them there.
@@ -63,8 +63,8 @@ class Masker:
     def mask(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._text(value, self._risky)
-        if isinstance(value, Arguments):
-            arguments = Arguments(self.mask(dict(value)))
+        if isinstance(value, CallArguments):
+            arguments = CallArguments(self.mask(dict(value)))
             arguments.text = self.mask(value.text)
             return arguments
         if isinstance(value, Mapping):

@@ -14,7 +14,7 @@ Messages = str | Sequence[Any]
 _DATA = ". Send other data, such as a tool's result, as JSON text"
 
 
-class Arguments(dict[str, Any]):
+class CallArguments(dict[str, Any]):
     """A call's arguments, and the JSON text that they came as."""
 
     text = ""
@@ -117,7 +117,7 @@ def _call(index: int, call: Any) -> Message:
     if not isinstance(given, str | dict):
         raise PromptError(f"The arguments of a tool call in message {index} must be a JSON object.")
     text = given.strip() if isinstance(given, str) else ""
-    arguments = Arguments(_parsed(text) if isinstance(given, str) else given)
+    arguments = CallArguments(_parsed(text) if isinstance(given, str) else given)
     arguments.text = text
     return with_function(call, arguments=arguments)
 

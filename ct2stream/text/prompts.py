@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from ct2stream.errors import ContextLengthError, PromptError
 from ct2stream.text.chat import ChatTemplate
-from ct2stream.text.encoder import Encoder
+from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.infill import Infill
 from ct2stream.text.messages import Message, as_data, check_messages
 from ct2stream.text.messages import is_conversation as is_conversation
@@ -115,7 +115,7 @@ class Prompts:
         context_length: int,
         encoder_decoder: bool,
     ) -> None:
-        self.encoder = Encoder(tokenizer)
+        self.encoder = TextEncoder(tokenizer)
         self._template = ChatTemplate(tokenizer, vocabulary, self.encoder)
         self._infill = Infill(self.encoder, vocabulary)
         self._vocabulary = vocabulary

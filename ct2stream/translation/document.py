@@ -13,7 +13,7 @@ from ct2stream.results import Flaw, FlawReason
 from ct2stream.text.boundaries import CLUSTER
 from ct2stream.text.sentences import sentence_ends
 from ct2stream.translation.passage import Atom, Passage, joined, plan
-from ct2stream.translation.prose import UNSPACED, Prose, Reader
+from ct2stream.translation.prose import UNSPACED, Prose, ProseReader
 
 Format = Literal["text", "markdown"]
 
@@ -65,7 +65,7 @@ class Document:
         else:
             from ct2stream.translation.plain import blocks_of
 
-        done, reader = 0, Reader(self.text)
+        done, reader = 0, ProseReader(self.text)
         for block in blocks_of(self.text):
             # A long stretch with no prose comes in pieces too, so that each step is short.
             if block.anchors or block.start - done > _MOST_SKIPPED:

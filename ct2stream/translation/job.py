@@ -18,7 +18,7 @@ _CHARACTERS_AT_ONCE = 2**15  # of the source, as other requests wait for the thr
 _GROWTH, _SLACK = 3, 32  # a translation with more tokens than this allows is going round in circles
 
 
-class Job:
+class TranslationJob:
     """Only the engine's thread for batches moves it on. Any thread may end it.
 
     `pieces` only grows, and then `outcome` is set, so a reader needs no lock. If it is `sized`, a

@@ -19,7 +19,7 @@ from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 from ct2stream.errors import PromptError
-from ct2stream.translation.prose import Block, Kind, Span, in_order, lines_of
+from ct2stream.translation.prose import Block, InlineSpan, Kind, in_order, lines_of
 
 Rule = Callable[[StateInline, bool], bool]
 References = dict[str, dict[str, str]]
@@ -83,14 +83,14 @@ def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
     if name == "link":
         middle = state.md.helpers.parseLinkLabel(state, start, True)
         if state.src[middle:end] not in ("]", "][]"):  # or its text is its reference's name too
-            spans += [Span(start, start + 1, "open"), Span(middle, end, "close")]
+            spans += [InlineSpan(start, start + 1, "open"), InlineSpan(middle, end, "close")]
             return True
     elif name in ("emphasis", "strikethrough"):
         run = state.scanDelims(start, state.src[start] != "_")
         if not (run.can_open or run.can_close):
             return True
         kind = "mark" if run.can_open == run.can_close else "open" if run.can_open else "close"
-    spans.append(Span(start, end, kind))
+    spans.append(InlineSpan(start, end, kind))
     return True
 
 
@@ -195,17 +195,17 @@ class _Anchors:
     def __init__(self, document: str) -> None:
         self._seen, self._linked = Counter[str](), defaultdict[str, list[str]](list)
         for fragment in map(unquote, _FRAGMENT.findall(document)):
-            self._linked[_letters(fragment)].append(fragment)
+            self._linked[_heading_key(fragment)].append(fragment)
 
     def before(self, heading: str) -> str:
-        key = _letters(html.unescape(_UNSHOWN.sub("", heading)))
+        key = _heading_key(html.unescape(_UNSHOWN.sub("", heading)))
         fragments = self._linked.pop(f"{key}{self._seen[key] or ''}", [])
         self._seen[key] += 1
         missing = sorted(set(fragments) - set(_ID.findall(heading)))
         return "".join(f'<a id="{html.escape(fragment)}"></a>' for fragment in missing)
 
 
-def _letters(text: str) -> str:
+def _heading_key(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
 
 
@@ -233,7 +233,7 @@ def _contents(
             yield content, places, before.type == "heading_open"
 
 
-def _markup(source: str, references: References) -> Iterator[Span]:
+def _markup(source: str, references: References) -> Iterator[InlineSpan]:
     """A huge paragraph is parsed a part at a time, with the next part in view."""
 
     def part_end(start: int) -> int:
@@ -242,21 +242,21 @@ def _markup(source: str, references: References) -> Iterator[Span]:
     start, parser = 0, _parsers()[1]
     while start < len(source):
         middle = part_end(start)
-        view, spans = source[start : part_end(middle)], list[Span]()
+        view, spans = source[start : part_end(middle)], list[InlineSpan]()
         env: dict[str, Any] = {"source": view, "spans": spans, "references": references}
         env["middle"] = env["settled"] = middle - start
         parser.inline.tokenize(StateInline(view, parser, env, []))
         for first, last, kind in sorted(spans):
             if first < env["settled"]:
-                yield Span(start + first, start + last, kind)
+                yield InlineSpan(start + first, start + last, kind)
         start += env["settled"]
         if start < len(source):
-            yield Span(start, start, "break")
+            yield InlineSpan(start, start, "break")
 
 
 def _spans(
     content: list[str], starts: list[int], document: str, references: References
-) -> Iterator[Span]:
+) -> Iterator[InlineSpan]:
     source = "\n".join(content)
     offsets = list(accumulate((len(line) + 1 for line in content), initial=0))
 
@@ -264,10 +264,12 @@ def _spans(
         line = bisect.bisect_right(offsets, offset) - 1
         return starts[line] + offset - offsets[line]
 
-    extensions = (Span(*m.span(), cast(Kind, m.lastgroup)) for m in _EXTENSION.finditer(source))
+    extensions = (
+        InlineSpan(*m.span(), cast(Kind, m.lastgroup)) for m in _EXTENSION.finditer(source)
+    )
     # Beside a line of signs alone, joined lines could become a table or a heading.
     gap: Kind = "gap" if all(any(map(str.isalpha, line)) for line in content) else "break"
-    gaps = (Span(offset - 1, offset, gap) for offset in offsets[1:-1])
+    gaps = (InlineSpan(offset - 1, offset, gap) for offset in offsets[1:-1])
     for start, end, kind in in_order(extensions, _markup(source, references), gaps):
         is_hard = _HARD_BREAK.match(document, place(start))
-        yield Span(place(start), place(end), "break" if is_hard else kind)
+        yield InlineSpan(place(start), place(end), "break" if is_hard else kind)

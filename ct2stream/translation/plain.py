@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from ct2stream.translation.prose import Block, Span, lines_of
+from ct2stream.translation.prose import Block, InlineSpan, lines_of
 
 _MARKER = (
     r"[-*+\u2022\u2023\u25e6\u25aa\u25cf]|#{1,6}|\[[ xX]\]"
@@ -65,11 +65,11 @@ def blocks_of(document: str) -> Iterator[Block]:
 def _paragraph(lines: list[_Line]) -> Iterator[Block]:
     has_sentence = any(_STOP.search(line.text) for line in lines)
     width = has_sentence * max(line.width for line in lines)
-    start, gaps = lines[0].start, list[Span]()
+    start, gaps = lines[0].start, list[InlineSpan]()
     for line, following in zip(lines, [*lines[1:], None], strict=True):
         end = line.start + len(line.text)
         if following and _wraps(line, following, width):
-            gaps.append(Span(end, following.start, "gap"))
+            gaps.append(InlineSpan(end, following.start, "gap"))
             continue
         if gaps:
             yield Block(start, end, gaps)

@@ -89,7 +89,7 @@ _MOST_SPANS = 2000  # that are taken at once, so that a huge paragraph holds up 
 _FILLERS: dict[Kind, str] = {"word": "_", "open": "*", "close": "*", "mark": "*", "gap": " "}
 
 
-class Span(NamedTuple):
+class InlineSpan(NamedTuple):
     start: int
     end: int
     kind: Kind
@@ -100,7 +100,7 @@ class Block(NamedTuple):
 
     start: int
     end: int
-    spans: Iterable[Span] = ()  # in order
+    spans: Iterable[InlineSpan] = ()  # in order
     anchors: str = ""  # to be written before it
 
 
@@ -109,7 +109,7 @@ class Prose(NamedTuple):
 
     start: int
     end: int
-    spans: list[Span]
+    spans: list[InlineSpan]
 
     def masked(self, document: str) -> str:
         """Its text, as long as ever, with nothing in a span that could end a sentence."""
@@ -120,12 +120,12 @@ class Prose(NamedTuple):
         return "".join(pieces) + document[done : self.end]
 
 
-def in_order(*spans: Iterable[Span]) -> Iterator[Span]:
+def in_order(*spans: Iterable[InlineSpan]) -> Iterator[InlineSpan]:
     """Of two that start together, the longer comes first."""
     return heapq.merge(*spans, key=lambda span: (span.start, -span.end))
 
 
-class Reader:
+class ProseReader:
     """Finds what is kept in every format. It takes a document's blocks in order."""
 
     def __init__(self, document: str) -> None:
@@ -136,8 +136,8 @@ class Reader:
     def prose_of(self, block: Block) -> Iterator[Prose]:
         addresses = self._found(_ADDRESS, block.start, block.end)
         spans = _joined(in_order(self._islands_in(block), block.spans, addresses))
-        start, kept = block.start, list[Span]()
-        last = Span(block.end, block.end, "break")
+        start, kept = block.start, list[InlineSpan]()
+        last = InlineSpan(block.end, block.end, "break")
         for span in self._with_placeholders(start, chain(spans, [last])):
             if span.kind == "break" or len(kept) == _MOST_SPANS:
                 if start < span.start:
@@ -148,26 +148,28 @@ class Reader:
             else:
                 kept.append(span)
 
-    def _islands_in(self, block: Block) -> Iterator[Span]:
+    def _islands_in(self, block: Block) -> Iterator[InlineSpan]:
         while (island := self._island) and island.start < block.end:
             if island.end > block.start:
-                yield Span(max(island.start, block.start), min(island.end, block.end), island.kind)
+                yield InlineSpan(
+                    max(island.start, block.start), min(island.end, block.end), island.kind
+                )
             if island.end > block.end:
                 return
             self._island = next(self._islands, None)
 
-    def _found(self, pattern: regex.Pattern[str], start: int, end: int) -> Iterator[Span]:
+    def _found(self, pattern: regex.Pattern[str], start: int, end: int) -> Iterator[InlineSpan]:
         if _SIGN.search(self._document, start, end):
             for found in pattern.finditer(self._document, start, end):
-                yield Span(*found.span(), "mark" if found.lastgroup == "colour" else "word")
+                yield InlineSpan(*found.span(), "mark" if found.lastgroup == "colour" else "word")
 
-    def _with_placeholders(self, start: int, spans: Iterable[Span]) -> Iterator[Span]:
+    def _with_placeholders(self, start: int, spans: Iterable[InlineSpan]) -> Iterator[InlineSpan]:
         for span in spans:
             yield from self._found(_PLACEHOLDER, start, span.start)
             yield span
             start = span.end
 
-    def _paired(self, spans: list[Span]) -> list[Span]:
+    def _paired(self, spans: list[InlineSpan]) -> list[InlineSpan]:
         """A pair of tags holds its words, as a link does."""
         openers = defaultdict[str, list[int]](list)
         for index, span in enumerate(spans):
@@ -181,12 +183,12 @@ class Reader:
         return spans
 
 
-def _island(found: regex.Match[str]) -> Span:
+def _island(found: regex.Match[str]) -> InlineSpan:
     kind: Kind = "break" if found["lines"] else "mark" if _MARK.match(found[0]) else "word"
-    return Span(*found.span(), kind)
+    return InlineSpan(*found.span(), kind)
 
 
-def _joined(spans: Iterator[Span]) -> Iterator[Span]:
+def _joined(spans: Iterator[InlineSpan]) -> Iterator[InlineSpan]:
     """One that starts within another becomes part of it."""
     if last := next(spans, None):
         for span in spans:

@@ -7,7 +7,7 @@ from ct2stream.core.engine import Engine
 from ct2stream.options import Options, check_integer, check_text
 from ct2stream.text import encoder
 from ct2stream.translation.document import Document
-from ct2stream.translation.job import Job
+from ct2stream.translation.job import TranslationJob
 from ct2stream.translation.languages import Languages
 
 _MOST_BEAMS = 16
@@ -30,7 +30,7 @@ def start_translation(
     format: Any,
     beam_size: int,
     options: Options,
-) -> Job:
+) -> TranslationJob:
     inputs = engine.inputs
     if engine.config.kind == "decoder":
         raise ValueError(
@@ -71,7 +71,7 @@ def start_translation(
         i for i in (*inputs.vocabulary.special, inputs.vocabulary.unknown_id) if i is not None
     }
     document = Document(text, format, encode, special, limit)
-    job = Job(engine, document, prefix, settings, sized="max_tokens" not in given)
+    job = TranslationJob(engine, document, prefix, settings, sized="max_tokens" not in given)
     if engine.admit(job):
         job.wake()
     return job

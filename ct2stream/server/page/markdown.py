@@ -21,10 +21,10 @@ MAX_PARSED = 200_000  # characters in one text
 
 def to_json(texts: list[str]) -> str:
     """For each text, its top-level blocks as `[first line, node]`."""
-    return json.dumps([*map(_Reader().blocks, texts)], separators=(",", ":"))
+    return json.dumps([*map(_TreeBuilder().blocks, texts)], separators=(",", ":"))
 
 
-class _Reader:
+class _TreeBuilder:
     """Reads the texts of one request."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ Delta = ct2stream.TextDelta | ct2stream.ReasoningDelta | ct2stream.ToolCallDelta
 
 
 @dataclass(slots=True)
-class Block:
+class ContentBlock:
     kind: Literal["text", "reasoning", "call"]
     index: int
     call_id: str = ""
@@ -34,7 +34,7 @@ class Blocks(Exchange[B]):
 
     def __init__(self, site: Site, body: B) -> None:
         super().__init__(site, body)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self._held: list[ct2stream.ToolCallDelta] = []
 
     def holds(self, name: str) -> bool:
@@ -47,13 +47,13 @@ class Blocks(Exchange[B]):
     def began(self) -> list[Json]:
         raise NotImplementedError
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         raise NotImplementedError
 
-    def grew(self, block: Block, delta: Delta) -> list[Json]:
+    def grew(self, block: ContentBlock, delta: Delta) -> list[Json]:
         raise NotImplementedError
 
-    def closed(self, block: Block, cut: bool) -> list[Json]:
+    def closed(self, block: ContentBlock, cut: bool) -> list[Json]:
         """`cut` says that the reply's limit ended it."""
         raise NotImplementedError
 
@@ -108,11 +108,11 @@ class Blocks(Exchange[B]):
         index = len(self.blocks)
         match item:
             case ct2stream.TextDelta():
-                block, piece = Block("text", index), item.text
+                block, piece = ContentBlock("text", index), item.text
             case ct2stream.ReasoningDelta():
-                block, piece = Block("reasoning", index), item.text
+                block, piece = ContentBlock("reasoning", index), item.text
             case ct2stream.ToolCallDelta():
-                block, piece = Block("call", index, item.id, item.name), item.arguments
+                block, piece = ContentBlock("call", index, item.id, item.name), item.arguments
         events = []
         last = self.blocks[-1] if self.blocks else None
         if last is not None and (last.kind, last.call_id) == (block.kind, block.call_id):

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ct2stream.server.body import Part
+from ct2stream.server.body import BodyPart
 from ct2stream.server.conversation import Conversation, Definition, TemplateFields
 from ct2stream.server.errors import ApiError, Json
-from ct2stream.server.generation import Call, Generation, Schema
+from ct2stream.server.generation import Generation, ModelCall, Schema
 from ct2stream.server.site import Site
 
 MAX_N = 16
@@ -17,11 +17,11 @@ _MOST_LOGPROBS = 20
 ANY_OBJECT = {"type": "object"}
 
 
-class StreamOptions(Part):
+class StreamOptions(BodyPart):
     include_usage: bool = False
 
 
-class NamedSchema(Part):
+class NamedSchema(BodyPart):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always enforced
@@ -61,7 +61,7 @@ class ResponseFormat(NamedSchema):
         return super().wanted()
 
 
-class StructuredOutputs(Part):
+class StructuredOutputs(BodyPart):
     """vLLM's."""
 
     definition: Schema | None = Field(None, alias="json")
@@ -92,7 +92,7 @@ class ChoicesBody(Generation):
             yield "structured_outputs", "grammar", outputs.grammar
 
 
-class Message(Part):
+class Message(BodyPart):
     """Its other fields, such as tool_calls and reasoning_content, go to the template too."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -105,17 +105,17 @@ def _not_custom(kind: Any) -> Any:
     return kind
 
 
-class Tool(Part):
+class Tool(BodyPart):
     type: Annotated[Literal["function"], BeforeValidator(_not_custom)]
     function: Definition
 
 
-class AllowedTools(Part):
+class AllowedTools(BodyPart):
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
-class AllowedToolsChoice(Part):
+class AllowedToolsChoice(BodyPart):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
@@ -157,7 +157,7 @@ class ChatRequest(ChatFields, ChoicesBody):
     truncate: Literal["oldest"] | None = None
     separate_reasoning: bool | None = None
 
-    def call(self, site: Site) -> Call:
+    def call(self, site: Site) -> ModelCall:
         # A client that asks for none of these may know no reasoning_content, and would lose text.
         separate = self.separate_reasoning
         if separate is None:
@@ -194,7 +194,7 @@ class CompletionRequest(ChoicesBody):
             return "prompt_logprobs"
         return "max_tokens" if self.options().get("max_tokens") == 0 else None
 
-    def call(self, site: Site) -> Call:
+    def call(self, site: Site) -> ModelCall:
         prompts: Any = self.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
@@ -206,7 +206,7 @@ class CompletionRequest(ChoicesBody):
             raise ApiError.unsupported(field, f"It is of the whole prompt, so leave out {other}.")
         if self.prompt_logprobs is not None and self.stream:
             raise ApiError.unsupported("prompt_logprobs", "In a stream, send echo and logprobs.")
-        return Call(
+        return ModelCall(
             False, prompts, {"truncate": self.truncate, "suffix": self.suffix or None}, self.n
         )
 

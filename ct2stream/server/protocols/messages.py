@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Discriminator, Field
 from starlette.responses import Response
 
 import ct2stream
-from ct2stream.server.body import Body, Part, TextPart
+from ct2stream.server.body import Body, BodyPart, TextPart
 from ct2stream.server.conversation import (
     Conversation,
     TemplateFields,
@@ -18,8 +18,8 @@ from ct2stream.server.conversation import (
 )
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.exchange import Exchange
-from ct2stream.server.generation import Call, Generation, Means
-from ct2stream.server.protocols.blocks import Block, Blocks, Delta
+from ct2stream.server.generation import Generation, Means, ModelCall
+from ct2stream.server.protocols.blocks import Blocks, ContentBlock, Delta
 from ct2stream.server.site import Site, blaming
 from ct2stream.sse import event, json_response
 
@@ -30,12 +30,12 @@ class TextBlock(TextPart):
     type: Literal["text"]
 
 
-class ThinkingBlock(Part):
+class ThinkingBlock(BodyPart):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Part):
+class ToolUse(BodyPart):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -51,7 +51,7 @@ def _not_running(status: Any) -> Any:
     return status
 
 
-class ToolReference(Part):
+class ToolReference(BodyPart):
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -61,7 +61,7 @@ class ToolReference(Part):
         return f"The tool {self.tool_name} is available."
 
 
-class ToolResult(Part):
+class ToolResult(BodyPart):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[Annotated[TextBlock | ToolReference, Discriminator("type")]] = ""
@@ -73,7 +73,7 @@ def _joined(content: str | Sequence[TextBlock | ToolReference]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
-class Turn(Part):
+class MessageParam(BodyPart):
     role: Literal["user", "assistant", "system"]
     content: (
         str
@@ -113,7 +113,7 @@ def _declared(tool: Any) -> Any:
     return tool
 
 
-class ClientTool(Part):
+class ClientTool(BodyPart):
     type: str = "custom"  # any other is a hosted tool's
     name: str
     description: str | None = None
@@ -121,18 +121,18 @@ class ClientTool(Part):
     strict: bool | None = None
 
 
-class ToolChoice(Part):
+class ToolChoice(BodyPart):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class OutputFormat(Part):
+class OutputFormat(BodyPart):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
 
 
-class OutputConfig(Part):
+class OutputConfig(BodyPart):
     effort: str | None = None
     format: OutputFormat | None = None
 
@@ -142,7 +142,7 @@ class CountRequest(TemplateFields, Body):
 
     prompt_field = "messages"
 
-    messages: list[Turn]
+    messages: list[MessageParam]
     system: Texts = ""
     tools: list[Annotated[ClientTool, BeforeValidator(_declared)]] = []  # noqa: RUF012
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -201,7 +201,7 @@ class MessageRequest(CountRequest, Generation):
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
     truncate: Literal["oldest"] | None = None
 
-    def call(self, site: Site) -> Call:
+    def call(self, site: Site) -> ModelCall:
         call = self.conversation(site).call(truncate=self.truncate, separate_reasoning=True)
         return call._replace(n=0) if self.only_caches else call
 
@@ -231,7 +231,7 @@ _DELTAS = {
 }
 
 
-class Message(Blocks[MessageRequest]):
+class MessageReply(Blocks[MessageRequest]):
     def __init__(self, site: Site, body: MessageRequest) -> None:
         super().__init__(site, body)
         self._envelope = _envelope(site)
@@ -248,16 +248,16 @@ class Message(Blocks[MessageRequest]):
         message = {**self._envelope, **empty, "usage": {"input_tokens": 0, "output_tokens": 0}}
         return [{"type": "message_start", "message": message}]
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         content = _content(block)
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def grew(self, block: Block, delta: Delta) -> list[Json]:
+    def grew(self, block: ContentBlock, delta: Delta) -> list[Json]:
         kind, name = _DELTAS[block.kind]
         growth = {"type": kind, name: block.pieces[-1]}
         return [{"type": "content_block_delta", "index": block.index, "delta": growth}]
 
-    def closed(self, block: Block, cut: bool) -> list[Json]:
+    def closed(self, block: ContentBlock, cut: bool) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
     def ended(self, result: ct2stream.Result) -> list[Json]:
@@ -301,7 +301,7 @@ class Prewarm(Exchange[MessageRequest]):
 
 
 def create(site: Site, body: MessageRequest) -> Response:
-    return (Prewarm if body.only_caches else Message)(site, body)
+    return (Prewarm if body.only_caches else MessageReply)(site, body)
 
 
 def _envelope(site: Site) -> Json:
@@ -309,7 +309,7 @@ def _envelope(site: Site) -> Json:
     return {"id": message_id, "type": "message", "role": "assistant", "model": site.name}
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
-from ct2stream.server.body import Part, TextPart
+from ct2stream.server.body import BodyPart, TextPart
 from ct2stream.server.conversation import Conversation, TemplateFields, tool_call
 from ct2stream.server.errors import Json
-from ct2stream.server.generation import ELSEWHERE, Call, Generation
+from ct2stream.server.generation import ELSEWHERE, Generation, ModelCall
 from ct2stream.server.protocols.choice_requests import NamedSchema
 from ct2stream.server.protocols.response_tools import INPUT, Tool, Toolbox, ToolChoice, qualified
 from ct2stream.server.site import Site
@@ -21,7 +21,7 @@ class Text(TextPart):
     type: Literal["input_text", "output_text", "text"]
 
 
-class Refusal(Part):
+class Refusal(BodyPart):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
@@ -33,13 +33,13 @@ def _joined(content: str | list[Any]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-class InputMessage(Part):
+class InputMessage(BodyPart):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class FunctionCall(Part):
+class FunctionCall(BodyPart):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -47,7 +47,7 @@ class FunctionCall(Part):
     arguments: str
 
 
-class CustomCall(Part):
+class CustomCall(BodyPart):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -59,18 +59,18 @@ class CustomCall(Part):
         return {INPUT: self.input}
 
 
-class AdditionalTools(Part):
+class AdditionalTools(BodyPart):
     type: Literal["additional_tools"]
     tools: list[Tool]
 
 
-class CallOutput(Part):
+class CallOutput(BodyPart):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content
 
 
-class ReasoningItem(Part):
+class ReasoningItem(BodyPart):
     type: Literal["reasoning"]
     content: list[TextPart] | None = None
     summary: list[TextPart] | None = None
@@ -92,7 +92,7 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
 
-class TextOptions(Part):
+class TextOptions(BodyPart):
     format: TextFormat = TextFormat(type="text")
 
 
@@ -138,7 +138,7 @@ class ResponseRequest(TemplateFields, Generation):
         items = [item for item in given if isinstance(item, AdditionalTools)]
         return Toolbox([*self.tools, *(tool for item in items for tool in item.tools)])
 
-    def call(self, site: Site) -> Call:
+    def call(self, site: Site) -> ModelCall:
         conversation = Conversation(
             site.with_system(self._messages()),
             self.template_args(site),

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Discriminator
 
-from ct2stream.server.body import Part
+from ct2stream.server.body import BodyPart
 from ct2stream.server.conversation import Conversation, Definition, function, is_hosted
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.site import Site
@@ -26,13 +26,13 @@ class FunctionTool(Definition):
     strict: bool | None = None
 
 
-class InputFormat(Part):
+class InputFormat(BodyPart):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
-class CustomTool(Part):
+class CustomTool(BodyPart):
     """It takes free text."""
 
     type: Literal["custom"]
@@ -50,14 +50,14 @@ class CustomTool(Part):
         return {"type": "object", "properties": properties, "required": [INPUT]}
 
 
-class Namespace(Part):
+class Namespace(BodyPart):
     type: Literal["namespace"]
     name: str
     description: str | None = None
     tools: list[Annotated[FunctionTool | CustomTool, Discriminator("type")]]
 
 
-class Hosted(Part):
+class Hosted(BodyPart):
     """A tool that OpenAI's own server would run, such as web_search."""
 
     type: Literal["hosted"]
@@ -75,13 +75,13 @@ Tool = Annotated[
 ]
 
 
-class Named(Part):
+class Named(BodyPart):
     type: str
     name: str | None = None
     namespace: str | None = None
 
 
-class Allowed(Part):
+class Allowed(BodyPart):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[Named]

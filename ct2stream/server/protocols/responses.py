@@ -9,7 +9,7 @@ from typing import Any
 import ct2stream
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.logprobs import Describer
-from ct2stream.server.protocols.blocks import Block, Blocks, Delta
+from ct2stream.server.protocols.blocks import Blocks, ContentBlock, Delta
 from ct2stream.server.protocols.response_request import ResponseRequest
 from ct2stream.server.protocols.response_tools import custom_input
 from ct2stream.server.site import Site
@@ -47,7 +47,7 @@ class Response(Blocks[ResponseRequest]):
         response = self._response("in_progress")
         return [{"type": f"response.{s}", "response": response} for s in ("created", "in_progress")]
 
-    def opened(self, block: Block) -> list[Json]:
+    def opened(self, block: ContentBlock) -> list[Json]:
         self._logprobs = []
         item = self._item(block, "in_progress")
         events = [{"type": "response.output_item.added", "output_index": block.index, "item": item}]
@@ -55,7 +55,7 @@ class Response(Blocks[ResponseRequest]):
             events.append(self._event(block, "response.content_part.added", part=self._part(block)))
         return events
 
-    def grew(self, block: Block, delta: Delta) -> list[Json]:
+    def grew(self, block: ContentBlock, delta: Delta) -> list[Json]:
         piece = self._input(block) if self._is_custom(block) else block.pieces[-1]
         growth = self._event(block, f"{self._names(block)[1]}.delta", delta=piece)
         if isinstance(delta, ct2stream.TextDelta):
@@ -63,7 +63,7 @@ class Response(Blocks[ResponseRequest]):
             self._logprobs += growth["logprobs"]
         return [growth]
 
-    def closed(self, block: Block, cut: bool) -> list[Json]:
+    def closed(self, block: ContentBlock, cut: bool) -> list[Json]:
         done = f"{self._names(block)[1]}.done"
         if self._is_custom(block):
             cut, events = False, [self._event(block, done, input=self._input(block))]
@@ -141,30 +141,30 @@ class Response(Blocks[ResponseRequest]):
             **fields,
         }
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{self._names(block)[0]}_{self._id}{block.index}"
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: ContentBlock) -> bool:
         return block.kind == "call" and self.holds(block.name)
 
-    def _names(self, block: Block) -> tuple[str, str]:
+    def _names(self, block: ContentBlock) -> tuple[str, str]:
         return _NAMES["custom" if self._is_custom(block) else block.kind]
 
-    def _input(self, block: Block) -> str:
+    def _input(self, block: ContentBlock) -> str:
         return custom_input(json.loads(block.text)) if block.pieces else ""
 
-    def _event(self, block: Block, kind: str, **fields: Any) -> Json:
+    def _event(self, block: ContentBlock, kind: str, **fields: Any) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         part = {} if block.kind == "call" else {"content_index": 0}
         return {"type": kind, **place, **part, **fields}
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: ContentBlock) -> Json:
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": block.text}
         scores = list(self._logprobs)
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": scores}
 
-    def _item(self, block: Block, status: str) -> Json:
+    def _item(self, block: ContentBlock, status: str) -> Json:
         item = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             item |= {"call_id": block.call_id, **self.asked.toolbox.address(block.name)}
