@@ -284,12 +284,12 @@ def _require_official(source: Source, config: dict[str, Any], reason: Exception)
     if importlib.metadata.version("transformers").startswith("4."):
         raise ModelLoadError(
             f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch and "
-            "transformers 5. In ct2stream's checkout, run: pip install '.[convert]'"
+            "transformers 5. Run: pip install torch 'transformers>=5,<6'"
         )
     with suppress(ValueError):
         if importlib.util.find_spec("torch") is not None:
             return
     raise ModelLoadError(
         f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch. "
-        "Run: pip install torch (or, in ct2stream's checkout: pip install '.[convert]')"
+        "Run: pip install torch"
     )

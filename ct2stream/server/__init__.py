@@ -18,7 +18,7 @@ def __getattr__(name: str) -> Any:
         from ct2stream.server.app import create_app
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"The server needs {error.name}. In ct2stream's checkout, run: pip install '.[server]'",
+            f"The server needs {error.name}. Install ct2stream again with its [server] extra.",
             name=error.name,
         ) from error
     return create_app

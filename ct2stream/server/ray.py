@@ -19,7 +19,7 @@ try:
     from ray import serve
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "This needs Ray Serve. In ct2stream's checkout, run: pip install '.[ray]'", name="ray"
+        "This needs Ray Serve. Install ct2stream again with its [ray] extra.", name="ray"
     ) from error
 
 __all__ = ["build_app"]
