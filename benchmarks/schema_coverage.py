@@ -22,7 +22,7 @@ from referencing import Registry
 from ct2stream import ConstraintError
 from ct2stream.decoding.checking import Checker
 from ct2stream.decoding.constraints import check_constraint
-from ct2stream.decoding.grammars import Grammars, Matcher
+from ct2stream.decoding.grammars import GrammarMatcher, Grammars
 from ct2stream.decoding.validation import Postcondition
 from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
@@ -36,7 +36,9 @@ def sample(folder: Path, count: int, seed: int, unlike: int | None) -> list[Path
     return random.Random(seed).sample([path for path in paths if path not in seen], count)
 
 
-def wander(matcher: Matcher, vocabulary: Vocabulary, marks: np.ndarray, seed: str) -> str | None:
+def wander(
+    matcher: GrammarMatcher, vocabulary: Vocabulary, marks: np.ndarray, seed: str
+) -> str | None:
     """It favours tokens with punctuation, so that strings end. None if it is cut."""
     draw, tokens = random.Random(seed), []
     while not matcher.finished:

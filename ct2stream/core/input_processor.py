@@ -13,7 +13,7 @@ from ct2stream.decoding.checking import Checker, NotCached
 from ct2stream.decoding.constraints import Constraint
 from ct2stream.decoding.grammars import Grammars
 from ct2stream.decoding.insets import InsetSource
-from ct2stream.decoding.matcher import Matcher
+from ct2stream.decoding.matcher import GrammarMatcher
 from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
@@ -213,7 +213,7 @@ class InputProcessor:
 
     def _matcher(
         self, request: Request, ids: list[int], follows: bool, compiles: bool
-    ) -> Matcher | None:
+    ) -> GrammarMatcher | None:
         settings, constraint = request.settings, request.settings.constraint
         write = partial(reply_grammar, self._dialect, settings.toolset, ids, constraint)
         name = constraint.option if constraint else "The grammar of the tools"
@@ -238,7 +238,7 @@ class InputProcessor:
         return insets
 
     def _rules(
-        self, settings: Settings, matcher: Matcher | None = None, before: Iterable[int] = ()
+        self, settings: Settings, matcher: GrammarMatcher | None = None, before: Iterable[int] = ()
     ) -> LogitsProcessor:
         return LogitsProcessor(
             sampling=settings.sampling,

@@ -90,10 +90,10 @@ def target(root: Node, reference: str) -> Schema:
 
 def canonical(schema: Node, dropped: list[str] | None = None) -> Node:
     """Raises SchemaFault. Given `dropped`, it lists a faulty keyword there and does without it."""
-    return _Reader(schema, dropped).read()
+    return _Canonicalizer(schema, dropped).read()
 
 
-class _Reader:
+class _Canonicalizer:
     def __init__(self, root: Node, dropped: list[str] | None) -> None:
         self._root, self._dropped = root, dropped
         self._count = 0

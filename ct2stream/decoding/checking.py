@@ -28,7 +28,7 @@ _NO_PYTHON = (
 )
 
 
-class Part(NamedTuple):
+class Subgrammar(NamedTuple):
     """What one option or one tool brings to a grammar, as a grammar of its own."""
 
     lark: str
@@ -46,9 +46,9 @@ class Checked(NamedTuple):
     postconditions: dict[str | None, Postcondition]  # by tool; the answer's is under None
 
 
-Check = Callable[[Part], None]  # it may raise ConstraintError
+Check = Callable[[Subgrammar], None]  # it may raise ConstraintError
 Writer = Callable[[Check], str | None]
-_Written = tuple[str, list[Part]]
+_Written = tuple[str, list[Subgrammar]]
 
 
 class NotCached(Exception):
@@ -94,7 +94,7 @@ class Checker:
 
         `name` is what to blame for a fault that is no single part's.
         """
-        parts: list[Part] = []
+        parts: list[Subgrammar] = []
         if (lark := write(parts.append)) is None:
             return None
         key = (name, lark, *(part._replace(lark="") for part in parts))
@@ -131,7 +131,9 @@ class Checker:
                 self._warn_once("%s", part.warning)
         return Checked(lark, conditions)
 
-    def _judge_leniently(self, write: Writer, name: str, whole: str, parts: list[Part]) -> _Written:
+    def _judge_leniently(
+        self, write: Writer, name: str, whole: str, parts: list[Subgrammar]
+    ) -> _Written:
         """If time runs out, any optional part may be why, so the rest is tried without them all."""
         try:
             return self._judge(write, name, whole, parts)
@@ -140,23 +142,23 @@ class Checker:
                 raise
 
         def write_less(check: Check) -> str | None:
-            def refuse_optional(part: Part) -> None:
+            def refuse_optional(part: Subgrammar) -> None:
                 if part.optional:
                     raise ConstraintError(f"{part.name}: the schemas take too long to compile.")
                 check(part)
 
             return write(refuse_optional)
 
-        fewer: list[Part] = []
+        fewer: list[Subgrammar] = []
         return self._judge(write_less, name, write_less(fewer.append) or "", fewer)
 
-    def _judge(self, write: Writer, name: str, whole: str, parts: list[Part]) -> _Written:
+    def _judge(self, write: Writer, name: str, whole: str, parts: list[Subgrammar]) -> _Written:
         """Try the whole, and only if that fails each part, all within one budget."""
         risky = len(whole) > _LONGEST_UNTRIED or any(part.has_regex for part in parts)
         longest = LONGEST if self._trial else _LONGEST_UNTRIED
         seconds: float = _SECONDS
         faults: dict[str, str] = {}
-        passed: list[Part] = []
+        passed: list[Subgrammar] = []
 
         def fault_of(lark: str) -> str:
             nonlocal seconds
@@ -170,7 +172,7 @@ class Checker:
                 )
             return summary(faults[lark])
 
-        def check(part: Part) -> None:
+        def check(part: Subgrammar) -> None:
             if len(part.lark) > longest:
                 raise ConstraintError(
                     f"{part.name} is too large: it takes {len(part.lark):,} characters, and the "

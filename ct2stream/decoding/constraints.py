@@ -8,7 +8,7 @@ from enum import Enum, EnumType
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from ct2stream.decoding.checking import LONE_SURROGATE, LONGEST, Check, Part
+from ct2stream.decoding.checking import LONE_SURROGATE, LONGEST, Check, Subgrammar
 from ct2stream.decoding.insets import InsetSource
 from ct2stream.decoding.schemas import json_expression
 from ct2stream.decoding.spelling import CHOICES
@@ -42,7 +42,7 @@ class Constraint:
                 if lark.lstrip().startswith("{"):
                     raise ConstraintError("grammar must be Lark. Pass a schema as json_schema.")
         option = self.option
-        check(Part(lark, option, has_regex=True, as_written=option == "grammar"))
+        check(Subgrammar(lark, option, has_regex=True, as_written=option == "grammar"))
         return lark
 
     @property

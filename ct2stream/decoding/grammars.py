@@ -17,7 +17,7 @@ from ct2stream.decoding.insets import (
     Unquoted,
     UnquotedContents,
 )
-from ct2stream.decoding.matcher import Branch, Matcher
+from ct2stream.decoding.matcher import Branch, GrammarMatcher
 from ct2stream.decoding.parsers import failure
 from ct2stream.decoding.spelling import CHOICES, Spelling
 from ct2stream.text.characters import open_reader
@@ -54,7 +54,7 @@ class Grammars:
         prompt_ids: Sequence[int] = (),
         wait: bool = True,
         insets: Mapping[str, InsetSource] | None = None,
-    ) -> Matcher:
+    ) -> GrammarMatcher:
         """Start a reply whose text continues `prompt_ids`. Raises ConstraintError.
 
         To compile is slow, so unless it may `wait`, it raises NotCached instead. `insets` has what
@@ -77,7 +77,7 @@ class Grammars:
             for name, inset in (insets or {}).items()
         }
         gaps = spelling.gaps if "%json" in lark else []
-        matcher = Matcher(branches, self._size, end_ids, gaps, makers)
+        matcher = GrammarMatcher(branches, self._size, end_ids, gaps, makers)
         matcher.mask()
         return matcher
 

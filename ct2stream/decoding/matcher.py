@@ -51,7 +51,7 @@ class Branch(NamedTuple):
         return branches
 
 
-class Matcher:
+class GrammarMatcher:
     """Which tokens may come next. An end token may come wherever the text is complete."""
 
     def __init__(

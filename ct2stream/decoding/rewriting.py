@@ -57,7 +57,7 @@ _FORMAT_PATTERNS = {
 Exhausts = Callable[[str, Collection[str]], bool]
 
 
-class Source:
+class Analysis:
     """A canonical schema, with what each rewriting of it needs to know."""
 
     def __init__(self, root: Node) -> None:
@@ -90,17 +90,17 @@ class Source:
 class Rewriting:
     """`skipped` are the places of keywords to loosen, even if they could be said."""
 
-    def __init__(self, source: Source, skipped: Collection[str], exhausts: Exhausts) -> None:
-        self._source, self._skipped, self._exhausts = source, skipped, exhausts
+    def __init__(self, analysis: Analysis, skipped: Collection[str], exhausts: Exhausts) -> None:
+        self._analysis, self._skipped, self._exhausts = analysis, skipped, exhausts
         self._conditions = _MOST_CONDITIONS
         self._referred: list[str] = []
         self._defined: dict[str, Schema] = {}
         self.loosened: dict[str, None] = {}
         self.kept: dict[str, str] = {}  # the keyword at each place that could yet be loosened
-        self.schema = self._schema(source.root)
+        self.schema = self._schema(analysis.root)
         for reference in self._referred:  # it grows meanwhile
             name = reference.removeprefix(DEFINED)
-            self._defined[name] = self._schema(target(source.root, reference))
+            self._defined[name] = self._schema(target(analysis.root, reference))
         self.definitions = {"$defs": self._defined} if self._defined else {}
 
     def _schema(self, node: Schema) -> Schema:
@@ -142,7 +142,7 @@ class Rewriting:
                     also.append(branches)
                 else:
                     out |= branches
-                return id(node) in self._source.unions.exclusive
+                return id(node) in self._analysis.unions.exclusive
             case "pattern":
                 (out["pattern"], *more), exact = regular(value)
                 also += [{"pattern": pattern} for pattern in more]
@@ -181,7 +181,7 @@ class Rewriting:
 
     def _refer(self, reference: str, out: Node, also: list[Schema]) -> bool:
         name = reference.removeprefix(DEFINED)
-        if target(self._source.root, reference) is False:  # llguidance would refuse the whole
+        if target(self._analysis.root, reference) is False:  # llguidance would refuse the whole
             also.append(False)
             return True
         if name not in self._defined:
@@ -193,7 +193,7 @@ class Rewriting:
     def _plain(self, schema: Schema) -> Schema:
         """What a lone `$ref` stands for."""
         if isinstance(schema, dict) and schema.keys() == {PLACE, "$ref"}:
-            return target(self._source.root, schema["$ref"])
+            return target(self._analysis.root, schema["$ref"])
         return schema
 
     def _name_properties(self, node: Node, also: list[Schema]) -> bool:
@@ -248,7 +248,7 @@ class Rewriting:
         return True
 
     def _complete_object(self, node: Node, out: Node, also: list[Schema]) -> None:
-        unions = self._source.unions
+        unions = self._analysis.unions
         if tags := unions.required.get(id(node)):
             out["required"] = [*dict.fromkeys([*out.get("required", ()), *sorted(tags)])]
         if forbidden := unions.forbidden.get(id(node)):
@@ -259,7 +259,7 @@ class Rewriting:
             out["additionalProperties"] = {
                 "anyOf": [*values, out.get("additionalProperties", True)]
             }
-        elif self._source.closable and _lists_its_properties(node):
+        elif self._analysis.closable and _lists_its_properties(node):
             out["additionalProperties"] = False
         also += self._without_exhausted(node, out)
 
@@ -268,7 +268,7 @@ class Rewriting:
         patterns = keys.get("patternProperties")
         if not patterns or keys.get("additionalProperties") is not False:
             return []
-        names = dict.fromkeys(_names(node)) if self._source.closable else self._source.names
+        names = dict.fromkeys(_names(node)) if self._analysis.closable else self._analysis.names
         live = [pattern for pattern, schema in patterns.items() if schema is not False]
         if names and all(_may_end(pattern) and self._exhausts(pattern, names) for pattern in live):
             return [{"properties": dict.fromkeys(names, True), "additionalProperties": False}]

@@ -16,10 +16,10 @@ from ct2stream.decoding.canonical import (
     shown,
     subschemas,
 )
-from ct2stream.decoding.checking import LONE_SURROGATE, Check, Part, Uncompilable
+from ct2stream.decoding.checking import LONE_SURROGATE, Check, Subgrammar, Uncompilable
 from ct2stream.decoding.parameters import Parameters
 from ct2stream.decoding.patterns import for_python, none_of
-from ct2stream.decoding.rewriting import FORMATS, LOOSENABLE, Rewriting, Source
+from ct2stream.decoding.rewriting import FORMATS, LOOSENABLE, Analysis, Rewriting
 from ct2stream.decoding.validation import Postcondition
 from ct2stream.errors import ConstraintError
 from ct2stream.text.formats.base import Syntax
@@ -89,6 +89,24 @@ def _dump(schema: Mapping[str, Any], name: str) -> str:
         raise ConstraintError(f"{name} is not JSON: {error}") from None
 
 
+def postcondition(root: Node, tool: str | None, loosened: bool) -> Postcondition:
+    """What validates a finished reply against a canonical schema."""
+    schema, patterns = json.loads(json.dumps(root)), []
+    for node in subschemas(schema):
+        if node.get("format") not in FORMATS:
+            node.pop("format", None)
+        if "pattern" in node:
+            node["pattern"] = for_python(node["pattern"])
+            patterns.append((f"{node[PLACE]}/pattern", node["pattern"]))
+        if "patternProperties" in node:
+            # Two patterns may be spelled alike in Python, so a comment keeps them apart.
+            given = enumerate(node["patternProperties"].items())
+            named = {f"{for_python(pattern)}(?#{i})": each for i, (pattern, each) in given}
+            node["patternProperties"] = named
+            patterns += [(f"{node[PLACE]}/patternProperties", each) for each in named]
+    return Postcondition(tool, _name_of(tool), json.dumps(schema), tuple(patterns), loosened)
+
+
 def _has_open_object(rewriting: Rewriting) -> bool:
     """There, llguidance takes a listed name for another property's if it has an escape in it."""
     return any(
@@ -111,7 +129,7 @@ class _Expression:
         self._check, self._tool, self._strict, self._within = check, tool, strict, within
         self._name, self._syntax = _name_of(tool), syntax
         self._invalid: list[str] = []
-        self._source = Source(canonical(schema, None if strict else self._invalid))
+        self._analysis = Analysis(canonical(schema, None if strict else self._invalid))
 
     def write(self) -> str:
         rewriting = self._rewrite(())
@@ -127,19 +145,19 @@ class _Expression:
         return self._settle(self._rewrite(set(culprits)))
 
     def _rewrite(self, skipped: Collection[str]) -> Rewriting:
-        return Rewriting(self._source, skipped, self._exhausts)
+        return Rewriting(self._analysis, skipped, self._exhausts)
 
     def _json(self, schema: Schema, definitions: Node) -> str:
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
         text = _dump({**whole, **definitions, "x-guidance": _COMPILER_OPTIONS}, self._name)
         return f"%json {text}"
 
-    def _part(self, schema: Schema, definitions: Node) -> Part:
+    def _part(self, schema: Schema, definitions: Node) -> Subgrammar:
         body = self._json(schema, definitions)
         has_regex = bool(re.search(r'"pattern(Properties)?"', body))
-        return Part(f"start: {body}", self._name, has_regex, optional=not self._strict)
+        return Subgrammar(f"start: {body}", self._name, has_regex, optional=not self._strict)
 
-    def _whole(self, rewriting: Rewriting) -> Part:
+    def _whole(self, rewriting: Rewriting) -> Subgrammar:
         schema = self._within(rewriting.schema) if self._within else rewriting.schema
         part = self._part(schema, rewriting.definitions)
         if self._syntax == "json":
@@ -158,30 +176,14 @@ class _Expression:
             warning = f"{self._name}: the grammar does not enforce {listed}."
             if self._strict:
                 warning += " The reply is validated once it ends."
-                part = part._replace(postcondition=self._postcondition(loosened=True))
             else:
                 warning += " Make the tool strict to have its calls validated."
             part = part._replace(warning=warning)
-        elif self._strict and (is_converted or _has_open_object(rewriting)):
-            part = part._replace(postcondition=self._postcondition(loosened=False))
+        if self._strict and (places or is_converted or _has_open_object(rewriting)):
+            condition = postcondition(self._analysis.root, self._tool, loosened=bool(places))
+            part = part._replace(postcondition=condition)
         self._check(part)
         return part.lark.removeprefix("start: ")
-
-    def _postcondition(self, loosened: bool) -> Postcondition:
-        schema, patterns = json.loads(json.dumps(self._source.root)), []
-        for node in subschemas(schema):
-            if node.get("format") not in FORMATS:
-                node.pop("format", None)
-            if "pattern" in node:
-                node["pattern"] = for_python(node["pattern"])
-                patterns.append((f"{node[PLACE]}/pattern", node["pattern"]))
-            if "patternProperties" in node:
-                # Two patterns may be spelled alike in Python, so a comment keeps them apart.
-                given = enumerate(node["patternProperties"].items())
-                named = {f"{for_python(pattern)}(?#{i})": each for i, (pattern, each) in given}
-                node["patternProperties"] = named
-                patterns += [(f"{node[PLACE]}/patternProperties", each) for each in named]
-        return Postcondition(self._tool, self._name, json.dumps(schema), tuple(patterns), loosened)
 
     def _exhausts(self, pattern: str, names: Collection[str]) -> bool:
         """It is so if no string can fit the pattern and be none of the names."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ct2stream.decoding.matcher import Matcher
+from ct2stream.decoding.matcher import GrammarMatcher
 from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
 from ct2stream.sampling.distribution import (
@@ -49,7 +49,7 @@ class LogitsProcessor:
         self,
         *,
         sampling: Sampling,
-        matcher: Matcher | None = None,
+        matcher: GrammarMatcher | None = None,
         seed: int | None = None,
         logit_bias: Mapping[int, float] | None = None,
         frequency_penalty: float = 0,

@@ -17,7 +17,7 @@ from ct2stream.core.bounds import Bounds
 from ct2stream.core.engine import Engine
 from ct2stream.core.input_processor import InputProcessor
 from ct2stream.core.request import Request
-from ct2stream.decoding.matcher import Matcher
+from ct2stream.decoding.matcher import GrammarMatcher
 from ct2stream.errors import Error, GenerationError
 from ct2stream.scoring.continuations import Continued
 from ct2stream.scoring.scorer import ScoredToken
@@ -37,7 +37,7 @@ class Cue(NamedTuple):
 class _Inputs(InputProcessor):
     """It sets each request's grammar aside, to check the script and not to steer it."""
 
-    last_matcher: Matcher | None = None
+    last_matcher: GrammarMatcher | None = None
 
     def _matcher(self, *arguments: Any) -> None:
         self.last_matcher = super()._matcher(*arguments)
@@ -93,7 +93,7 @@ class ScriptedEngine(Engine):
         else:
             request.finish("stop")
 
-    def _speak(self, request: Request, line: ScriptLine, matcher: Matcher | None) -> None:
+    def _speak(self, request: Request, line: ScriptLine, matcher: GrammarMatcher | None) -> None:
         self.runner.started.add(request)
         try:
             request.start()
@@ -118,7 +118,7 @@ class ScriptedEngine(Engine):
             self.runner.started.discard(request)
 
 
-def _follow(matcher: Matcher, token: int, vocabulary: Vocabulary, line: ScriptLine) -> None:
+def _follow(matcher: GrammarMatcher, token: int, vocabulary: Vocabulary, line: ScriptLine) -> None:
     """A grammar may need a word in smaller tokens, as where a quote is a part of it."""
     if matcher.allows(token):
         return matcher.commit(token)
