@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 import ct2stream
-from ct2stream.decoding import schemas
-from ct2stream.decoding.trial import Trial, Tried
+from ct2stream.decoding import checking, schemas
 from tests.dialects import tool
 from tests.helpers import PATIENCE, wait_for
 from tests.puppet import write_puppet
@@ -35,8 +34,8 @@ def helpers(monkeypatch):
 @pytest.fixture
 def tried(monkeypatch):
     """The grammars that go to the helper."""
-    larks, run = [], Trial.run
-    monkeypatch.setattr(Trial, "run", lambda *a: larks.append(a[1]) or run(*a))
+    larks, run = [], checking.try_grammar
+    monkeypatch.setattr(checking, "try_grammar", lambda *a: larks.append(a[1]) or run(*a))
     return larks
 
 
@@ -67,9 +66,9 @@ def test_a_request_s_tools_share_one_budget(load, puppet, monkeypatch):
 
     def slow(_, lark, seconds):
         budgets.append(seconds)
-        return Tried("no" if len(budgets) == 1 else "", 0.5)
+        return ("no" if len(budgets) == 1 else "", 0.5)
 
-    monkeypatch.setattr(Trial, "run", slow)
+    monkeypatch.setattr(checking, "try_grammar", slow)
     for _ in range(2):
         with pytest.raises(ct2stream.ConstraintError, match=r"tools: .* limit of 2 s"):
             model.chat("Hi", tools=patterned(20)).result()
@@ -77,7 +76,9 @@ def test_a_request_s_tools_share_one_budget(load, puppet, monkeypatch):
 
 
 def test_a_lax_required_tool_does_without_a_schema_that_takes_too_long(load, puppet, monkeypatch):
-    monkeypatch.setattr(Trial, "run", lambda _, lark, seconds: Tried("", seconds * ("zq" in lark)))
+    monkeypatch.setattr(
+        checking, "try_grammar", lambda _, lark, seconds: ("", seconds * ("zq" in lark))
+    )
     tools = [tool("t", False, a={"type": "string", "pattern": "^zq+$"}), *patterned(1)]
     stream = load(puppet).chat("Hi", tools=tools, tool_choice="required", max_tokens=1)
     assert stream.result().token_ids
@@ -97,7 +98,7 @@ def test_a_strict_tool_and_its_lax_twin_each_get_their_own_verdict(load, puppet,
 
 
 def test_a_known_grammar_never_waits_for_a_new_one(load, monkeypatch):
-    model, began, go_on, run = load(), threading.Event(), threading.Event(), Trial.run
+    model, began, go_on, run = load(), threading.Event(), threading.Event(), checking.try_grammar
 
     def known():
         assert digit(model) == "z"
@@ -107,7 +108,7 @@ def test_a_known_grammar_never_waits_for_a_new_one(load, monkeypatch):
             digit(model, "(")
 
     known()
-    monkeypatch.setattr(Trial, "run", lambda *a: (began.set(), go_on.wait(), run(*a))[2])
+    monkeypatch.setattr(checking, "try_grammar", lambda *a: (began.set(), go_on.wait(), run(*a))[2])
     try:
         new = model.generate_batch(["", "a", "b"], regex="new")
         assert began.wait(PATIENCE)

@@ -1,1 +1,1 @@
-"""Rules on tokens: constraints, bias and penalties, applied to an engine that has no hook."""
+"""Constraints: turning schemas, patterns and tools into grammars, and following those."""

@@ -2,13 +2,14 @@
 
 import functools
 import logging
+import math
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ct2stream.decoding.trial import Trial
+from ct2stream.decoding.helper import Helper, HelperDied
 from ct2stream.decoding.validation import Postcondition, Validation
 from ct2stream.errors import ConstraintError
 
@@ -17,10 +18,11 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 32
 LONE_SURROGATE = "it has a lone surrogate, which is half of a character. Remove it."
-_WARNINGS = 1_024  # that are remembered
+_REMEMBERED_WARNINGS = 1_024
 LONGEST = 200_000
 _LONGEST_UNTRIED = 5_000
 _SECONDS = 2
+_CRASH_SECONDS = 0.2  # A crash is charged this much, so that a request can cause only a few.
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _NO_PYTHON = (
     "This program has no Python to try grammars in. Set sys.executable to one of this version "
@@ -52,7 +54,7 @@ _Written = tuple[str, list[Subgrammar]]
 
 
 class NotCached(Exception):
-    """The grammar is new, and whoever asked for it would not wait."""
+    """The grammar has not been compiled yet, and the caller asked not to wait for that."""
 
 
 class Uncompilable(ConstraintError):
@@ -79,20 +81,38 @@ def summary(message: str) -> str:
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
+def try_grammar(helper: Helper, lark: str, seconds: float) -> tuple[str, float]:
+    """The grammar's error or "", and the time taken, which is infinite if it ran out."""
+    try:
+        fault, spent = helper.call(seconds, "try_grammar", lark)
+    except HelperDied as death:
+        if death.timed_out:
+            return "", math.inf
+        fault = "it passes the compiler's limit of depth or of memory. Use fewer parts."
+        spent = _CRASH_SECONDS
+    return fault, spent
+
+
 class Checker:
-    """Remembers its verdicts. Any thread may ask for one, but only one at a time may `wait`."""
+    """Checks that grammars compile, and caches the results.
+
+    Any thread may ask for a result, but only one at a time may `wait` for a new one.
+    """
 
     def __init__(self, python: str | None) -> None:
-        self._trial = None if python is None else Trial(python)
+        # Validation has a process of its own, so that no reply waits for another's grammar.
+        self._helper = Helper(python, "checks grammars") if python else None
         self._verdicts: OrderedDict[Hashable, Checked | str] = OrderedDict()
         self._lock = threading.Lock()
-        self._warn_once = functools.lru_cache(_WARNINGS)(logging.getLogger("ct2stream").warning)
+        self._warn_once = functools.lru_cache(_REMEMBERED_WARNINGS)(
+            logging.getLogger("ct2stream").warning
+        )
         self.validation = Validation(python)
 
     def checked(self, write: Writer, name: str, wait: bool = True) -> Checked | None:
         """The grammar that `write` gives, once it is known to compile. Raises ConstraintError.
 
-        `name` is what to blame for a fault that is no single part's.
+        An error that belongs to no single part is reported under `name`.
         """
         parts: list[Subgrammar] = []
         if (lark := write(parts.append)) is None:
@@ -117,8 +137,8 @@ class Checker:
         return verdict
 
     def close(self) -> None:
-        if self._trial is not None:
-            self._trial.close()
+        if self._helper is not None:
+            self._helper.close()
         self.validation.close()
 
     def _announced(self, written: _Written) -> Checked:
@@ -134,7 +154,7 @@ class Checker:
     def _judge_leniently(
         self, write: Writer, name: str, whole: str, parts: list[Subgrammar]
     ) -> _Written:
-        """If time runs out, any optional part may be why, so the rest is tried without them all."""
+        """If time runs out, try again without the optional parts, since one may be the cause."""
         try:
             return self._judge(write, name, whole, parts)
         except _OutOfTime:
@@ -155,7 +175,7 @@ class Checker:
     def _judge(self, write: Writer, name: str, whole: str, parts: list[Subgrammar]) -> _Written:
         """Try the whole, and only if that fails each part, all within one budget."""
         risky = len(whole) > _LONGEST_UNTRIED or any(part.has_regex for part in parts)
-        longest = LONGEST if self._trial else _LONGEST_UNTRIED
+        longest = LONGEST if self._helper else _LONGEST_UNTRIED
         seconds: float = _SECONDS
         faults: dict[str, str] = {}
         passed: list[Subgrammar] = []
@@ -176,7 +196,7 @@ class Checker:
             if len(part.lark) > longest:
                 raise ConstraintError(
                     f"{part.name} is too large: it takes {len(part.lark):,} characters, and the "
-                    f"limit is {longest:,}.{'' if self._trial else f' {_NO_PYTHON}'}"
+                    f"limit is {longest:,}.{'' if self._helper else f' {_NO_PYTHON}'}"
                 )
             if fault := fault_of(part.lark):
                 told = fault if part.as_written else _POSITION.sub("", fault)
@@ -201,8 +221,8 @@ class Checker:
             lark.encode()
         except UnicodeEncodeError:
             return LONE_SURROGATE, 0
-        if risky and self._trial is not None:
-            return self._trial.run(lark, seconds)
+        if risky and self._helper is not None:
+            return try_grammar(self._helper, lark, seconds)
         if risky:
             self._warn_once("Nothing limits the time that a grammar takes. %s", _NO_PYTHON)
         return LLMatcher.validate_grammar(lark, limits=limits()), 0

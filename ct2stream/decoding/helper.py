@@ -1,4 +1,9 @@
-"""A Python process for work that may crash or never end. It answers a line of JSON with another."""
+"""A helper process, which runs helper_program.py, for work that may crash or never end.
+
+llguidance's own limits leave gaps: a long chain of rules overflows its stack, and a few regexes
+take it hours. In validation, a pattern can backtrack for hours with the GIL held. So each call has
+a limit of processor time, which a busy machine does not use up.
+"""
 
 import json
 import signal
@@ -6,57 +11,68 @@ import subprocess
 import sys
 import weakref
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ct2stream.errors import GenerationError
 
-_FROM_OUTSIDE = {-signal.SIGTERM, -getattr(signal, "SIGKILL", signal.SIGTERM), 1}
+_PROGRAM = Path(__file__).with_name("helper_program.py")
+# The program must find the same libraries as we do, wherever they are.
+_LAUNCHER = (
+    "import runpy, sys; sys.path[:] = sys.argv[2:]; "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+# The exit statuses of a process that ran out of time, and of one that the call did not end.
+_TIMED_OUT = 1 if sys.platform == "win32" else -signal.SIGPROF
+_STOPPED = () if sys.platform == "win32" else (-signal.SIGTERM, -signal.SIGKILL, 1)
 
 
-class Died(Exception):
-    """The question has ended the process."""
+class HelperDied(Exception):
+    """A call has crashed the process, or has run out of time."""
 
-    def __init__(self, status: int) -> None:
-        self.status = status
+    def __init__(self, timed_out: bool) -> None:
+        self.timed_out = timed_out
 
 
 class Helper:
-    """For one thread at a time. It starts when first needed, and ends when its input is closed.
+    """For one thread at a time. The process starts when first needed, and again if it has died.
 
-    `program` prints "ready" once it is. `job` completes "the process that".
+    `job` is for error messages, where it follows "the process that".
     """
 
-    def __init__(self, python: str, program: str, job: str) -> None:
+    def __init__(self, python: str, job: str) -> None:
         self._python, self._job = python, job
-        self._program = f"import sys\nsys.path[:] = sys.argv[1:]\n{program}"
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, *question: Any) -> Any:
-        """Raises Died, or GenerationError if it fails for a reason that is not the question."""
+    def call(self, seconds: float, function: str, *arguments: Any) -> Any:
+        """Call one of the program's functions.
+
+        Raises HelperDied, or GenerationError if the call is not to blame for the failure.
+        """
         process = self._process
         if process is None or process.poll() is not None:
             process = self._start()
         assert process.stdin is not None and process.stdout is not None
         with suppress(OSError):
-            process.stdin.write(json.dumps(question).encode() + b"\n")
+            process.stdin.write(json.dumps([seconds, function, *arguments]).encode() + b"\n")
             process.stdin.flush()
         if answer := process.stdout.readline():
             return json.loads(answer)
-        if (status := process.wait()) in _FROM_OUTSIDE:
+        if (status := process.wait()) in _STOPPED:
             raise GenerationError(
                 f"The process that {self._job} was stopped (status {status}). Try again."
             )
-        raise Died(status)
+        raise HelperDied(timed_out=status == _TIMED_OUT)
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self.close()
         try:
             self._process = process = subprocess.Popen(
-                [self._python, "-I", "-S", "-c", self._program, *map(str, sys.path)],
+                [self._python, "-I", "-S", "-c", _LAUNCHER, _PROGRAM, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for us
+                start_new_session=True,  # so that Ctrl-C does not reach it
             )
             self._end = weakref.finalize(self, _end, process)
             assert process.stdout is not None

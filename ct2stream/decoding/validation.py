@@ -1,46 +1,13 @@
-"""Holding a finished reply to the keywords that its grammar could not hold it to.
+"""Validating a finished reply against the keywords that its grammar could not enforce."""
 
-A pattern can backtrack for hours with the GIL held, and a few references can multiply as badly. So
-the work is done in a helper process, which the system ends once it has had its processor time.
-"""
-
-import importlib.util
 import threading
 from typing import Any, NamedTuple
 
 from ct2stream.decoding.canonical import shown
-from ct2stream.decoding.helper import Died, Helper
+from ct2stream.decoding.helper import Helper, HelperDied
 from ct2stream.errors import ConstraintError
 
 _SECONDS = 2
-_PROGRAM = """
-import faulthandler, json, runpy, signal
-functions = runpy.run_path({path!r})
-try:
-    import resource
-    resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
-except (ImportError, OSError, ValueError):
-    pass
-if hasattr(signal, "SIGPROF"):
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-
-def allow(seconds):
-    if hasattr(signal, "SIGPROF"):
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-    elif seconds:
-        faulthandler.dump_traceback_later(5 * seconds, exit=True)
-    else:
-        faulthandler.cancel_dump_traceback_later()
-
-print("ready", flush=True)
-for line in sys.stdin:
-    seconds, name, *arguments = json.loads(line)
-    allow(seconds)
-    answer = functions[name](*arguments)
-    allow(0)
-    print(json.dumps(answer), flush=True)
-"""
 
 
 class Postcondition(NamedTuple):
@@ -49,24 +16,23 @@ class Postcondition(NamedTuple):
     tool: str | None
     name: str
     schema: str  # canonical, with its patterns spelled for Python
-    patterns: tuple[tuple[str, str], ...]  # each after its place
+    patterns: tuple[tuple[str, str], ...]  # pairs of a place and a pattern
     loosened: bool  # if not, only a name that is written with escapes can break the schema
 
 
 class Validation:
-    """Safe to share between threads. With no `python`, it works here and with no limit."""
+    """Safe to share between threads. With no `python`, it works in this process, with no limit."""
 
     def __init__(self, python: str | None) -> None:
-        self._lock, self._helper = threading.Lock(), None
-        if python and (spec := importlib.util.find_spec("ct2stream.decoding.validator")):
-            self._helper = Helper(python, _PROGRAM.format(path=spec.origin), "validates replies")
+        self._lock = threading.Lock()
+        self._helper = Helper(python, "validates replies") if python else None
 
     def check_patterns(self, condition: Postcondition) -> None:
         """Raises ConstraintError for a pattern that could not be used at the end."""
         try:
             wanted = condition.loosened and condition.patterns
             found = wanted and self._call("bad_pattern", condition.patterns)
-        except Died:
+        except HelperDied:
             raise ConstraintError(
                 f"{condition.name}: its patterns take over {_SECONDS} s to compile. Simplify them."
             ) from None
@@ -75,12 +41,13 @@ class Validation:
             raise ConstraintError(f"{condition.name}: {shown(place)} is not valid: {reason:.200}.")
 
     def validate(self, condition: Postcondition, text: str) -> None:
-        """Raises ConstraintError, which holds the text, unless that is known to fit."""
+        """Raises ConstraintError, which quotes the text, unless the text is known to be valid."""
+        # A call's arguments have been parsed and written again, which hides any escapes.
         if not condition.loosened and condition.tool is None and r"\u" not in text:
-            return  # a call's text is not as it was written, so it does not tell
+            return
         try:
             found = self._call("misfit", condition.schema, text)
-        except Died:
+        except HelperDied:
             found = "", ""
         if found is None:
             return
@@ -97,11 +64,11 @@ class Validation:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         if self._helper is None:
-            from ct2stream.decoding import validator
+            from ct2stream.decoding import helper_program
 
-            return getattr(validator, name)(*arguments)
+            return getattr(helper_program, name)(*arguments)
         with self._lock:
-            return self._helper.ask(_SECONDS, name, *arguments)
+            return self._helper.call(_SECONDS, name, *arguments)
 
     def close(self) -> None:
         if self._helper is not None:
