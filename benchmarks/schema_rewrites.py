@@ -143,6 +143,7 @@ SWITCHES = {
 def grammar(sample: Sample) -> str | None:
     """None if the schema is refused."""
     constraint = check_constraint(json_schema=json.loads(sample.text))
+    CHECKER._verdicts.clear()  # The cache does not know which rewrites are on.
     try:
         return CHECKER.checked(constraint.lark, constraint.option).lark
     except ConstraintError:

@@ -1,7 +1,7 @@
-"""A JSON Schema of any draft, in the words of draft 2020-12 and with no annotations.
+"""Converting a JSON Schema of any draft to draft 2020-12, without its annotations.
 
-Each subschema says in `$comment` where it stood. Each `$ref` names an entry of the root's `$defs`,
-so nothing that reads the result has anything to fetch.
+Each subschema has its original place in `$comment`. Each `$ref` names an entry of the root's
+`$defs`, so nothing that reads the result has anything to fetch.
 """
 
 from collections.abc import Callable, Iterator
@@ -89,7 +89,7 @@ def target(root: Node, reference: str) -> Schema:
 
 
 def canonical(schema: Node, dropped: list[str] | None = None) -> Node:
-    """Raises SchemaFault. Given `dropped`, it lists a faulty keyword there and does without it."""
+    """An invalid keyword raises SchemaFault or, given `dropped`, is listed there and left out."""
     return _Canonicalizer(schema, dropped).read()
 
 
@@ -146,7 +146,7 @@ class _Canonicalizer:
                 if value and _is_number(bound := given.get(_BOUNDS[keyword])):
                     node[keyword] = bound
             elif keyword == "required" and isinstance(value, bool):
-                continue  # draft 3's, which is still written by hand, and means nothing since
+                continue  # People still write this form of draft 3's, which later drafts ignore.
             elif keyword in _VALUES:
                 wanted, fits = _VALUES[keyword]
                 if not fits(value):

@@ -57,7 +57,7 @@ class Grammars:
     ) -> GrammarMatcher:
         """Start a reply whose text continues `prompt_ids`. Raises ConstraintError.
 
-        To compile is slow, so unless it may `wait`, it raises NotCached instead. `insets` has what
+        Compiling is slow, so without `wait` a new grammar raises NotCached. `insets` has what
         each placeholder stands for: one of some texts, or a string's contents in a grammar.
         """
         if self._tokens is None and not wait:

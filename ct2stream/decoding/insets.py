@@ -90,7 +90,7 @@ InsetSource = str | tuple[str, ...] | Unquoted
 
 
 class UnquotedContents:
-    """It takes the line feed before its closing tag too, which may share a token with its text."""
+    """An unquoted string and the line feed before its closing tag, which may share a token."""
 
     def __init__(self, parser: "LLMatcher", spelling: Spelling, tags: Iterable[str]) -> None:
         self._parser, self._spelling = parser, spelling
@@ -145,7 +145,7 @@ class Unescaped:
 
 
 def _unescape(token: bytes) -> bytes:
-    """Nothing, for one that cannot stand there whole."""
+    """What a token means inside a JSON string. Empty if the whole token cannot stand there."""
     if not _STRING_CONTENTS.fullmatch(token):
         return b""
     return _ESCAPE.sub(lambda found: found[1].translate(_MEANINGS), token)

@@ -87,8 +87,8 @@ class GrammarMatcher:
             mask = np.logical_or.reduce([branch.mask(self._size) for branch in self._branches])
             blocked = [i for i in self._end_ids if mask[i]]
             mask[self._end_ids] = False
-            # A model that is refused its token would put the choice off, one space at
-            # a time. Any real indentation can be spelled in fewer tokens.
+            # A model whose favourite token is masked tends to write one space after another
+            # instead. Real indentation never needs more than two such tokens.
             if self._gaps_in_a_row >= 2 and np.count_nonzero(mask) > mask[self._gaps].sum():
                 mask[self._gaps] = False
             mask[self._end_ids] = complete

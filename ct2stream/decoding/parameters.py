@@ -65,7 +65,7 @@ def one_string(function: Mapping[str, Any], placeholder: str, syntax: Syntax) ->
 
 
 def _schema_in(node: Node, name: str | None) -> Schema:
-    """What one schema of an object asks of a property, or with None, of one that it lacks."""
+    """An object's schema for one property or, given None, for the properties it does not list."""
     others = True if "patternProperties" in node else node.get("additionalProperties", True)
     found: Schema = node.get("properties", {}).get(name, others)
     return found
@@ -81,7 +81,7 @@ def _takes_all(case: Case) -> bool:
 
 
 class Parameters:
-    """What it cannot enforce, it adds to what `rewriting` has loosened. Raises SchemaFault."""
+    """Writes the grammar, and adds what it cannot enforce to `rewriting.loosened`."""
 
     def __init__(
         self, rewriting: Rewriting, syntax: Syntax, as_json: Callable[[Schema, Node], str]
@@ -180,7 +180,7 @@ class Parameters:
             if (values := listed_values(node)) is not None:
                 regexes.append("|".join(escape(v) for v in values if isinstance(v, str)))
             if "minLength" in node or "maxLength" in node:
-                # Only its first line counts towards the least, or else its closing tag would.
+                # Only the first line counts towards minLength, or the closing tag would count too.
                 least = node.get("minLength", 0)
                 more = node["maxLength"] - least if "maxLength" in node else ""
                 regexes.append(rf"[^\n]{{{least}}}{ANY_CHARACTER}{{0,{more}}}")

@@ -1,14 +1,14 @@
-"""A schema's patterns, which are JavaScript's, for llguidance and for Python."""
+"""Translating a schema's patterns from JavaScript's syntax to llguidance's and Python's."""
 
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 ANY_CHARACTER = r"[\s\S]"
-# Each correction costs a prefill, so a model's own spacing must pass. It cannot run on for ever.
+# This allows the spacing that models write by themselves, but not endless whitespace.
 SPACE = r"(?:\n{0,2}\x20{0,12})"
 
-# Nothing here backtracks, since the text that it reads is a stranger's.
+# Nothing here backtracks, since the patterns that it reads are untrusted.
 _ESCAPE = (
     r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[\w=]{1,40}\}|\\k<\w{1,40}>|\\c[A-Za-z]|\\."
 )
@@ -27,7 +27,7 @@ class Regular(NamedTuple):
     """Patterns with no look-around, all of which match whatever the original does."""
 
     patterns: list[str]
-    exact: bool  # and together they match no more
+    exact: bool  # whether together they match nothing else
 
 
 def _literal(character: str) -> str:
@@ -38,7 +38,7 @@ def _literal(character: str) -> str:
 
 
 def _escape(token: str) -> str:
-    """In a spelling that Rust and Python both know."""
+    """An escape, spelled so that both Rust and Python read it."""
     letter, rest = token[1], token[2:]
     if letter in "ux" and re.fullmatch(r"\{[0-9a-fA-F]{1,5}\}", rest):
         return _literal(chr(int(rest[1:-1], 16)))
@@ -97,7 +97,7 @@ def for_python(pattern: str) -> str:
 
 
 def regular(pattern: str) -> Regular:
-    """A look-ahead right after `^` is one more pattern. Other look-around is left out."""
+    """A look-ahead right after `^` becomes a pattern of its own. Other look-around is dropped."""
     kept: list[str] = []
     ahead: list[str] = []
     look: list[str] = []  # the look-around that is being read
@@ -121,7 +121,7 @@ def regular(pattern: str) -> Regular:
         else:
             exact = False
             kept.append("" if token in (r"\b", r"\B") else f"(?:{ANY_CHARACTER}*)")
-    if forks and ahead:  # they bind the first branch alone
+    if forks and ahead:  # the look-aheads apply only to the first alternative
         return Regular(["".join(kept)], False)
     return Regular(["".join(kept), *ahead], exact and not look)
 
@@ -159,7 +159,7 @@ def _is_regular(token: str) -> bool:
 
 
 def none_of(texts: Collection[str]) -> str:
-    """A pattern for every other text: one that leaves them all at some point, or stops short."""
+    """A pattern for every text except these: one that differs at some character, or is shorter."""
     following: dict[str, dict[str, None]] = {"": {}}
     for text in texts:
         for index, character in enumerate(text):

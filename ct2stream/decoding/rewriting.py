@@ -1,7 +1,7 @@
-"""A canonical schema, in the keywords that llguidance has.
+"""Rewriting a canonical schema with only the keywords that llguidance supports.
 
-What cannot be said in those is loosened: it is left out, and its place is listed. Every other
-change allows the same values or fewer.
+A keyword that cannot be expressed with those is loosened: it is left out, and its place is listed.
+Every other change allows the same values or fewer. benchmarks/schema_rewrites.py measures each.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from ct2stream.decoding.patterns import ANY_CHARACTER, none_of, regular
 from ct2stream.decoding.unions import Unions, listed_values, type_of, types_of
 
 FORMATS = "date time date-time duration email hostname ipv4 ipv6 uri uuid".split()
-# The keywords that can be loosened. Where two do not compile together, the later one is.
+# The keywords that can be loosened. Of two that do not compile together, the later one goes.
 LOOSENABLE = (
     "$ref anyOf oneOf allOf required type const enum minItems maxItems minimum maximum "
     "exclusiveMinimum exclusiveMaximum patternProperties pattern format minLength maxLength "
@@ -33,8 +33,8 @@ LOOSENABLE = (
 ).split()
 
 _MOST_CONDITIONS = 4  # each may double the grammar
-_MOST_UNIQUE = 4  # values, of which every arrangement is listed
-_MOST_EXCLUDED = 1_000  # characters
+_MOST_UNIQUE = 4  # every permutation of the values is listed
+_MOST_EXCLUDED = 1_000  # characters in all the strings that a `not` excludes
 _MOST_OPTIONAL = 1_500  # a step's time is quadratic in them
 _COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
 _ASK_FOR_MORE = {"additionalProperties", "minProperties", "enum", "const"}
@@ -58,7 +58,7 @@ Exhausts = Callable[[str, Collection[str]], bool]
 
 
 class Analysis:
-    """A canonical schema, with what each rewriting of it needs to know."""
+    """The facts about a canonical schema that are the same for every rewriting of it."""
 
     def __init__(self, root: Node) -> None:
         self.root, self.unions = root, Unions(root)
@@ -74,6 +74,7 @@ class Analysis:
                 )
 
     def _width(self, node: Schema, depth: int = 0) -> int:
+        """The most optional properties that may come next at any one point of an object."""
         if isinstance(node, bool) or depth > 20:
             return 0
         if id(node) not in self._widths:
@@ -88,7 +89,7 @@ class Analysis:
 
 
 class Rewriting:
-    """`skipped` are the places of keywords to loosen, even if they could be said."""
+    """`skipped` are the places of keywords to loosen, even if they could be expressed."""
 
     def __init__(self, analysis: Analysis, skipped: Collection[str], exhausts: Exhausts) -> None:
         self._analysis, self._skipped, self._exhausts = analysis, skipped, exhausts
@@ -98,7 +99,7 @@ class Rewriting:
         self.loosened: dict[str, None] = {}
         self.kept: dict[str, str] = {}  # the keyword at each place that could yet be loosened
         self.schema = self._schema(analysis.root)
-        for reference in self._referred:  # it grows meanwhile
+        for reference in self._referred:  # the list grows as it is read
             name = reference.removeprefix(DEFINED)
             self._defined[name] = self._schema(target(analysis.root, reference))
         self.definitions = {"$defs": self._defined} if self._defined else {}
@@ -126,7 +127,7 @@ class Rewriting:
         self.loosened[f"{node[PLACE]}/{keyword}"] = None
 
     def _keep(self, node: Node, keyword: str, out: Node, also: list[Schema]) -> bool:
-        """Say as much of a keyword as can be said, and whether that was all of it."""
+        """Add what can be expressed of a keyword to `out` or `also`. True if that is all of it."""
         value, place = node[keyword], f"{node[PLACE]}/{keyword}"
         if place in self._skipped:
             return False
@@ -147,7 +148,7 @@ class Rewriting:
                 (out["pattern"], *more), exact = regular(value)
                 also += [{"pattern": pattern} for pattern in more]
                 return exact
-            case "format":  # one that is not known is an annotation
+            case "format":  # an unknown format is only an annotation
                 if value in FORMATS:
                     out["format"] = value
                 if value in _FORMAT_PATTERNS and "pattern" not in node:
@@ -171,7 +172,7 @@ class Rewriting:
                 return self._branch(value, node.get("then", True), node.get("else", True), also)
             case "dependentSchemas":
                 given = [({"type": "object", "required": [n]}, s) for n, s in value.items()]
-                # Not lazily: each is said if it can be.
+                # A list, so that one failure does not keep the others from being added.
                 return all([self._branch(*pair, True, also) for pair in given])  # noqa: C419
             case "contains" | "unevaluatedItems" | "unevaluatedProperties":
                 return keyword != "contains" and value is True
@@ -191,7 +192,7 @@ class Rewriting:
         return True
 
     def _plain(self, schema: Schema) -> Schema:
-        """What a lone `$ref` stands for."""
+        """The schema itself or, if it is only a `$ref`, its target."""
         if isinstance(schema, dict) and schema.keys() == {PLACE, "$ref"}:
             return target(self._analysis.root, schema["$ref"])
         return schema
@@ -222,7 +223,7 @@ class Rewriting:
         return exact
 
     def _list_arrangements(self, node: Node, also: list[Schema]) -> bool:
-        """For `uniqueItems`, where the items are a few strings."""
+        """Enforce `uniqueItems` over a few strings, by listing every array that is allowed."""
         if node.get("maxItems", 2) < 2 or "array" not in types_of(node):
             return True
         items = self._plain(node.get("items", True))
@@ -237,12 +238,13 @@ class Rewriting:
         return True
 
     def _branch(self, test: Schema, then: Schema, otherwise: Schema, also: list[Schema]) -> bool:
+        """Express a condition as: the test and `then`, or its opposite and `otherwise`."""
         if then is True and otherwise is True:
             return True
         if (opposite := _opposite(test)) is None or not self._conditions:
             return False
         self._conditions -= 1
-        # What has an opposite is in llguidance's words already.
+        # A test that has an opposite uses only keywords that llguidance supports.
         ways = [[_bare(test), self._schema(then)], [opposite, self._schema(otherwise)]]
         also.append({"anyOf": [{"allOf": way} for way in ways]})
         return True
@@ -254,7 +256,7 @@ class Rewriting:
         if forbidden := unions.forbidden.get(id(node)):
             also.append({"properties": dict.fromkeys(sorted(forbidden), False)})
         if "patternProperties" in node and "patternProperties" not in out:
-            # Any name may now have any of their values.
+            # The patterns were loosened, so any name may have a value that one of them allows.
             values = map(self._schema, node["patternProperties"].values())
             out["additionalProperties"] = {
                 "anyOf": [*values, out.get("additionalProperties", True)]
@@ -290,7 +292,11 @@ def _one_pattern(pattern: str) -> str | None:
 
 
 def _count_properties(node: Node, keyword: str, out: Node) -> bool:
-    """llguidance counts few objects that have optional properties, and a name twice if repeated."""
+    """Pass on a count of properties if llguidance supports it. True if it is then exact.
+
+    llguidance supports few counts on objects with optional properties. It also counts a repeated
+    name twice, so it can be trusted with a minimum only when one more name is needed.
+    """
     required = set(node.get("required", ()))
     beyond = node[keyword] - len(required)
     if keyword == "minProperties" and beyond <= 0:
@@ -303,7 +309,7 @@ def _count_properties(node: Node, keyword: str, out: Node) -> bool:
 
 
 def _bare(schema: Schema) -> Schema:
-    """A copy of a schema that `_opposite` understands, less its places."""
+    """A copy of a schema that `_opposite` understands, without its places."""
     if isinstance(schema, bool):
         return schema
     bare = {keyword: value for keyword, value in schema.items() if keyword != PLACE}
@@ -313,7 +319,7 @@ def _bare(schema: Schema) -> Schema:
 
 
 def _opposite(schema: Schema) -> Schema | None:
-    """What the schema does not fit, if it speaks only of types, plain values and properties."""
+    """The schema's negation. None if it tests more than types, plain values and properties."""
     if isinstance(schema, bool):
         return not schema
     ways: list[Schema] = []
@@ -376,7 +382,7 @@ def _intersects(node: Node) -> bool:
 
 
 def _lists_its_properties(node: Node) -> bool:
-    """JSON Schema allows any other property, and a small model then invents them without end."""
+    """Whether to close an object. Left open, a small model invents properties without end."""
     listed = node.get("properties", {}).keys()
     if node.keys() & _ASK_FOR_MORE or bool(listed) == bool(node.get("patternProperties")):
         return False

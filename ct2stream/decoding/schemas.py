@@ -50,8 +50,8 @@ def json_expression(
     """The body of a Lark rule for the JSON that fits `schema`, which is a tool's or the answer's.
 
     What the grammar cannot hold is loosened, and left to a postcondition if the schema is `strict`.
-    If not, what is invalid in it is loosened too. `within` makes it a part of a larger schema.
-    A tool's arguments may be in another `syntax` than JSON's.
+    If it is not, its invalid keywords are loosened too. `within` embeds it in a larger schema.
+    `syntax` is how a tool's arguments are written.
     """
     name = _name_of(tool)
     check_has_keyword(schema, tool)
@@ -108,7 +108,7 @@ def postcondition(root: Node, tool: str | None, loosened: bool) -> Postcondition
 
 
 def _has_open_object(rewriting: Rewriting) -> bool:
-    """There, llguidance takes a listed name for another property's if it has an escape in it."""
+    """In such an object, llguidance takes a listed name with an escape in it for a new name."""
     return any(
         (node.get("properties") or node.get("patternProperties"))
         and node.get("additionalProperties") is not False
@@ -197,7 +197,7 @@ class _Expression:
         return False
 
     def _culprits(self, kept: Mapping[str, str], error: Uncompilable) -> list[str]:
-        """The places of the keywords without which it compiles, found by halves."""
+        """The places of the keywords without which it compiles, found by bisection."""
         places = sorted(kept, key=lambda place: LOOSENABLE.index(kept[place]))
         skipped = set(places)
 

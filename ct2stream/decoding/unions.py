@@ -1,4 +1,8 @@
-"""What lets a grammar take `oneOf` as `anyOf`: no value that it writes may fit two branches."""
+"""Keeping the branches of a `oneOf` apart, so that a grammar can treat it as `anyOf`.
+
+That is exact only if no value that the grammar allows fits two branches. Where two overlap, it may
+be enough to require a tag, or to forbid in each branch a property that the other one requires.
+"""
 
 import itertools
 import json
@@ -75,7 +79,7 @@ class Unions:
         self._known: dict[int, list[Case]] = {}
         self.required: dict[int, set[str]] = defaultdict(set)  # tags, which must be written
         self.forbidden: dict[int, set[str]] = defaultdict(set)  # what another branch requires
-        self.exclusive: set[int] = set()  # once those two hold
+        self.exclusive: set[int] = set()  # the unions that those two tables make exact
         for node in subschemas(root):
             try:
                 if "oneOf" in node and self._separate(node):
@@ -123,7 +127,7 @@ class Unions:
         return False
 
     def _forbid(self, branch: Schema, one: Case, other: Case) -> bool:
-        """Keep a branch from a property that only the other one asks for."""
+        """Forbid in one branch a property that only the other branch requires."""
         if one.types & other.types != {"object"} or len(one.nodes) != 2:
             return False
         names = other.required - one.required - one.nodes[1].get("properties", {}).keys()
