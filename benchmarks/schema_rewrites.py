@@ -133,10 +133,6 @@ SWITCHES = {
     "not": ('"not"', loosening("not")),
     "if": ('"if"', loosening("if")),
     "Dependencies": ('"dependen', loosening("dependentSchemas")),
-    "Patterns that match only listed names": (
-        "patternProperties",
-        patch.object(rewriting.Rewriting, "_without_exhausted", lambda *_: []),
-    ),
 }
 
 

@@ -38,7 +38,6 @@ class Subgrammar(NamedTuple):
     has_regex: bool
     as_written: bool = False  # so that positions in it mean something to the caller
     optional: bool = False  # if it is at fault, the grammar does without it
-    is_question: bool = False  # whether it compiles decides how the grammar is written
     warning: str = ""  # what was loosened
     postcondition: Postcondition | None = None
 
@@ -205,8 +204,7 @@ class Checker:
                 raise error
             passed.append(part)
 
-        plain = all(len(part.lark) <= longest and not part.is_question for part in parts)
-        if plain and not fault_of(whole):
+        if all(len(part.lark) <= longest for part in parts) and not fault_of(whole):
             return whole, parts
         lark = write(check) or ""  # which names the part at fault, or loosens it
         if fault := fault_of(lark):

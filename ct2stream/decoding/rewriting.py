@@ -5,7 +5,7 @@ Every other change allows the same values or fewer. benchmarks/schema_rewrites.p
 """
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from ct2stream.decoding.canonical import (
@@ -53,9 +53,6 @@ _FORMAT_PATTERNS = {
     **{f"uuid{version}": _UUID.replace("v", version) for version in "1345678"},  # pydantic's
 }
 
-# Whether the texts that a pattern matches are all among some names.
-Exhausts = Callable[[str, Collection[str]], bool]
-
 
 class Analysis:
     """The facts about a canonical schema that are the same for every rewriting of it."""
@@ -64,7 +61,6 @@ class Analysis:
         self.root, self.unions = root, Unions(root)
         nodes = list(subschemas(root))
         self.closable = not any(map(_intersects, nodes))
-        self.names = dict.fromkeys(name for node in nodes for name in _names(node))
         self._widths: dict[int, int] = {}
         for node in nodes:
             if (width := self._width(node)) > _MOST_OPTIONAL:
@@ -91,8 +87,8 @@ class Analysis:
 class Rewriting:
     """`skipped` are the places of keywords to loosen, even if they could be expressed."""
 
-    def __init__(self, analysis: Analysis, skipped: Collection[str], exhausts: Exhausts) -> None:
-        self._analysis, self._skipped, self._exhausts = analysis, skipped, exhausts
+    def __init__(self, analysis: Analysis, skipped: Collection[str]) -> None:
+        self._analysis, self._skipped = analysis, skipped
         self._conditions = _MOST_CONDITIONS
         self._referred: list[str] = []
         self._defined: dict[str, Schema] = {}
@@ -218,8 +214,7 @@ class Rewriting:
             pattern, exact = f"^{ANY_CHARACTER}{{{least},{most}}}$", not rules
         if pattern is None or "patternProperties" in node:
             return False
-        keys: Node = {"patternProperties": {pattern: True}, "additionalProperties": False}
-        also += [keys, *self._without_exhausted(node, keys)]
+        also.append({"patternProperties": {pattern: True}, "additionalProperties": False})
         return exact
 
     def _list_arrangements(self, node: Node, also: list[Schema]) -> bool:
@@ -263,27 +258,6 @@ class Rewriting:
             }
         elif self._analysis.closable and _lists_its_properties(node):
             out["additionalProperties"] = False
-        also += self._without_exhausted(node, out)
-
-    def _without_exhausted(self, node: Node, keys: Node) -> list[Schema]:
-        """If a pattern matches only listed names, llguidance allows a comma and then no name."""
-        patterns = keys.get("patternProperties")
-        if not patterns or keys.get("additionalProperties") is not False:
-            return []
-        names = dict.fromkeys(_names(node)) if self._analysis.closable else self._analysis.names
-        live = [pattern for pattern, schema in patterns.items() if schema is not False]
-        if names and all(_may_end(pattern) and self._exhausts(pattern, names) for pattern in live):
-            return [{"properties": dict.fromkeys(names, True), "additionalProperties": False}]
-        return []
-
-
-def _may_end(pattern: str) -> bool:
-    """Whether it may match only so many texts. Most patterns plainly do not."""
-    return "$" in pattern and not pattern.endswith(("]+$", "]*$", ".+$", ".*$"))
-
-
-def _names(node: Node) -> list[str]:
-    return [*node.get("properties", ()), *node.get("required", ())]
 
 
 def _one_pattern(pattern: str) -> str | None:

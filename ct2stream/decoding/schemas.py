@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ct2stream.decoding.canonical import (
@@ -18,7 +18,7 @@ from ct2stream.decoding.canonical import (
 )
 from ct2stream.decoding.checking import LONE_SURROGATE, Check, Subgrammar, Uncompilable
 from ct2stream.decoding.parameters import Parameters
-from ct2stream.decoding.patterns import for_python, none_of
+from ct2stream.decoding.patterns import for_python
 from ct2stream.decoding.rewriting import FORMATS, LOOSENABLE, Analysis, Rewriting
 from ct2stream.decoding.validation import Postcondition
 from ct2stream.errors import ConstraintError
@@ -132,7 +132,7 @@ class _Expression:
         self._analysis = Analysis(canonical(schema, None if strict else self._invalid))
 
     def write(self) -> str:
-        rewriting = self._rewrite(())
+        rewriting = Rewriting(self._analysis, ())
         try:
             return self._settle(rewriting)
         except Uncompilable as error:
@@ -142,31 +142,23 @@ class _Expression:
                 raise SchemaFault(
                     f"no value can fit {place} as well as the keywords around it. Change one"
                 ) from None
-        return self._settle(self._rewrite(set(culprits)))
-
-    def _rewrite(self, skipped: Collection[str]) -> Rewriting:
-        return Rewriting(self._analysis, skipped, self._exhausts)
+        return self._settle(Rewriting(self._analysis, set(culprits)))
 
     def _json(self, schema: Schema, definitions: Node) -> str:
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
         text = _dump({**whole, **definitions, "x-guidance": _COMPILER_OPTIONS}, self._name)
         return f"%json {text}"
 
-    def _part(self, schema: Schema, definitions: Node) -> Subgrammar:
-        body = self._json(schema, definitions)
+    def _subgrammar(self, rewriting: Rewriting) -> Subgrammar:
+        schema = self._within(rewriting.schema) if self._within else rewriting.schema
+        body = self._json(schema, rewriting.definitions)
         has_regex = bool(re.search(r'"pattern(Properties)?"', body))
+        if self._syntax != "json":
+            body = Parameters(rewriting, self._syntax, self._json).expression()
         return Subgrammar(f"start: {body}", self._name, has_regex, optional=not self._strict)
 
-    def _whole(self, rewriting: Rewriting) -> Subgrammar:
-        schema = self._within(rewriting.schema) if self._within else rewriting.schema
-        part = self._part(schema, rewriting.definitions)
-        if self._syntax == "json":
-            return part
-        body = Parameters(rewriting, self._syntax, self._json).expression()
-        return part._replace(lark=f"start: {body}")
-
     def _settle(self, rewriting: Rewriting) -> str:
-        part = self._whole(rewriting)
+        part = self._subgrammar(rewriting)
         # In another syntax, a value may be read as another type than the grammar took it for.
         is_converted = self._syntax != "json" and self._tool is not None
         if places := [*self._invalid, *rewriting.loosened]:
@@ -185,17 +177,6 @@ class _Expression:
         self._check(part)
         return part.lark.removeprefix("start: ")
 
-    def _exhausts(self, pattern: str, names: Collection[str]) -> bool:
-        """It is so if no string can fit the pattern and be none of the names."""
-        others = {"type": "string", "pattern": pattern, "allOf": [{"pattern": none_of(names)}]}
-        if sum(map(len, names)) > 2_000:
-            return False
-        try:
-            self._check(self._part(others, {})._replace(is_question=True))
-        except Uncompilable as error:
-            return "Unsatisfiable" in error.fault
-        return False
-
     def _culprits(self, kept: Mapping[str, str], error: Uncompilable) -> list[str]:
         """The places of the keywords without which it compiles, found by bisection."""
         places = sorted(kept, key=lambda place: LOOSENABLE.index(kept[place]))
@@ -203,7 +184,7 @@ class _Expression:
 
         def compiles(without: set[str]) -> bool:
             try:
-                self._check(self._whole(self._rewrite(without)))
+                self._check(self._subgrammar(Rewriting(self._analysis, without)))
             except Uncompilable:
                 return False
             return True
