@@ -109,12 +109,13 @@ def refuse(_, kept, error):
     raise error
 
 
+AFTER_COMPILING = "Loosening what does not compile"
 # For each rewrite: a word that any schema which it changes must have, and how to turn it off.
 SWITCHES = {
     "All of them": ("", patch("ct2stream.decoding.constraints.json_expression", llguidance_alone)),
     "Closing objects": ("", patch.object(rewriting, "_lists_its_properties", lambda _: False)),
-    "Loosening what does not compile": (
-        "Of",
+    AFTER_COMPILING: (
+        "",
         patch.object(schemas._Expression, "_culprits", refuse),
     ),
     "Requiring a union's tag": ("oneOf", patch.object(Unions, "_require", lambda *_: None)),
@@ -144,6 +145,25 @@ def grammar(sample: Sample) -> str | None:
         return CHECKER.checked(constraint.lark, constraint.option).lark
     except ConstraintError:
         return None
+
+
+def draft(sample: Sample) -> str | None:
+    """The grammar as it is first written, which is much quicker to get."""
+    try:
+        return check_constraint(json_schema=json.loads(sample.text)).lark(lambda _: None)
+    except ConstraintError:
+        return None
+
+
+def may_change(name: str, sample: Sample) -> bool:
+    word, switched_off = SWITCHES[name]
+    if word not in sample.text:
+        return False
+    with switched_off:
+        if name == AFTER_COMPILING:
+            return grammar(sample) is None
+        off = draft(sample)
+    return off != draft(sample)
 
 
 def walk(parser: LLMatcher, draw: random.Random) -> str | None:
@@ -186,11 +206,11 @@ def valid_walks(sample: Sample, lark: str | None) -> int:
 
 def measure(name: str, samples: Iterable[Sample], most: int, verbose: bool) -> str:
     """A row of the table."""
-    word, switched_off = SWITCHES[name]
+    _, switched_off = SWITCHES[name]
     counts = Counter[str]()
     for sample in samples:
         counts["read"] += 1
-        if word not in sample.text:
+        if not may_change(name, sample):
             continue
         on = grammar(sample)
         with switched_off:
@@ -215,7 +235,7 @@ def measure(name: str, samples: Iterable[Sample], most: int, verbose: bool) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="without it, pydantic's and zod's")
-    parser.add_argument("--count", type=int, default=40, help="schemas for each rewrite")
+    parser.add_argument("--count", type=int, default=20, help="schemas for each rewrite")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=SWITCHES, default=SWITCHES)
     parser.add_argument("--verbose", action="store_true", help="name the schemas that differ")
