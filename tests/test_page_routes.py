@@ -1,5 +1,6 @@
 """The chat page's routes, with no browser."""
 
+import itertools
 import random
 import re
 import textwrap
@@ -194,8 +195,15 @@ COSTLY = {
 }
 
 
+@pytest.fixture
+def ticking(monkeypatch):
+    """A clock by which a text may try its rules at 1,000 places."""
+    ticks = itertools.count(0, budget.SECONDS_PER_TEXT / 1000)
+    monkeypatch.setattr(budget, "thread_time", ticks.__next__)
+
+
 @pytest.mark.parametrize("name", COSTLY)
-def test_what_costs_too_much_stays_plain_and_spares_the_rest(client, name):
+def test_what_costs_too_much_stays_plain_and_spares_the_rest(client, ticking, name):
     assert parse(client, COSTLY[name], "*a*") == [plain(COSTLY[name]), [["p", {}, ["em", {}, "a"]]]]
 
 
@@ -209,9 +217,8 @@ def cell(*text, **attributes):
     return ["td", {"class": "", **attributes}, *text]
 
 
-def test_a_request_has_one_budget(client, monkeypatch):
-    monkeypatch.setattr(budget, "MAX_STEPS", 5000)
-    first, *_, last = parse(client, *["*a*"] * 200)
+def test_a_request_has_one_budget(client, ticking):
+    first, *_, last = parse(client, *["*a*"] * 600)
     assert first == [["p", {}, ["em", {}, "a"]]] and last == plain("*a*")
 
 

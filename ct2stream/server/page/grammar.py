@@ -1,4 +1,4 @@
-"""The page's Markdown: CommonMark with tables, but for its rules that drop what a model wrote.
+"""The page's Markdown: CommonMark with tables, without its rules that drop what a model wrote.
 
 So these are shown as written: HTML and entities; a link that is not http, https or mailto; a link's
 definition and title; all that follows a code fence on its line; a list's own numbers; indentation;

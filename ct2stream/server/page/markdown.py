@@ -9,7 +9,7 @@ from typing import Any
 
 from markdown_it.token import Token
 
-from ct2stream.server.page.budget import MAX_DEPTH, Budget, OverBudget
+from ct2stream.server.page.budget import MAX_DEPTH, OverBudget, TimeBudget
 from ct2stream.server.page.colours import Painter
 from ct2stream.server.page.grammar import Grammar
 
@@ -17,6 +17,7 @@ Node = str | list[Any]
 
 MAX_TEXTS = 1_000  # in one request
 MAX_PARSED = 200_000  # characters in one text
+_MAX_GROWTH = 20  # of a text by its links: one long address can serve any number of them
 
 
 def to_json(texts: list[str]) -> str:
@@ -29,15 +30,17 @@ class _TreeBuilder:
 
     def __init__(self) -> None:
         self._grammar = Grammar()
-        self._budget = Budget(self._grammar)
+        self._budget = TimeBudget(self._grammar)
         self._painter = Painter()
+        self._linked = self._most_linked = 0  # characters of addresses, in the current text
 
     def blocks(self, text: str) -> list[tuple[int, Node]]:
         plain: list[tuple[int, Node]] = [(0, ["p", {}, text])]
         if len(text) > MAX_PARSED:
             return plain
+        self._linked, self._most_linked = 0, _MAX_GROWTH * len(text)
         try:
-            self._budget.begin(text)
+            self._budget.begin_text()
             tokens = self._grammar.parse(text)
             lines = [token.map[0] for token in tokens if token.map and not token.level]
             return [*zip(lines, self._nodes(iter(tokens), 0), strict=True)]
@@ -89,7 +92,9 @@ class _TreeBuilder:
     def _link(self, token: Token, address: str, label: list[Node]) -> list[Node]:
         if not address:
             return ["![" if token.type == "image" else "[", *label, "]()"]
-        self._budget.spend(len(address))  # one definition can serve any number of links
+        self._linked += len(address)
+        if self._linked > self._most_linked:
+            raise OverBudget
         link = ["a", {"href": address}, *(label or [address])]
         shown = "title" not in token.attrs or "label" in token.meta  # a definition shows its own
         return [link] if shown else [link, f' "{token.attrs["title"]}"']
