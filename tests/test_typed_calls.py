@@ -59,6 +59,10 @@ def with_parameters(parameters, strict=None):
         ("code", "Write:\n<parameter=key>\nvalue\n</parameter>\nand so on.", SAME),
         ("days", "3", 3),
         ("days", " 03 ", 3),
+        ("days", "2.0", 2),
+        ("days", "2.5", 2.5),
+        ("knots", "2.0", 2.0),
+        ("code", "a\r", SAME),
         ("days", "three", "three"),
         ("days", "None", None),
         ("knots", "-2.5e1", -25.0),
@@ -91,6 +95,13 @@ def test_a_value_in_xml_has_its_parameters_type(key, text, value):
     assert json.dumps(found) == json.dumps(["", "", [["sail", {key: value}]]])
 
 
+@pytest.mark.parametrize("closer", ["</parameter>\r\n", ""])
+def test_xml_may_have_crlf_line_ends(closer):
+    text = in_xml("sail", {"code": "a\nb", "days": 2, "note": "c"}).replace("\n", "\r\n")
+    found = at_every_split("qwen3_coder", text.replace("</parameter>\r\n", closer), tools=SAIL)
+    assert list(found) == ["", "", [("sail", {"code": "a\r\nb", "days": 2, "note": "c"})]]
+
+
 @pytest.mark.parametrize(
     ("argument", "value"),
     [
@@ -104,6 +115,7 @@ def test_a_value_in_xml_has_its_parameters_type(key, text, value):
         (r"code='s/a\/b/\7\8'", "s/a\\/b/\a\\8"),
         (r'code="a\/b"', "a/b"),
         ("days='2'", 2),
+        ("days=2.0", 2),
         ("days='two'", "two"),
         ("days=1_000,", 1000),
         ("knots=-.5", -0.5),

@@ -83,6 +83,13 @@ class Parameter:
     def takes(self, json_text: str) -> bool:
         return _TYPE_OF[type(load(json_text))] in self.types
 
+    def typed(self, json_text: str) -> str:
+        """`2.0` becomes `2` if the parameter takes integers and no other numbers."""
+        value = load(json_text)
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        takes_only_whole = "integer" in self.types and "number" not in self.types
+        return str(int(value)) if is_whole and takes_only_whole else json_text
+
     def json_of(self, text: str) -> str:
         """The value that a text spells, if the parameter takes it, and otherwise the text."""
         try:
@@ -91,7 +98,7 @@ class Parameter:
         except Mismatch:
             return quoted(text)
         if "string" not in self.types:
-            return spelled
+            return self.typed(spelled)
         # A text such as 007 or +44 would lose something as a number.
         is_respelled = type(value) in (int, float) and spelled != text.strip()
         is_text = is_respelled or isinstance(value, str) or text in self._choices

@@ -86,4 +86,8 @@ class PythonCalls(Calls):
             word = yield from scanner.run(SCALAR)
             value = scalar(word)
             fits = parameter.takes(value) and not _LEADING_ZERO.match(word)
-            send(quoted(word) if takes_text and value != "null" and not fits else value)
+            send(
+                quoted(word)
+                if takes_text and value != "null" and not fits
+                else parameter.typed(value)
+            )

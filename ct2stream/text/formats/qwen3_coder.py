@@ -23,7 +23,7 @@ TAGS = ("<function=", "<parameter=", "</parameter>", "</tool_call>")
 
 _MOST_QUOTED = 3  # calls, each within the last. A model in a loop would open them without end.
 _KEY = re.compile(f"{KEY}*")
-_PLAIN = re.compile(r"[^<\n]*")
+_PLAIN = re.compile(r"[^<\r\n]*")
 _AFTER_NAME = lookahead("> (<parameter=|</function>|</tool_call>)")
 _BRACKET = lookahead(r" [\[{]")
 _ONE_WORD = lookahead(r" [-+.\w]{1,100} </?(parameter|function)")
@@ -51,27 +51,29 @@ class Qwen3Coder(Hermes):
         return Layout(call, before=(f" {self.lead}",), after=(" ", self.closer), syntax="xml")
 
 
-def _value_end(schema: Mapping[str, Any]) -> "regex.Pattern[str]":
+def _value_end(schema: Mapping[str, Any], line_end: str) -> "regex.Pattern[str]":
     """A string may be XML with the same tags, so one ends it only if the rest of a call follows.
 
     Models also leave </parameter> out, so a line that starts a listed parameter ends it too.
     """
     names = "|".join(regex.escape(f"{name}>", literal_spaces=True) for name in listed_names(schema))
     return lookahead(
-        r"\n?</parameter> (<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"
-        rf"|\n(<parameter=({names})|</function> </tool_call>)"
+        rf"({line_end}|\n)?</parameter> "
+        "(<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"
+        rf"|({line_end}|\n)(<parameter=({names})|</function> </tool_call>)"
     )
 
 
 def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[None]:
     send("{")
-    separator, end = "", _value_end(schema)
+    separator = ""
     yield from scanner.spaces()
     while (yield from scanner.take("<parameter=")):
         key = yield from scanner.run(_KEY)
         yield from scanner.expect(">")
         send(f"{separator}{quoted(key)}: ")
-        yield from scanner.take("\n")
+        # The line end after the tag shows whether a last carriage return belongs to the value.
+        end = _value_end(schema, (yield from scanner.take_any(("\r\n", "\n"))) or "\n")
         yield from _value(scanner, Parameter(schema, key), end, send)
         yield from scanner.spaces()
         yield from scanner.take("</parameter>")
