@@ -175,13 +175,13 @@ async def test_a_blocked_loop_does_not_stall_the_engine(model):
 
 
 async def test_loading_and_tokenizing_stay_off_the_loop(tiny, monkeypatch):
-    threads, encode = set(), TextEncoder._encode
+    threads, encode = set(), TextEncoder.encode
 
     def noting(*args, **options):
         threads.add(threading.current_thread())
         return encode(*args, **options)
 
-    monkeypatch.setattr(TextEncoder, "_encode", noting)
+    monkeypatch.setattr(TextEncoder, "encode", noting)
     async with ct2stream.load(tiny) as model:
         await model.chat("Hi", max_tokens=1).result()
         await model.generate_batch(["a", "b"], max_tokens=1).results()
@@ -215,7 +215,7 @@ async def test_a_bad_prompt_fails_alone(model, alone, prompt, cause):
 
 
 async def test_a_huge_prompt_is_refused_untokenized(model, monkeypatch):
-    monkeypatch.setattr(TextEncoder, "_encode", None)
+    monkeypatch.setattr(TextEncoder, "encode", None)
     for stream in (model.generate("word " * 2_000_000), model.chat("word " * 2_000_000)):
         with pytest.raises(ct2stream.ContextLengthError) as caught:
             await stream.result()

@@ -1,4 +1,4 @@
-"""Text to token ids, behind one face for every kind of tokenizer."""
+"""Text to token ids. Each kind of tokenizer has an adapter, which is chosen once."""
 
 import secrets
 import threading
@@ -73,50 +73,55 @@ class _Aliased:
         return [real for i in ids for real in self._real.get(i, (i,))]
 
 
-class TextEncoder:
-    """Safe to share between threads. It owns `tokenizer`, and turns off its cutting and padding."""
+class _RustTokenizer:
+    """A `tokenizers.Tokenizer`, which most of transformers' tokenizers hold."""
+
+    def __init__(self, backend: Any) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._aliased: dict[int, _Aliased] = {}
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        # Unlike encode, this lets go of the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+    def encode_reply(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
+        if id(control) not in self._aliased:
+            self._aliased[id(control)] = _Aliased(self._backend, control)
+        return self._aliased[id(control)].encode(parts)
+
+
+class _PythonTokenizer:
+    """One of transformers' tokenizers that are written in Python, such as Marian's."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._backend = backend_of(tokenizer)
-        self._aliased: dict[int, _Aliased] = {}
-        if self._backend is not None:
-            self._backend.no_truncation()
-            self._backend.no_padding()
-        # The special tokens that the tokenizer puts around a text, such as BOS.
-        bare, whole = self.encode("a"), self._encode("a", add_special=True)
-        start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
-        self.before, self.after = whole[:start], whole[start + len(bare) :]
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone. Special tokens spelled in it are read as such."""
-        return self._encode(text)
+    def encode(self, text: str, add_special: bool = False, literal: bool = False) -> list[int]:
+        with self._lock:
+            ids = self._tokenizer.encode(
+                text, add_special_tokens=add_special, split_special_tokens=literal, verbose=False
+            )
+        return list(ids)
 
     def encode_reply(self, text: str) -> list[int]:
-        """The same, as the model would write it. Marian splits each language in its own way."""
         if not hasattr(self._tokenizer, "spm_target"):
-            return self._encode(text)
-        check_text(text)
+            return self.encode(text)
         with self._lock:
             encoded = self._tokenizer(text_target=text, add_special_tokens=False, verbose=False)
         return list(encoded["input_ids"])
 
     def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
-        """The ids of texts and control tokens by turns, reading no control token in the texts.
-
-        `control` gives the id of each such token, and must stay alive and the same.
-        """
-        check_text("".join(parts))
-        if self._backend is not None:
-            if id(control) not in self._aliased:
-                self._aliased[id(control)] = _Aliased(self._backend, control)
-            return self._aliased[id(control)].encode(parts)
         ids, banned = [], set(control.values()) - {getattr(self._tokenizer, "unk_token_id", None)}
         for token, text in zip(["", *parts[1::2]], parts[::2], strict=True):
             # With the token before it, a text gets a dummy space only where it would in the whole.
             opening = [control[token]] if token else []
-            whole = self._encode(token + text)
+            whole = self.encode(token + text)
             clean = whole[: len(opening)] == opening and banned.isdisjoint(whole[len(opening) :])
             if clean and not any(spelling in text for spelling in control):
                 ids += whole
@@ -125,7 +130,7 @@ class TextEncoder:
         return ids
 
     def _literal(self, text: str, banned: set[int]) -> list[int]:
-        ids = self._encode(text, literal=True)
+        ids = self.encode(text, literal=True)
         if banned.isdisjoint(ids):
             return ids
         if len(text) == 1:
@@ -133,21 +138,44 @@ class TextEncoder:
         middle = len(text) // 2
         return self._literal(text[:middle], banned) + self._literal(text[middle:], banned)
 
-    def _encode(self, text: str, *, add_special: bool = False, literal: bool = False) -> list[int]:
+
+class _SentencePiece(_PythonTokenizer):
+    """A `SentencePieceProcessor`, which neither adds special tokens nor reads them in a text."""
+
+    def encode(self, text: str, add_special: bool = False, literal: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, out_type=int))
+
+
+def _adapted(tokenizer: Any) -> _RustTokenizer | _PythonTokenizer:
+    if (backend := backend_of(tokenizer)) is not None:
+        return _RustTokenizer(backend)
+    return _SentencePiece(tokenizer) if is_sentencepiece(tokenizer) else _PythonTokenizer(tokenizer)
+
+
+class TextEncoder:
+    """Safe to share between threads. It owns `tokenizer`, and turns off its cutting and padding."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = _adapted(tokenizer)
+        # The special tokens that the tokenizer puts around a text, such as BOS.
+        bare, whole = self.encode("a"), self._tokenizer.encode("a", add_special=True)
+        start = next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+        self.before, self.after = whole[:start], whole[start + len(bare) :]
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` alone. Special tokens spelled in it are read as such."""
         check_text(text)
-        if self._backend is not None:
-            # Unlike encode, this lets go of the GIL.
-            return list(
-                self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
-            )
-        if is_sentencepiece(self._tokenizer):
-            return list(self._tokenizer.encode(text, out_type=int))
-        with self._lock:
-            return list(
-                self._tokenizer.encode(
-                    text,
-                    add_special_tokens=add_special,
-                    split_special_tokens=literal,
-                    verbose=False,
-                )
-            )
+        return self._tokenizer.encode(text)
+
+    def encode_reply(self, text: str) -> list[int]:
+        """The same, as the model would write it. Marian splits each language in its own way."""
+        check_text(text)
+        return self._tokenizer.encode_reply(text)
+
+    def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
+        """The ids of texts and control tokens by turns, reading no control token in the texts.
+
+        `control` gives the id of each such token, and must stay alive and the same.
+        """
+        check_text("".join(parts))
+        return self._tokenizer.encode_parts(parts, control)

@@ -1,4 +1,4 @@
-"""What each token id means, for the three kinds of tokenizer object that we accept."""
+"""What each token id means. A tokenizer of any kind is read once, into a `Vocabulary`."""
 
 import json
 import re
