@@ -8,9 +8,9 @@ LOCK := requirements.lock
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --dist worksteal
 # These need only the `server` and `test` extras.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,\
-	agents chat cli constraints documents encoder engine_facts exit histories packaging page_routes parser \
+	agents chat cli constraints documented documents encoder engine_facts exit histories packaging page_routes parser \
 	prompt_files protocols replacing reply rules schemas sentences serve server sse stored streams \
-	structured surface sync tables terminal_chat testing text tokenizers tool_grammar)) \
+	structured sync tables terminal_chat testing text tokenizers tool_grammar)) \
 	-k "not cut_at_any_token"
 # These compare results with the engine's or with transformers', and run unaccelerated too.
 EXACT := $(addprefix tests/test_,$(addsuffix .py,\

@@ -1,6 +1,6 @@
 """The plain values that a model hands back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
@@ -52,14 +52,14 @@ class Result(Generic[Parsed]):
     stop_string: str | None
     usage: Usage
     timings: Timings
-    top_logprobs: TopLogprobs | None = None
-    reasoning: str | None = None
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    parsed: Parsed | None = None
-    message: dict[str, Any] = field(default_factory=dict)  # to append to the history
-    dropped_messages: int = 0
-    dropped_tokens: int = 0
-    request_id: str | None = None
+    top_logprobs: TopLogprobs | None
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    parsed: Parsed | None
+    message: dict[str, Any]  # to append to the history
+    dropped_messages: int
+    dropped_tokens: int
+    request_id: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Flaw:
-    """A sentence whose translation is known to be wanting. `start` is its place in the source."""
+    """A sentence whose translation is known to be faulty. `start` is its place in the source."""
 
     reason: FlawReason
     start: int
@@ -100,7 +100,7 @@ class Chunk:
     text: str
     token_ids: list[int]
     logprobs: list[float] | None
-    top_logprobs: TopLogprobs | None = None
+    top_logprobs: TopLogprobs | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,5 +122,5 @@ class Stats:
     prefix_cache_hits: int
     prefix_cache_entries: int
     prefix_cache_mb: float
-    preemptions: int = 0
-    recomputed_tokens: int = 0
+    preemptions: int
+    recomputed_tokens: int

@@ -1,4 +1,4 @@
-"""`ct2stream convert` and `ct2stream models`: making converted models, and keeping house."""
+"""`ct2stream convert` and `ct2stream models`: converting models, and managing the cache."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -18,7 +18,7 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_convert)
 
     parser = commands.add_parser("models", help="list, verify or remove cached conversions")
-    parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list")
+    parser.add_argument("action", nargs="?", choices=["remove"], help="without it, list them")
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="or a source")
     parser.add_argument(
         "--verify",
@@ -45,7 +45,7 @@ def _models(args: Namespace) -> int:
         )
     if args.verify is not None:
         return _verify(args.verify)
-    if args.action == "list":
+    if not removing:
         _list()
     for name in args.names:
         for model in ct2stream.remove_cached_model(name):
@@ -59,7 +59,7 @@ def _verify(names: list[str]) -> int:
     for name in names:
         path = Path(name).expanduser().resolve()
         entries = [m.path for m in cached if m.name == name or m.source in (name, str(path))]
-        # A converted folder is the source of its mended copy, and both are meant.
+        # A converted folder is the source of its patched copy, and both are meant.
         folders += [path, *entries] if (path / "model.bin").exists() else entries or [Path(name)]
     if not folders:
         write("The cache is empty.\n")

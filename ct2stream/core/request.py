@@ -230,6 +230,7 @@ class Request:
             top_logprobs=whole.top_logprobs,
             reasoning=reasoning,
             tool_calls=list(calls),
+            parsed=None,
             message=message,
             dropped_messages=self.dropped_messages,
             dropped_tokens=self.dropped_tokens,

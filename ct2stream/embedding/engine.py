@@ -107,7 +107,7 @@ class EncoderEngine(Lifetime):
         totals, waiting = self._totals.counts, len(self._waiting)
         running = max(0, len(self._jobs) - waiting)
         return Stats(
-            waiting, running, totals["prompt_tokens"], 0, totals["engine_calls"], 0, 0, 0, 0
+            waiting, running, totals["prompt_tokens"], 0, totals["engine_calls"], 0, 0, 0, 0, 0, 0
         )
 
     def _tokenize(self, job: Job) -> None:

@@ -66,7 +66,7 @@ class Describer:
 
     def prompt_columns(self, text: str, first: int, rest: ct2stream.Score, count: int) -> Json:
         """For an echoed prompt, whose first token has no log-prob."""
-        head = self.as_columns(ct2stream.Chunk("", [first], [0]))
+        head = self.as_columns(ct2stream.Chunk("", [first], [0], None))
         head |= {"token_logprobs": [None], "top_logprobs": [None]}
         tail = self.as_columns(replace(rest, top_logprobs=_likeliest(rest, count)))
         columns: Json = {name: head[name] + (tail[name] or []) for name in head}

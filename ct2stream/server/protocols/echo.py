@@ -22,6 +22,26 @@ def complete(site: Site, body: CompletionRequest) -> Completion:
     return Echo(site, body) if body.about_prompt else Completion(site, body)
 
 
+def _no_reply(usage: ct2stream.Usage) -> ct2stream.Result:
+    return ct2stream.Result(
+        text="",
+        token_ids=[],
+        logprobs=None,
+        finish_reason="length",
+        stop_string=None,
+        usage=usage,
+        timings=ct2stream.Timings(None, None, 0),
+        top_logprobs=None,
+        reasoning=None,
+        tool_calls=[],
+        parsed=None,
+        message={},
+        dropped_messages=0,
+        dropped_tokens=0,
+        request_id=None,
+    )
+
+
 class Echo(Completion):
     """Its replies start once their prompts are scored, and so find them in the prefix cache."""
 
@@ -82,12 +102,7 @@ class Echo(Completion):
         if self._generates:
             return await super().results()
         usages = [ct2stream.Usage(len(ids), 0, 0, 0, 0) for ids in self._ids]
-        timings = ct2stream.Timings(None, None, 0)
-        return [
-            ct2stream.Result("", [], None, "length", None, usage, timings)
-            for usage in usages
-            for _ in range(self.call.n)
-        ]
+        return [_no_reply(usage) for usage in usages for _ in range(self.call.n)]
 
     def describer(self, index: int) -> Describer:
         return Describer(self.site.model, len(self._text(index)))
