@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 
 def _leave_now(status: int) -> NoReturn:
-    """An orderly exit would wait for the engine, which cannot be stopped inside a prefill."""
+    """An orderly exit would wait for CTranslate2, which cannot be stopped inside a prefill."""
     with suppress(OSError):
         if sys.stdout.isatty():
             print()

@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
             labels = output.labels
             stack.callback(output.close)
             if output.rows:
-                failed = f" Of those, {output.failures} failed." * bool(output.failures)
+                failed = f" Of those, {output.failures} failed." if output.failures else ""
                 complain(f"{args.output} has {output.rows} of {total} results already.{failed}")
             status = int(output.failures > 0)
             if output.rows == total:

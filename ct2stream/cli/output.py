@@ -91,7 +91,7 @@ class Output:
             self._end += self._file.write(row if self._end else layout.header + row)
             self._file.flush()
         except OSError as error:
-            why = f"{error.strerror}. When that is mended, --resume goes on."
+            why = f"{error.strerror}. Fix that, and then add --resume."
             raise OSError(error.errno, why, self._name) from error
 
     def _lock(self) -> None:

@@ -30,7 +30,7 @@ def add_commands(commands: Any) -> None:
         "--api-key",
         metavar="KEY",
         action="append",
-        help="require this key; may repeat; CT2STREAM_API_KEY sets one unseen",
+        help="require this key; may repeat; CT2STREAM_API_KEY keeps one off the command line",
     )
     add("--cors-origin", metavar="URL", action="append", help="let its pages call; may repeat")
     add("--allowed-host", metavar="NAME", action="append", help="answer to it too; may repeat")
@@ -98,7 +98,7 @@ def _start_logging(level: str) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a port in use is told at once."""
+    """This runs before the model is loaded, so that a port in use is reported at once."""
     if not 0 <= port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {port}.")
     try:

@@ -191,7 +191,7 @@ def _markdown_as_csv(line: str) -> str:
 
 
 def _name_columns(names: list[str], rows: Iterable[list[str]]) -> dict[int, str]:
-    """A name of its own for each column, but for those that only pad the rows."""
+    """A unique name for each column, except those that only pad the rows."""
     columns: dict[int, str] = {}
     filled = {place for row in rows for place, cell in enumerate(row) if cell.strip()}
     for place, given in enumerate(names):

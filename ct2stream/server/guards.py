@@ -14,7 +14,7 @@ from ct2stream.server.errors import ApiError
 
 MAX_BODY_BYTES = 2 * 2**20
 MAX_DEPTH = 64  # each object of a JSON schema takes two to four levels
-MAX_VALUES = 100_000  # of any kind, in the whole body, but for token ids
+MAX_VALUES = 100_000  # of any kind, in the whole body, not counting token ids
 MAX_ITEMS = {"messages": 4096, "input": 4096, "documents": 4096, "tools": 512}
 _TOKEN_IDS = ("prompt", "tokens", "input")
 

@@ -11,7 +11,7 @@ SMALL_BODY_BYTES = 16 * 2**10
 
 
 class Offloader:
-    """One thread for small bodies, and one for large ones, which so delay only each other.
+    """One thread for small bodies and one for large ones, so large ones delay only each other.
 
     More would gain nothing: this work holds the GIL, which the engine needs for every token.
     """

@@ -119,7 +119,8 @@ def _unbilled(content: Any) -> Any:
         case str():
             return _BILLING_HEADER.sub("", content)
         case [{"text": str(text)} as part, *rest] if _BILLING_HEADER.match(text):
-            return [{**part, "text": _unbilled(text)}] * bool(_unbilled(text)) + rest
+            text = _unbilled(text)
+            return [{**part, "text": text}, *rest] if text else rest
     return content
 
 

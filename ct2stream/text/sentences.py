@@ -165,7 +165,7 @@ def sentence_cut(text: str) -> int:
 
 
 def sentence_ends(text: str) -> Iterator[int]:
-    """Where each sentence or line of a whole text ends, but for the last."""
+    """Where each sentence or line of a whole text ends, except the last."""
     cut = 0
 
     def items() -> Iterator[int]:

@@ -133,7 +133,7 @@ class Document:
         def escaped(found: regex.Match[str]) -> str:
             """What the model writes stays text."""
             is_new = self._format == "markdown" and found[0] not in passage.prose
-            return "\\" * is_new + found[0]
+            return "\\" + found[0] if is_new else found[0]
 
         output = " ".join(filter(None, map(str.strip, output.splitlines())))
         if not output:

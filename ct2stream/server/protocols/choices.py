@@ -27,7 +27,7 @@ class Choices(Exchange[B]):
             "created": int(time.time()),
             "model": self.site.name,
         }
-        # Every chunk is the same but for its choice, so the rest is encoded once.
+        # Every chunk is the same except for its choice, so the rest is encoded once.
         no_usage = b',"usage":null' if self.asked.stream_options.include_usage else b""
         self._head = b'data: %s,"choices":[' % to_json(self._envelope)[:-1]
         self._tail = b"]%s}\n\n" % no_usage
