@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ct2stream.closing import AsyncClosing, SyncClosing
 from ct2stream.embedding.engine import EncoderEngine, Job
 from ct2stream.embedding.inputs import Texts
-from ct2stream.errors import PromptError
+from ct2stream.errors import PromptError, about
 from ct2stream.head import Array
 from ct2stream.options import check_flag, check_integer
 from ct2stream.results import Stats
@@ -111,12 +111,14 @@ class BaseEncoder:
         if not isinstance(query, str | None):
             raise TypeError(f"query must be a string, not {type(query).__name__}")
         items = _items("texts" if query is None else "documents", given, ids=query is None)
-        prompt = self._engine.inputs.prompt(prompt_name)
-        if prompt_name is not None and not all(isinstance(item, str) for item in items):
-            raise PromptError("Token ids are used as given, so they take no prompt_name.")
+        with about("prompt_name"):
+            prompt = self._engine.inputs.prompt(prompt_name)
+            if prompt_name is not None and not all(isinstance(item, str) for item in items):
+                raise PromptError("Token ids are used as given, so they take no prompt_name.")
         if max_length is None:
             return Texts(items, prompt, query, truncate is not None, self.context_length)
-        check_integer("max_length", max_length, self._engine.inputs.shortest(query is not None))
+        with about("max_length"):
+            check_integer("max_length", max_length, self._engine.inputs.shortest(query is not None))
         return Texts(items, prompt, query, True, min(max_length, self.context_length))
 
     def _require(self, task: str) -> None:
@@ -144,7 +146,8 @@ class BaseEncoder:
     ) -> Job:
         self._require("embed")
         most = self.dimensions
-        size = most if dimensions is None else check_integer("dimensions", dimensions, 1, most)
+        with about("dimensions"):
+            size = most if dimensions is None else check_integer("dimensions", dimensions, 1, most)
         given = [texts] if isinstance(texts, str) else texts
         asked = self._texts(given, None, prompt_name, truncate, max_length)
         return self._engine.make_job(asked, self._engine.head, size)

@@ -1,5 +1,7 @@
 """The exceptions that ct2stream raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ct2stream.results import Usage
@@ -64,6 +66,19 @@ class GenerationError(Error):
 
 class ClosedError(Error):
     """The model has been closed."""
+
+
+@contextmanager
+def about(argument: str | None) -> Iterator[None]:
+    """Give a refusal from this block an `argument` attribute, for the server to report as `param`.
+
+    Of nested blocks, the innermost names the argument.
+    """
+    try:
+        yield
+    except (PromptError, TypeError, ValueError) as error:
+        vars(error).setdefault("argument", argument)
+        raise
 
 
 def of_request(error: Error, request_id: str | None, usage: Usage) -> Error:

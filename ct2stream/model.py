@@ -16,7 +16,7 @@ from ct2stream.core.feed import Feed
 from ct2stream.core.request import Request
 from ct2stream.decoding.constraints import check_choices
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.errors import Error
+from ct2stream.errors import Error, about
 from ct2stream.options import Options, ScoreOptions, check_flag, check_integer, check_text
 from ct2stream.results import Parsed, Result, Score, Stats
 from ct2stream.scoring.continuations import Continued
@@ -156,7 +156,8 @@ class BaseModel(Generic[S, B, T]):
         if not (isinstance(prompt, str) and isinstance(suffix, str)):
             raise TypeError("suffix must be a string, and so must its prompt")
         if truncate is not None:
-            raise ValueError("suffix cannot be used with truncate: shorten the texts yourself")
+            with about("suffix"):
+                raise ValueError("suffix cannot be used with truncate: shorten the texts yourself")
         return self._submit(Plain(prompt, suffix=suffix), options)
 
     def chat(

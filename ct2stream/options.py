@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, TypedDict
 
 from typing_extensions import TypeForm
 
+from ct2stream.errors import about
 from ct2stream.results import Parsed
 from ct2stream.text.boundaries import Boundary, check_boundary
 from ct2stream.text.stops import check_stops
@@ -180,5 +181,6 @@ def check_options(options: Mapping[str, Any], vocabulary_size: int) -> dict[str,
                 hint = "give its schema as json_schema."
             raise TypeError(f"Unknown option {name!r}: {hint}")
         if value is not None:
-            values[name] = _check(name, value, vocabulary_size)
+            with about(name):
+                values[name] = _check(name, value, vocabulary_size)
     return values

@@ -129,7 +129,7 @@ def test_a_seed_repeats_each_of_n_different_choices(http):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"repeat_penalty": 9.0}, {"repetition_penalty": 9}),
+        ({"repeat_penalty": 0.1}, {"repetition_penalty": 0.1}),
         ({"n_predict": 3}, {"max_tokens": 3}),
         ({"logit_bias": {"500": 100}}, {"logit_bias": {500: 100}}),
         ({"frequency_penalty": -2}, None),
@@ -143,7 +143,7 @@ def test_options_reach_the_model(http, shared_model, reply, fields, options):
     stream = shared_model.chat(HI, **{"max_tokens": 40, **(options or fields)})
     text = got["choices"][0]["message"]["content"]
     assert text == asyncio.run(stream.result()).text
-    assert text != reply.text or "repeat_penalty" in fields
+    assert text != reply.text
 
 
 def test_top_log_probs(http, reply):
@@ -262,6 +262,8 @@ def test_what_clients_send_is_accepted(http):
         {"prediction": 3},
         {"stop": ["a"] * 65},
         {"stop": "a" * 1025},
+        {"target_lang": "de"},
+        {"tool_choice": "required"},
         {"chat_template": "x"},
         {"messages": []},
         {"messages": "Hi"},
@@ -275,6 +277,22 @@ def test_a_refusal_names_its_option(http, extra):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, *extra)
     assert error["type"] == "invalid_request_error" and next(iter(extra))[:7] in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"repeat_penalty": 0}),
+        (CHAT, {"guided_choice": []}),
+        (CHAT, {"min_tokens": 9, "max_tokens": 2}),
+        (TEXT, {"suffix": "a"}),
+        (TEXT, {"suffix": "a", "truncate": "end"}),
+    ],
+    ids=str,
+)
+def test_the_librarys_refusal_is_traced_to_the_field_that_was_sent(http, path, fields):
+    response = http.post(path, json=ASKS[path] | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_in
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
-from ct2stream.errors import ConstraintError, ContextLengthError, Error, PromptError
+from ct2stream.errors import ConstraintError, ContextLengthError, Error, PromptError, about
 from ct2stream.host import find_python
 from ct2stream.options import Sampling
 from ct2stream.sampling.logits_processor import LogitsProcessor
@@ -85,7 +85,8 @@ class InputProcessor:
         """Refuse the options that this model cannot honour."""
         for name in ("target_prefix", "source_lang", "target_lang"):
             if getattr(settings, name) is not None:
-                raise ValueError(f"{name} is for encoder-decoder models, and this is not one.")
+                with about(name):
+                    raise ValueError(f"{name} is for encoder-decoder models, and this is not one.")
 
     def close(self) -> None:
         self._checker.close()
@@ -278,7 +279,8 @@ class SourceProcessor(InputProcessor):
     def check(self, settings: Settings) -> None:
         for name in ("source_lang", "target_lang"):
             if (value := getattr(settings, name)) is not None:
-                self.prompts.check_language(name, value)
+                with about(name):
+                    self.prompts.check_language(name, value)
 
     def _tokenize(self, asked: Continued, settings: Settings) -> Tokenized:
         languages = settings.source_lang, settings.target_lang

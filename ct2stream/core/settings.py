@@ -6,6 +6,7 @@ from typing import Any
 
 from ct2stream.config import ModelConfig
 from ct2stream.decoding.constraints import Constraint, check_constraint
+from ct2stream.errors import about
 from ct2stream.options import Sampling, check_options
 from ct2stream.text.boundaries import Boundary
 from ct2stream.text.tools import Toolset
@@ -62,11 +63,13 @@ def resolve(
     """Raises TypeError or ValueError."""
     given, own = check_options(options, len(config.tokens)), config.defaults.options
     values = {**own, **given, "inherited": frozenset(own.keys() - given.keys())}
-    values["constraint"] = check_constraint(
-        *(values.pop(name, None) for name in ("json_schema", "regex", "choices", "grammar")),
-        stop=values.get("stop", ()),
-        target_prefix=values.get("target_prefix"),
-    )
+    shapes = {
+        name: values.pop(name, None) for name in ("json_schema", "regex", "choices", "grammar")
+    }
+    with about(next((name for name in shapes if name in given), None)):
+        values["constraint"] = check_constraint(
+            *shapes.values(), stop=values.get("stop", ()), target_prefix=values.get("target_prefix")
+        )
     if values.get("top_logprobs") is not None:
         if values["top_logprobs"] and not values.get("logprobs", True):
             raise ValueError("top_logprobs needs logprobs: leave logprobs out, or make it True")
@@ -83,10 +86,11 @@ def resolve(
     sampling = {f.name: values.pop(f.name) for f in fields(Sampling) if f.name in values}
     settings = Settings(Sampling(**sampling), toolset=toolset, **values)
     if settings.max_tokens and (settings.min_tokens or 0) > settings.max_tokens:
-        raise ValueError(
-            f"min_tokens ({settings.min_tokens}) must not exceed max_tokens ({settings.max_tokens})"
-        )
+        with about("min_tokens"):
+            least, most = settings.min_tokens, settings.max_tokens
+            raise ValueError(f"min_tokens ({least}) must not exceed max_tokens ({most})")
     if settings.target_prefix and settings.needs_rules:
         name = next((name for name in _ON_LOGITS if getattr(settings, name)), "tool_choice")
-        raise ValueError(f"target_prefix cannot be used with {name}: leave one of them out")
+        with about("target_prefix"):
+            raise ValueError(f"target_prefix cannot be used with {name}: leave one of them out")
     return settings

@@ -57,7 +57,7 @@ REFUSED: Refusals = {
 }
 # Labels and hints, which change no reply.
 _LABELS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
-_NEAR = 0.88  # "max_token" is a slip, and "reasoning_format" is not one for "reasoning_effort"
+_NEAR = 0.88  # "max_token" is a typo, but "reasoning_format" is not one for "reasoning_effort"
 _MOST_COMPARED = 64  # of a part's unknown fields, since each comparison is slow
 
 
@@ -103,7 +103,7 @@ class BodyPart(pydantic.BaseModel):
     @classmethod
     @functools.lru_cache(1024)
     def _meant(cls, name: str) -> str | None:
-        """The field for which an unknown one is a slip, or another way to spell it."""
+        """The known field of which `name` is a misspelling, if there is one."""
         known = (field.alias or own for own, field in cls.model_fields.items())
         by_letters = {letters(own): own for own in known if own not in _LABELS}
         close = difflib.get_close_matches(letters(name), by_letters, 1, _NEAR)
@@ -144,11 +144,17 @@ class Body(BodyPart):
 
     def blame(self, error: Exception) -> str | None:
         """The field that one of the library's errors is about."""
+        if argument := getattr(error, "argument", None):
+            return self.field_for(argument)
         return self.prompt_field if isinstance(error, ct2stream.Error) else None
+
+    def field_for(self, argument: str) -> str | None:
+        """The field in which one of the library's arguments was sent."""
+        return argument if argument in type(self).model_fields else None
 
 
 def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
-    """Of the complaints that a union makes, the one that got furthest is about what was meant."""
+    """Report the complaint with the longest path: in a union, it is about the intended member."""
     complaints: dict[tuple[str, ...], list[str]] = {}
     for complaint in error.errors(include_url=False):
         path: list[str] = []

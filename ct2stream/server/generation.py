@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
@@ -124,7 +123,6 @@ _ON_THE_WIRE: dict[str, Any] = {
 # Each protocol has its own way to ask for these, and to give them.
 LOGPROBS = ("logprobs", "top_logprobs")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
-_TOOL_FIELDS = {"tool": "tools", "tools": "tools", "tool_choice": "tool_choice"}
 
 if TYPE_CHECKING:
 
@@ -206,10 +204,7 @@ class Generation(_Options):
     def blame(self, error: Exception) -> str | None:
         if isinstance(error, ct2stream.ConstraintError):
             return self.constraint_field() or "tools"
-        if isinstance(error, ct2stream.Error):
-            return self.prompt_field
-        # The library's TypeErrors and ValueErrors name the argument before any other.
-        for word in re.findall(r"\w+", str(error).lower()):
-            if field := _TOOL_FIELDS.get(word) or self._field_of(word):
-                return field
-        return None
+        return super().blame(error)
+
+    def field_for(self, argument: str) -> str | None:
+        return self._field_of(argument) or super().field_for(argument)

@@ -1,6 +1,6 @@
 """Prompts that have a model fill in the middle, between a prefix and a suffix."""
 
-from ct2stream.errors import PromptError
+from ct2stream.errors import PromptError, about
 from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -28,10 +28,11 @@ class Infill:
 
     def ids(self, prefix: str, suffix: str) -> list[int]:
         if self._markers is None:
-            raise PromptError(
-                "suffix needs a model with fill-in-the-middle tokens, such as Qwen2.5-Coder or "
-                "Granite 4, and this one has none. Leave it out."
-            )
+            with about("suffix"):
+                raise PromptError(
+                    "suffix needs a model with fill-in-the-middle tokens, such as Qwen2.5-Coder or "
+                    "Granite 4, and this one has none. Leave it out."
+                )
         first, second, third = self._markers
         parts = ["", first, prefix, second, suffix, third, ""]
         return self._encoder.before + self._encoder.encode_parts(parts, self._control)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ct2stream.errors import about
+
 Tool = Mapping[str, Any] | Callable[..., Any]
 ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
@@ -45,6 +47,7 @@ class Toolset:
         return {f["name"]: (key, f[key]) for f in self.allowed for key in _FORMATS if key in f}
 
 
+@about("tools")
 def check_tools(
     tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None, keep_broken: Any = False
 ) -> Toolset | None:
@@ -67,7 +70,17 @@ def check_tools(
         {**spec, "function": {k: v for k, v in spec["function"].items() if k not in _FORMATS}}
         for spec in specs
     )
-    parallel = parallel_tool_calls is not False
+    return _choose(tool_choice, specs, functions, parallel_tool_calls is not False, keep_broken)
+
+
+@about("tool_choice")
+def _choose(
+    tool_choice: Any,
+    specs: tuple[dict[str, Any], ...],
+    functions: Mapping[str, dict[str, Any]],
+    parallel: bool,
+    keep_broken: bool,
+) -> Toolset | None:
     match tool_choice:
         case None | "auto" | "none" if not specs:
             return None

@@ -210,9 +210,6 @@ class CompletionRequest(ChoicesBody):
             False, prompts, {"truncate": self.truncate, "suffix": self.suffix or None}, self.n
         )
 
-    def blame(self, error: Exception) -> str | None:
-        return "suffix" if str(error).startswith("suffix") else super().blame(error)
-
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
         if self.logprobs is not False:

@@ -16,14 +16,14 @@ from starlette.types import Receive, Scope, Send
 import ct2stream
 from ct2stream.server.access import Record
 from ct2stream.server.body import REFUSED, Body, TextPart
-from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.errors import Json
 from ct2stream.server.site import EncoderSite, blaming
 from ct2stream.sse import StreamsResponse, to_json
 
 _FEW = 4096  # numbers, which take less time to write out than to hand to a thread
 _TIKTOKEN = "LangChain sends tiktoken's ids unless it has check_embedding_ctx_length=False."
 _ONLY_THE_END = "Only a text's end can be cut."
-_TRUNCATE = "send truncate: true, or start the server with --truncate"
+_TRUNCATE = "With --truncate, the server cuts every text to fit."
 _REFUSED = {
     **REFUSED,
     "max_chunks_per_doc": ((1,), "Send truncate: true, which fits each text to the model."),
@@ -62,8 +62,12 @@ class EncoderRequest(Body):
             "max_length": site.model.context_length if most == -1 else most,
         }
 
-    def blame(self, error: Exception) -> str | None:
-        return "truncate_prompt_tokens" if "max_length" in str(error) else self.prompt_field
+    def field_for(self, argument: str) -> str | None:
+        return "truncate_prompt_tokens" if argument == "max_length" else super().field_for(argument)
+
+    @property
+    def has_token_ids(self) -> bool:
+        return False
 
 
 class EmbeddingRequest(EncoderRequest):
@@ -77,12 +81,9 @@ class EmbeddingRequest(EncoderRequest):
     dimensions: int | None = None
     prompt_name: str | None = None
 
-    def blame(self, error: Exception) -> str | None:
-        text = str(error)
-        if "dimensions" in text:
-            return "dimensions"
-        is_named = self.prompt_name is not None and "prompt" in text
-        return "prompt_name" if is_named else super().blame(error)
+    @property
+    def has_token_ids(self) -> bool:
+        return not all(isinstance(item, str) for item in self.input)
 
 
 class RerankRequest(EncoderRequest):
@@ -106,7 +107,7 @@ class _Encoding(StreamsResponse):
     def __init__(
         self,
         site: EncoderSite,
-        body: Body,
+        body: EncoderRequest,
         encode: Callable[..., Awaitable[Any]],
         write: Callable[[Any, Json], bytes],
     ) -> None:
@@ -126,10 +127,10 @@ class _Encoding(StreamsResponse):
                 array = await self._encode(on_usage=self._tokens.append)
             except ct2stream.Error as error:
                 self._site.observe(error)
-                if "own tokenizer" in str(error):
-                    raise ApiError(f"{error} {_TIKTOKEN}", "input") from None
                 if isinstance(error, ct2stream.ContextLengthError):
-                    error.args = (str(error).replace("pass truncate='end'", _TRUNCATE),)
+                    error.args = (f"{error} {_TRUNCATE}",)
+                elif isinstance(error, ct2stream.PromptError) and self._body.has_token_ids:
+                    error.args = (f"{error} {_TIKTOKEN}",)
                 raise
         (tokens,) = self._tokens
         self._site.observe((tokens, time.perf_counter() - began))
