@@ -235,7 +235,7 @@ def measure(name: str, samples: Iterable[Sample], most: int, verbose: bool) -> s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="without it, pydantic's and zod's")
-    parser.add_argument("--count", type=int, default=20, help="schemas for each rewrite")
+    parser.add_argument("--count", type=int, default=40, help="schemas for each rewrite")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=SWITCHES, default=SWITCHES)
     parser.add_argument("--verbose", action="store_true", help="name the schemas that differ")
