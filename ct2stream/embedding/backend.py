@@ -1,5 +1,6 @@
 """An encoder's engines, one for each device, and the calls that are made to them."""
 
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ct2stream.host import free_memory
 # A core gains nothing from a larger call, and whatever comes next has to wait for its end.
 _CPU_CALL_TOKENS, _GPU_CALL_TOKENS = 256, 16_384
 _LARGE_SCORES = 2**28  # bytes, which 16 heads take for 2,048 tokens
+_MPNET_PAD_ID = 1
 
 
 class EncoderBackend:
@@ -30,6 +32,7 @@ class EncoderBackend:
         self.call_tokens = _CPU_CALL_TOKENS if self.on_cpu else _GPU_CALL_TOKENS
         settings = {name.split("/")[-1]: value for name, value in folder.contents.settings.items()}
         self._positions_as_types = "relative_attention_max_distance" in settings
+        self._type_count = folder.contents.shapes.get("encoder/embeddings_1/weight", (0,))[0]
         # The accelerator takes plain attention a block at a time. A GPU reports its own shortage.
         plain = settings.keys().isdisjoint({"sliding_window", "attn_logit_softcapping"})
         holds_scores = self.on_cpu and not (engines.accelerated and plain)
@@ -40,13 +43,18 @@ class EncoderBackend:
         """The last layer's states, padded to the longest row."""
         engine = self._engines.each[worker % len(self._engines.each)]
         if self._positions_as_types:
-            types = [list(range(len(row))) for row in ids]
+            types = [self._mpnet_positions(row) for row in ids]
         with self._room_for(max(map(len, ids))):
             if self._is_decoder:  # its output matrix is the identity
                 states = engine.forward_batch(ids)
             else:
                 states = engine.forward_batch(ids, token_type_ids=types).last_hidden_state
         return np.array(states if self.on_cpu else on_host(states))
+
+    def _mpnet_positions(self, ids: list[int]) -> list[int]:
+        """As in transformers, pad tokens are not counted. Their position is the table's last."""
+        positions = itertools.count()
+        return [self._type_count - 1 if i == _MPNET_PAD_ID else next(positions) for i in ids]
 
     @contextmanager
     def _room_for(self, tokens: int) -> Iterator[None]:

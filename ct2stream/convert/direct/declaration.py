@@ -94,7 +94,7 @@ class Layer:
 class Stack:
     """An encoder or a decoder. Its own tensors are embeddings, positions, norm and output.
 
-    BERT adds token_types and embeddings_norm, and BART the latter.
+    BERT adds token_types and embeddings_norm, BART adds embeddings_norm, and MPNet pad_position.
     """
 
     tensors: dict[str, Weight]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ct2stream.convert.direct.checkpoint import Array, Checkpoint
 from ct2stream.convert.direct.config import ACTIVATIONS
-from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight
+from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight, weight
 from ct2stream.convert.direct.forward import Tensors
 from ct2stream.convert.direct.model_file import ModelFile
 from ct2stream.convert.direct.quantizer import Quantizer
@@ -118,7 +118,10 @@ class _Writer:
             self._outputs[f"{scope}/projection"] = output
         name = "encoder/embeddings_0" if scope == "encoder" else "decoder/embeddings"
         self._embeddings[name] = stack.tensors["embeddings"]
-        if added in small:
+        if "pad_position" in small:
+            table = np.concatenate([small["positions"], small["pad_position"]])
+            self._embeddings["encoder/embeddings_1"] = weight("", *table.shape, default=table)
+        elif added in small:
             self._embeddings["encoder/embeddings_1"] = stack.tensors[added]
         if "output_bias" in small:
             file.floats(f"{scope}/projection/bias", small["output_bias"].ravel())
@@ -128,7 +131,7 @@ class _Writer:
         self._norm(f"{scope}/layernorm_embedding", small, "embeddings_norm")
 
     def _read(self, weights: dict[str, Weight]) -> Tensors:
-        return {role: weight.read(self._checkpoint) for role, weight in weights.items()}
+        return {role: tensor.read(self._checkpoint) for role, tensor in weights.items()}
 
     def tables(self) -> None:
         """The matrices with a row for each token. Tied ones are stored once, fit to multiply."""

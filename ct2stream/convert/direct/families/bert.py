@@ -86,6 +86,8 @@ def mpnet(config: Config) -> Plan:
     """It has T5's relative positions as well as learned ones. transformers fixes these numbers."""
     config.require(relative_attention_num_buckets=32)
     plan = _like_bert(config, _MPNET, first_position=2)
+    tensors = plan.stack.tensors
+    tensors["pad_position"] = replace(tensors["positions"], rows=slice(1, 2))
     plan.stack.max_distance = 128
     table = weight("encoder.relative_attention_bias.weight", 32, plan.stack.heads)
     for layer in plan.stack.layers:
