@@ -328,8 +328,8 @@ def test_an_encoder_s_modules_are_fetched_but_not_for_the_wrong_function(hub):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("test/bert", "is a modernbert model.*These work:.*gpt2.*llama"),
-        ("test/olmo", "is a olmo2 model.*across all heads"),
+        ("test/bert", "model_type modernbert,.*These work:.*gpt2.*llama"),
+        ("test/olmo", "model_type olmo2,.*across all heads"),
         ("test/granite", "cannot be converted: .*some_new_setting"),
         ("test/relu2", "the activation relu2"),
         ("test/yarn", "sets new, and .* no yarn RoPE scaling"),

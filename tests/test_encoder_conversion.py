@@ -76,6 +76,16 @@ def test_a_bare_encoder_is_mean_pooled(tmp_path, converted, family, limit, chang
         np.testing.assert_allclose(rounded.embed(TEXTS, truncate="end"), expected, atol=0.2)
 
 
+@pytest.mark.parametrize("family", ["mpnet", "bert", "distilbert"])
+def test_a_pad_token_in_a_text_has_the_position_that_transformers_gives(
+    tmp_path, converted, family
+):
+    source, texts = write_tiny_encoder(tmp_path / "source", family), ["a [PAD] b [PAD][PAD] c", "a"]
+    expected = [states.mean(0) for states in forward(source, "AutoModel", 62, texts)]
+    with converted(source) as encoder:
+        np.testing.assert_allclose(encoder.embed(texts), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "limit", "changes"),
     [
@@ -157,8 +167,18 @@ def test_a_decoder_is_an_encoder_only_if_it_pools(tmp_path, converted):
 
 def test_a_decoder_with_its_own_code_is_not_embedded_as_a_plain_one(tmp_path, converted):
     source = write_tiny(tmp_path / "source", auto_map={"AutoModel": "modeling.BothWays"})
-    with pytest.raises(ct2stream.ModelLoadError, match="its own code"):
+    with pytest.raises(ct2stream.ModelLoadError, match=r"its own code.*without modules\.json"):
         converted(write_modules(source, LAST_TOKEN))
+
+
+def test_a_pooled_decoder_that_cannot_embed_generates_without_its_modules(
+    tmp_path, converted, tokenizer, load
+):
+    build("gpt2", source := tmp_path / "source", tokenizer)
+    with pytest.raises(ct2stream.ModelLoadError, match=r"cannot embed.*without modules\.json"):
+        converted(write_modules(source, LAST_TOKEN))
+    (source / "modules.json").unlink()
+    assert len(load(source).generate([5, 6], max_tokens=2, min_tokens=2).result().token_ids) == 2
 
 
 def test_a_text_whose_attention_would_not_fit_is_refused(tmp_path, converted, monkeypatch):
@@ -235,9 +255,12 @@ def test_a_matryoshka_model_with_empty_settings(tmp_path, converted, truncate_di
     [
         ({"position_embedding_type": "relative_key"}, "position_embedding_type to 'relative_key'"),
         ({"is_decoder": True}, "sets is_decoder"),
-        ({"architectures": ["BertForTokenClassification"]}, "is a BertForTokenClassification"),
+        (
+            {"architectures": ["BertForTokenClassification"]},
+            "BertForTokenClassification, has no Pooling",
+        ),
         ({"reranker": True, "id2label": {"0": "no", "1": "yes"}}, "into 2 labels"),
-        ({"modules": [POOLING], "model_type": "modernbert"}, "modernbert model.*These work: bert"),
+        ({"modules": [POOLING], "model_type": "modernbert"}, "modernbert, .*These work: bert"),
         ({"family": "mpnet", "relative_attention_num_buckets": 64}, "num_buckets to 64"),
         ({"modules": [POOLING, ("LayerNorm", None)]}, "modules.json has a LayerNorm module"),
         ({"modules": [("Pooling", {**POOLING[1], "pooling_mode": "x"})]}, "pooling_mode to 'x'"),

@@ -75,25 +75,34 @@ E2B = gemma4(hidden_size_per_layer_input=256, num_kv_shared_layers=20)
 @pytest.mark.parametrize(
     ("config", "quantization", "cause"),
     [
-        ({"model_type": "whisper"}, None, "whisper model.*takes sound.*These work.*qwen3_5,"),
-        ({"model_type": "camembert"}, None, "camembert model.*is an encoder"),
-        ({"model_type": "mamba"}, None, "mamba model.*no converter"),
-        ({"model_type": "qwen3_5_moe"}, None, "qwen3_5_moe model.*mixture of experts"),
+        ({"model_type": "whisper"}, None, "whisper, .*takes sound.*These work.*qwen3_5,"),
+        ({"model_type": "camembert"}, None, "camembert, .*is an encoder"),
+        ({"model_type": "mamba"}, None, "mamba, .*no converter"),
+        ({"model_type": "qwen3_5_moe"}, None, "qwen3_5_moe, .*mixture of experts"),
+        ({"model_type": "mixtral"}, None, "mixtral, .*mixture of experts"),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 256}, None, "mixture of experts"),
         (qwen3_5(rope_parameters={"rope_type": "yarn"}), None, "no yarn RoPE scaling"),
         (qwen3_5() | {"quantization_config": {"quant_method": "fp8"}}, None, "quantized weights"),
         (qwen3_5(vocab_size=248320, hidden_size=5120), "float32", "4.7 GiB.*smaller type"),
         ({"model_type": "llama", "rope_scaling": {"long_factor": []}}, None, "no longrope RoPE"),
         (E2B, None, "embeddings for each layer and layers that share keys and values"),
-        (E2B, "int4", "embeddings for each layer"),
+        (E2B, "int4", "embeddings for each layer.*Gemma 4 .*12B or 31B"),
         (gemma4(enable_moe_block=True), None, "has a mixture of experts"),
         (gemma4("gemma4_unified", num_kv_shared_layers=2), None, "share keys and values"),
     ],
 )
-def test_a_refusal_needs_no_weights(tmp_path, config, quantization, cause):
+def test_a_refusal_needs_no_weights_and_no_tokenizer(tmp_path, config, quantization, cause):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ModelLoadError, match=cause):
         worker.convert(Source("it", None, quantization, False, False), tmp_path, None, tmp_path)
+
+
+def test_a_refusal_lists_only_model_types(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(ModelLoadError) as refusal:
+        worker.convert(Source("it", None, None, False, False), tmp_path, None, tmp_path)
+    listed = set(str(refusal.value).partition("These work: ")[2].partition(";")[0].split(", "))
+    assert {"gpt_neox", "llama"} < listed <= {*CONFIG_MAPPING_NAMES, *families.REMOTE_CODE}
 
 
 @pytest.mark.parametrize(

@@ -323,6 +323,17 @@ def test_refusals(weightless, tmp_path, changes, tensors, cause):
         converted(adapter)
 
 
+def test_an_adapter_s_file_is_named_in_place_of_its_folder_or_is_cut_short(tmp_path, source):
+    file = write_tiny_adapter(tmp_path / "adapter", source) / "adapter_model.safetensors"
+    with pytest.raises(ModelLoadError, match="is a file") as refusal:
+        ct2stream.load_sync(file)
+    assert str(refusal.value).endswith(f"folder, {file.parent}.")
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ModelLoadError, match=r"damaged or incomplete.*Restore it") as refusal:
+        converted(file.parent)
+    assert "delete" not in str(refusal.value).lower()
+
+
 def test_a_base_or_an_adapter_that_cannot_serve(tmp_path, tiny):
     quantized = write_tiny(tmp_path / "bnb", quantization_config={"quant_method": "bitsandbytes"})
     deep = write_tiny(tmp_path / "deep", num_hidden_layers=1, **OFFICIAL)

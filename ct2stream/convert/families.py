@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ct2stream.convert import direct
+from ct2stream.convert.faults import text_config
 from ct2stream.convert.files import ENCODER, MODULES, read_json, vocabulary_file
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError, wrong_kind
@@ -20,6 +21,15 @@ _OBSTACLES = {
 }
 # The official converter knows these only as their authors' own code defines them.
 REMOTE_CODE = "RefinedWeb RefinedWebModel mixformer-sequential mpt".split()
+# The model_type of each official family whose configuration's class is spelled differently.
+_MODEL_TYPES = {
+    "gemma4unified": "gemma4_unified",
+    "gptbigcode": "gpt_bigcode",
+    "gptneox": "gpt_neox",
+    "m2m100": "m2m_100",
+    "mixformersequential": "mixformer-sequential",
+    "rw": "RefinedWeb",
+}
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "EncoderModel", "RewardModel")
 
 
@@ -71,8 +81,8 @@ def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -
     if encoder:
         if family not in direct.ENCODERS:
             raise ModelLoadError(
-                f"{source.name} is a {family} model, which ct2stream cannot embed or rerank with. "
-                f"These work: {', '.join(direct.ENCODERS)}."
+                f"{source.name} has the model_type {family}, which ct2stream cannot embed or "
+                f"rerank with. These work: {', '.join(direct.ENCODERS)}.{generating_hint(config)}"
             )
         return family
     if family in REMOTE_CODE and not source.trust_remote_code:
@@ -80,20 +90,33 @@ def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -
             f"{source.name} runs code from its own repository. Read that code, then pass "
             "trust_remote_code=True (--trust-remote-code on the command line)."
         )
-    heads = [a for a in config.get("architectures") or () if str(a).endswith(_OTHER_HEADS)]
-    if heads or not (family in direct.FAMILIES or is_official(family)):
-        reason = "it has no head that predicts tokens" if heads else _obstacle(family)
-        known = {_key(name): name for name in [*_official_families(), *direct.FAMILIES]}
-        listed = sorted(name for name in known.values() if not name.endswith("text"))
+    if obstacle := _obstacle(config):
+        official = (_MODEL_TYPES.get(name, name) for name in _official_families())
+        listed = sorted(name for name in {*official, *direct.FAMILIES} if not name.endswith("text"))
         raise ModelLoadError(
-            f"{source.name} is a {[*heads, family][0]} model, which ct2stream cannot generate "
-            f"text with: {reason}. These work: {', '.join(listed)}; and to embed or rerank, "
+            f"{source.name} has the model_type {family}, and ct2stream cannot generate text with "
+            f"it: {obstacle}. These work: {', '.join(listed)}; and to embed or rerank, "
             f"{', '.join(direct.ENCODERS)}."
         )
     return family
 
 
-def _obstacle(family: str) -> str:
-    if "moe" in family:
+def _obstacle(config: dict[str, Any]) -> str | None:
+    """Why the model cannot generate text, or None if it can."""
+    family = config["model_type"]
+    for architecture in config.get("architectures") or ():
+        if str(architecture).endswith(_OTHER_HEADS):
+            return f"its architecture, {architecture}, has no head that predicts tokens"
+    if family in direct.FAMILIES or is_official(family):
+        return None
+    settings = [name for name, value in text_config(config).items() if value]
+    if re.search("moe|mixtral|_experts", " ".join([family, *settings])):
         return "it is a mixture of experts"
     return _OBSTACLES.get(_key(family), "there is no converter to CTranslate2 for that family")
+
+
+def generating_hint(config: dict[str, Any]) -> str:
+    """`load` refuses any decoder that pools, so one that cannot embed needs another way in."""
+    if _obstacle(config):
+        return ""
+    return f" To generate text with it, load a copy of its folder without {MODULES}."

@@ -52,6 +52,7 @@ class Fault:
     cause: str
     sound: int  # the longest context that it leaves exact
     cure: Mapping[str, Any] = field(default_factory=dict)  # variables of model.bin, if any help
+    advice: str = "Use another model."  # for a model that is wrong from its first token
 
 
 def exact_context(faults: Iterable[Fault]) -> int | None:
@@ -86,7 +87,7 @@ def _advice(faults: Sequence[Fault]) -> str:
             "ct2stream.load mends that. To wrap it, convert it with ct2stream, and load the "
             "tokenizer from the converted folder."
         )
-    return "Use less context, or another model." if faults[0].sound else "Use another model."
+    return "Use less context, or another model." if faults[0].sound else faults[0].advice
 
 
 def text_config(config: Config, side: str = "decoder") -> Config:
@@ -252,12 +253,13 @@ def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[F
 def _gemma4(config: Config) -> Iterator[Fault]:
     """The engine has none of these. E2B and E4B have the first two, and 26B-A4B the third."""
     default = 256 if config.get("model_type") == "gemma4_text" else 0
+    advice = "Of the Gemma 4 models, use 12B or 31B, which work."
     if config.get("hidden_size_per_layer_input", default):
-        yield Fault("embeddings for each layer", 0)
+        yield Fault("embeddings for each layer", 0, advice=advice)
     if config.get("num_kv_shared_layers"):
-        yield Fault("layers that share keys and values", 0)
+        yield Fault("layers that share keys and values", 0, advice=advice)
     if config.get("enable_moe_block"):
-        yield Fault("a mixture of experts", 0)
+        yield Fault("a mixture of experts", 0, advice=advice)
 
 
 def unconvertible(original: Config) -> str | None:

@@ -22,8 +22,8 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", H
 
 def damaged(path: Path, reason: object) -> ModelLoadError:
     return ModelLoadError(
-        f"{path} is damaged or incomplete ({reason}). Delete it, then download or convert the "
-        "model again."
+        f"{path} is damaged or incomplete ({reason}). Restore it from a backup, or download the "
+        "model again (`hf download --force-download`), or convert the model again (--force)."
     )
 
 

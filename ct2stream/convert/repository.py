@@ -32,6 +32,10 @@ def local_folder(name: str) -> Path | None:
         return path.resolve()
     if _GGUF_NAME.fullmatch(name):
         raise _gguf_refusal(name)
+    if os.path.isfile(path):
+        raise ModelLoadError(
+            f"{name} is a file. Give the model's folder, {path.absolute().parent}."
+        )
     if os.path.exists(path) or not _HUB_ID.fullmatch(name):
         check_access(path)
         raise ModelLoadError(

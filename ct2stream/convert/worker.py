@@ -118,15 +118,6 @@ def _write_model(
     family = families.check(base.source, folder, parts.config, encoder)
     if encoder:
         source.refuse_int4("an encoder reads many tokens at once, so it would be no faster")
-    base.require_tokenizer(chats=not encoder)
-    if has_tokenizer(parts.tokenizer_folder):
-        tokenizer = None
-    elif tokenizer is None:
-        raise ModelLoadError(
-            f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained"
-            + ("." if encoder else ", or name its folder or Hub id to load with tokenizer=.")
-        )
-    if encoder:
         return _from_encoder(source, parts, output) | {"family": family}
     return _from_generator(source, parts, output, tokenizer) | {"family": family}
 
@@ -175,6 +166,9 @@ def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
     try:
         plan = _plan(source, parts, encoder=True)
         modules = direct.Modules.read(holder.folder, parts.config, plan.stack, holder.require)
+        parts.base.require_tokenizer(chats=False)
+        if not has_tokenizer(parts.tokenizer_folder):
+            raise _no_tokenizer(source)
         if holder is parts.base:
             holder.fetch_weights(CHECKPOINTS, ["", *modules.weight_folders])
         else:
@@ -183,7 +177,7 @@ def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
         checkpoint = _checkpoint(parts, plan)
         head = modules.head(checkpoint)
     except direct.NotUnderstood as reason:
-        raise _refusal(source, reason) from None
+        raise _refusal(source, reason, families.generating_hint(parts.config)) from None
     _shun_torch()
     quantization = _announce(source)
     tokenizer = open_tokenizer(parts.tokenizer_folder, source.trust_remote_code)
@@ -214,6 +208,11 @@ def _from_generator(
         plan = _plan(source, parts)
     except direct.NotUnderstood as reason:
         _require_official(source, config, reason)
+    parts.base.require_tokenizer(chats=True)
+    if has_tokenizer(parts.tokenizer_folder):
+        packed = None
+    elif packed is None:
+        raise _no_tokenizer(source, ", or name its folder or Hub id to load with tokenizer=")
     holder = parts.holder("generation_config.json")
     holder.require("generation_config.json")
     parts.base.fetch_weights(CHECKPOINTS)
@@ -261,8 +260,14 @@ def _from_generator(
     }
 
 
-def _refusal(source: Source, reason: object) -> ModelLoadError:
-    return ModelLoadError(f"{source.name} cannot be converted: {reason}. Use another model.")
+def _no_tokenizer(source: Source, hint: str = "") -> ModelLoadError:
+    return ModelLoadError(
+        f"{source.name} has no tokenizer. Save one beside the weights with save_pretrained{hint}."
+    )
+
+
+def _refusal(source: Source, reason: object, hint: str = "") -> ModelLoadError:
+    return ModelLoadError(f"{source.name} cannot be converted: {reason}. Use another model.{hint}")
 
 
 def _require_official(source: Source, config: dict[str, Any], reason: Exception) -> None:

@@ -29,7 +29,7 @@ def plan(given: Mapping[str, Any], trust_remote_code: bool, encoder: bool = Fals
     """Raises NotUnderstood, or ModelLoadError for a model that no converter could get right."""
     family = given["model_type"]
     if (declare := (ENCODERS if encoder else FAMILIES).get(family)) is None:
-        raise NotUnderstood(f"it is a {family} model")
+        raise NotUnderstood(f"its model_type is {family}")
     if trust_remote_code and "auto_map" in given:
         raise NotUnderstood("it brings its own code")
     config = Config(given)

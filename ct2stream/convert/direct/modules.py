@@ -97,7 +97,7 @@ class Modules:
         elif architecture.endswith("ForSequenceClassification") and not stack.is_decoder:
             modules.settings.task = "rerank"
         elif listed or stack.is_decoder or not architecture.endswith(_BARE):
-            raise NotUnderstood(f"it is a {architecture} with no Pooling module")
+            raise NotUnderstood(f"its architecture, {architecture}, has no Pooling module")
         modules._read_transformer()
         with _reading(folder, _SETTINGS) as options:
             modules._read_prompts(options)
