@@ -1,5 +1,6 @@
 """Stream exact, word-aware text from many CTranslate2 requests at once."""
 
+from ct2stream._version import __version__ as __version__
 from ct2stream.batch import Batch
 from ct2stream.convert.cache import CachedModel, cached_models, convert_model, remove_cached_model
 from ct2stream.convert.job import Quantization
@@ -37,8 +38,6 @@ from ct2stream.text.decoder import TextDecoder
 from ct2stream.text.parser import ReplyParser
 from ct2stream.text.sentences import split_sentences
 from ct2stream.translating import SyncTranslation, Translation
-
-__version__ = "0.2.0"
 
 __all__ = [
     "Batch",

@@ -18,9 +18,9 @@ from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.convert.files import compute_type
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Quantization, Source
-from ct2stream.convert.opening import open_draft_folder, open_folder
+from ct2stream.convert.opening import load_tokenizer, open_draft_folder, open_folder
 from ct2stream.convert.paging import paged_layers
-from ct2stream.convert.tokenizer import copy_tokenizer, load_tokenizer, with_template
+from ct2stream.convert.tokenizer import copy_tokenizer, with_template
 from ct2stream.convert.wrapped import wrapped_config
 from ct2stream.core.bounds import LEAST_CACHE_MB, Bounds
 from ct2stream.core.engine import Engine, Handle

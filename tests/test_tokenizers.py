@@ -55,21 +55,13 @@ def test_an_end_token_named_afterwards_has_its_own_id(tiny, tokenizer, tmp_path)
     assert [open_tokenizer(path.parent, False, saved=True).eos_token_id] == tokenizer.encode("ing")
 
 
-def test_loading_never_has_a_vocabulary_parsed_in_one_go(load, tiny, tokenizer, monkeypatch):
-    """Each such call holds the GIL, and so the event loop, for up to seconds."""
-    sizes, real = [], json.load
-
-    def json_load(file, **options):
-        value = real(file, **options)
-        if "added_tokens" in value:
-            sizes.append(len(value["model"]["vocab"]))
-        return value
-
-    monkeypatch.setattr(json, "load", json_load)
-    monkeypatch.setattr(tokenizers.Tokenizer, "__getstate__", lambda _: sizes.append(1000))
-    for model in (load(), load(tokenizer=tokenizer)):
-        assert model.chat("<|im_end|>", max_tokens=1).result().finish_reason == "length"
-    assert set(sizes) <= {3}  # the added tokens alone
+def test_a_copy_shares_the_vocabulary(load, tokenizer, monkeypatch):
+    """Pickling one holds the GIL, and so the event loop, for up to seconds."""
+    pickled = []
+    monkeypatch.setattr(tokenizers.Tokenizer, "__getstate__", lambda _: pickled.append(True))
+    model = load(tokenizer=tokenizer)
+    assert model.chat("<|im_end|>", max_tokens=1).result().finish_reason == "length"
+    assert not pickled
 
 
 @pytest.mark.parametrize("saved", [True, False])

@@ -4,6 +4,7 @@ import logging
 import re
 import threading
 from dataclasses import replace
+from typing import Any
 
 from ct2stream.convert.cache import locate, mended_copy
 from ct2stream.convert.folder import ModelFolder
@@ -11,7 +12,7 @@ from ct2stream.convert.given import TOKENIZER, digest_of
 from ct2stream.convert.hub import require_named_tokenizer
 from ct2stream.convert.job import Source
 from ct2stream.convert.paging import paged_layers
-from ct2stream.convert.tokenizer import open_given
+from ct2stream.convert.tokenizer import has_tokenizer, open_given, open_tokenizer
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
@@ -43,6 +44,19 @@ def open_folder(
                 raise
             logger.warning("%s could not be mended. %s", folder.path, error)
     return folder
+
+
+def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> Any:
+    if given is not None:
+        return open_given(given, trust_remote_code)
+    if not has_tokenizer(folder.path):
+        raise ModelLoadError(
+            f"{folder.path} carries no tokenizer. Name the model that it was converted from with "
+            "tokenizer= (--tokenizer on the command line)."
+        )
+    ours = folder.manifest.get("converter") in ("direct", "official")
+    saved = ours and (folder.path / "tokenizer.json").is_file()
+    return open_tokenizer(folder.path, trust_remote_code, saved)
 
 
 def open_draft_folder(

@@ -1,30 +1,20 @@
 """Opening a model's tokenizer."""
 
-from __future__ import annotations
-
 import copy
-import json
 import logging
 import os
-import shutil
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ct2stream.convert.files import TEMPLATES, WEIGHTS, read_json, unreadable, write_json
+from ct2stream.convert.files import WEIGHTS, read_json, unreadable
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.encoder import rebuilt
 from ct2stream.text.vocabulary import backend_of, is_mistral_common
-
-if TYPE_CHECKING:
-    from ct2stream.convert.folder import ModelFolder
 
 _TEKKEN = "tekken.json"
 _FILES = (
@@ -36,8 +26,7 @@ _FILES = (
     "*.spm",
     "*.tiktoken",
 )
-_SETTINGS = ("tokenizer_config.json", "*_tokens*.json", "chat_template.*", f"{TEMPLATES}/*.jinja")
-# transformers imports its parts on first use, and a second thread can find one half made.
+# transformers imports its modules on first use, so a second thread could see one half imported.
 _one_at_a_time = threading.RLock()
 
 
@@ -52,7 +41,7 @@ def declared_context(tokenizer: Any) -> int | None:
 
 
 @contextmanager
-def _unsaid(logger_name: str, words: str) -> Iterator[None]:
+def _without_log(logger_name: str, words: str) -> Iterator[None]:
     def quiet(record: logging.LogRecord) -> bool:
         return words not in record.getMessage()
 
@@ -67,8 +56,8 @@ def _unsaid(logger_name: str, words: str) -> Iterator[None]:
 def _import_transformers() -> Any:
     # Marian's tokenizer asks for it at each load and copy, and never uses it to encode.
     warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
-    # That torch is absent is no news worth printing: it is meant to be.
-    with _unsaid("transformers", "PyTorch"):
+    # transformers warns that torch is absent, but ct2stream does not need it.
+    with _without_log("transformers", "PyTorch"):
         import transformers  # noqa: F401
     # It replaces its own module, so a thread that waited for another's import has a stale one.
     return sys.modules["transformers"]
@@ -82,51 +71,11 @@ def _for_transformers_4(transformers: Any, folder: Path) -> dict[str, Any]:
     return {"extra_special_tokens": {}, "additional_special_tokens": extra}
 
 
-def _parse_in_steps(text: str) -> Any:
-    """json.loads, with its loops in Python so that other threads get their turns."""
-    decoder: Any = json.JSONDecoder()
-    scan = decoder.scan_once
-
-    def item(text: str, start: int) -> tuple[Any, int]:
-        value, end = scan(text, start)
-        # So many lists would also set off the garbage collector, and BPE wants tuples anyway.
-        return tuple(value) if isinstance(value, list) else value, end
-
-    array = decoder.parse_array
-    decoder.parse_array = lambda place, _, *hooks: array(place, item, *hooks)
-    decoder.scan_once = py_make_scanner(decoder)
-    return decoder.decode(text)
-
-
 def _open_saved(transformers: Any, folder: Path) -> Any:
-    """The plain class, opened so as to hold the GIL, and so an event loop, only briefly.
-
-    Left to themselves, transformers and tokenizers each parse the whole file in one go. So they
-    get the file without its vocabulary, and that is put in afterwards.
-    """
-    from tokenizers.models import BPE
-
-    options = _for_transformers_4(transformers, folder)
-    open_folder = partial(transformers.PreTrainedTokenizerFast.from_pretrained, **options)
-    saved = _parse_in_steps((folder / "tokenizer.json").read_text("utf-8"))
-    model = saved["model"]
-    if model.pop("type", None) != "BPE" or not all(type(m) is tuple for m in model["merges"][:1]):
-        return open_folder(folder, fix_mistral_regex=False)
-    added = {token["content"]: token["id"] for token in saved["added_tokens"]}
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        for path in (path for pattern in _SETTINGS for path in folder.glob(pattern)):
-            target = scratch / path.relative_to(folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
-        outline = {**saved, "model": {"type": "BPE", "vocab": added, "merges": []}}
-        write_json(scratch / "tokenizer.json", outline)
-        tokenizer = open_folder(scratch)
-    if tokenizer.get_added_vocab() != added:  # the settings name a token that has to be looked up
-        return open_folder(folder, fix_mistral_regex=False)
-    tokenizer.name_or_path = str(folder)
-    tokenizer.backend_tokenizer.model = BPE(**{k: v for k, v in model.items() if v is not None})
-    return tokenizer
+    with _without_log("transformers.tokenization_utils_base", "not the same type as the class"):
+        return transformers.PreTrainedTokenizerFast.from_pretrained(
+            folder, fix_mistral_regex=False, **_for_transformers_4(transformers, folder)
+        )
 
 
 def _open_tekken(path: Path) -> Any:
@@ -145,7 +94,10 @@ def _open_tekken(path: Path) -> Any:
 
 
 def _is_unnamed_mbart50(folder: Path) -> bool:
-    """transformers would take it for the first mBART, which puts the language last."""
+    """Whether this is an mBART-50 that names no tokenizer class.
+
+    transformers would take it for the first mBART, which puts the language token last.
+    """
     config, settings, special = (
         read_json(folder / f"{name}.json")
         for name in ("config", "tokenizer_config", "special_tokens_map")
@@ -214,18 +166,11 @@ def open_tokenizer(
 
     Then the plain class will do. AutoTokenizer takes seconds longer, as it imports torch.
     """
-    with _one_at_a_time:
-        return _open(_import_transformers(), name, trust_remote_code, saved)
-
-
-def _open(
-    transformers: Any, name: str | os.PathLike[str], trust_remote_code: bool, saved: bool
-) -> Any:
     try:
-        if saved:
-            with _unsaid("transformers.tokenization_utils_base", "not the same type as the class"):
-                return _open_saved(transformers, Path(name))
-        return _open_any(transformers, name, trust_remote_code)
+        with _one_at_a_time:
+            if saved:
+                return _open_saved(_import_transformers(), Path(name))
+            return _open_any(_import_transformers(), name, trust_remote_code)
     except ModelLoadError:
         raise
     except PermissionError as error:
@@ -242,16 +187,3 @@ def open_given(given: Any, trust_remote_code: bool) -> Any:
     if isinstance(given, str | os.PathLike):
         return open_tokenizer(given, trust_remote_code)
     return copy_tokenizer(given)
-
-
-def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> Any:
-    if given is not None:
-        return open_given(given, trust_remote_code)
-    if not has_tokenizer(folder.path):
-        raise ModelLoadError(
-            f"{folder.path} carries no tokenizer. Name the model that it was converted from with "
-            "tokenizer= (--tokenizer on the command line)."
-        )
-    ours = folder.manifest.get("converter") in ("direct", "official")
-    saved = ours and (folder.path / "tokenizer.json").is_file()
-    return open_tokenizer(folder.path, trust_remote_code, saved)

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-import ct2stream
+from ct2stream._version import __version__
 from ct2stream.convert import direct, families, given
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
 from ct2stream.convert.faults import check_faults, likely_faults, text_config, unconvertible
@@ -85,7 +85,7 @@ def convert(
         details = _write_model(source, parts, output, tokenizer)
     if parts.base_origin:
         details["base"] = parts.base_origin
-    versions = {"ct2stream": ct2stream.__version__}
+    versions = {"ct2stream": __version__}
     for name in ("ctranslate2", "transformers", "tokenizers"):
         versions[name] = importlib.metadata.version(name)
     manifest = {
