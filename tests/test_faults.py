@@ -133,6 +133,17 @@ def test_faults_that_show_in_the_weights_need_no_source(made, load, name, contex
     assert_exact(load(alone, context_length=context), source, context)
 
 
+def test_with_no_original_a_phi_3_ends_before_any_window_that_it_may_have_lost(
+    made, load, tmp_path, caplog
+):
+    source, folder = made("Phi-3")
+    alone = with_tokenizer(source, folder, tmp_path / "alone")
+    assert load(alone).context_length == 2047 and "Name it with tokenizer=" in caplog.text
+    with pytest.raises(ValueError, match=r"at most 2047 .* perhaps a sliding window"):
+        load(alone, context_length=3000)
+    assert load(alone, tokenizer=source, context_length=3000).context_length == 3000
+
+
 def test_a_window_is_left_alone_within_it_or_if_no_copy_can_be_made(made, load, tmp_path, caplog):
     source, folder = made("Mistral, with a window")
     assert_exact(load(folder, tokenizer=source, context_length=48), source, 48)
@@ -307,4 +318,4 @@ def test_a_gemma_3_folder_ends_its_turn_and_tells_of_its_context(load, tmp_path,
     model = load(with_tokenizer(source, folder, tmp_path / "alone"))
     result = model.generate([5, 6, 7], max_tokens=9).result()
     assert (result.finish_reason, result.text) == ("stop", "")
-    assert model.context_length == 32768 and "context_length=" in caplog.text
+    assert model.context_length == 2048 and "context_length=" in caplog.text

@@ -23,8 +23,8 @@ from ct2stream.convert.weights import Contents
 logger = logging.getLogger("ct2stream")
 
 _UNKNOWN_CONTEXT = 2048
-# Gemma's tokenizers state no length. These are the shortest that its models were published with.
-_GEMMA_CONTEXTS = {"gemma": 8192, "gemma2": 8192, "gemma3": 32768, "gemma4": 131072}
+# The shortest sliding window that the official converter is known to drop.
+_SHORTEST_WINDOW = 2047
 # Families of which the official converter can lose a setting, and leave no trace of it.
 _LOSSY = ("falcon", "gptneox", "phi3", "qwen2", "qwen3", "t5gemma")
 
@@ -88,9 +88,11 @@ class Review:
             if stated and stated == setting("original_max_position_embeddings"):
                 self.faults.append(Fault("perhaps LongRoPE", stated))
             return
-        if setting("max_position_embeddings") == 4096 and not setting("sliding_window"):
-            self.faults.append(Fault("the sliding window of Phi-3's 4k models", 2047))
-        if self._family in _LOSSY:
+        # Only the official converter's loader for Phi-3 writes this, and it drops any window.
+        is_phi3 = setting("max_position_embeddings") is not None
+        if is_phi3 and not setting("sliding_window"):
+            self.faults.append(Fault("perhaps a sliding window", _SHORTEST_WINDOW))
+        if is_phi3 or self._family in _LOSSY:
             logger.warning(
                 "%s may lack a sliding window or a RoPE setting of its original, which is not at "
                 "hand to compare. Name it with tokenizer=, or convert the model again.",
@@ -126,8 +128,7 @@ class Review:
             raise ValueError(f"context_length can be at most {table} for this model")
         self.check_context(wanted)
         length = wanted or self.stated_context or table or declared_context(tokenizer)
-        guess = _GEMMA_CONTEXTS.get(self._family, _UNKNOWN_CONTEXT)
-        context = min(filter(None, [length or guess, table, self.context_limit]))
+        context = min(filter(None, [length or _UNKNOWN_CONTEXT, table, self.context_limit]))
         if not length and self._manifest.get("converter") not in ("direct", "official"):
             logger.warning(
                 "%s does not say how long its context is, so it is taken as %d tokens. Set it "
