@@ -55,6 +55,8 @@ CASES = {
     "llama": DENSE,
     "llama tied": {**DENSE, **BIASES, "tie_word_embeddings": True, "num_key_value_heads": 4},
     "llama gelu": {**DENSE, "hidden_act": "gelu", "num_key_value_heads": 1},
+    "llama quick_gelu": {**DENSE, "hidden_act": "quick_gelu"},
+    "llama gelu_fast": {**DENSE, "hidden_act": "gelu_fast"},
     "llama linear": rope("linear", factor=4.0),
     "llama dynamic": rope("dynamic", factor=4.0),
     "llama yarn": rope("yarn", **YARN),

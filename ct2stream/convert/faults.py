@@ -12,22 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from ct2stream.convert.variables import (
+    ACTIVATIONS,
+    ORIGINAL_LENGTH,
+    divided_scaling,
+    linear_scaling,
+    longrope_gain,
+)
 from ct2stream.convert.weights import Contents
 from ct2stream.errors import ModelLoadError
 
 Config = Mapping[str, Any]
 
-_ORIGINAL = "original_max_position_embeddings"
 # The engine's tables for RoPE and ALiBi start with this many positions, and grow by as many.
 _TABLE = 2048
-_LINEAR = 0
-_ACTIVATIONS = {
-    "relu": 0,
-    **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast"], 1),
-    **dict.fromkeys(["silu", "swish"], 2),
-    **dict.fromkeys(["gelu", "gelu_python"], 3),
-    "quick_gelu": 4,
-}
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _GEMMA4 = ("gemma4_text", "gemma4_unified_text")
 # The kinds of RoPE scaling that the converter takes, in the families for which it stops at others.
@@ -122,7 +120,7 @@ def _rope(config: Config) -> dict[str, Any]:
     rope.setdefault("rope_theta", config.get("rope_theta") or config.get("rotary_emb_base") or 1e4)
     if "long_factor" in rope:
         rope["rope_type"] = "longrope"
-        rope[_ORIGINAL] = config.get(_ORIGINAL) or rope.get(_ORIGINAL)
+        rope[ORIGINAL_LENGTH] = config.get(ORIGINAL_LENGTH) or rope.get(ORIGINAL_LENGTH)
     return rope
 
 
@@ -187,29 +185,24 @@ def _two_sided_window(layer: _Attention, stored: int, own: int, side: str) -> It
 
 def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
     """The engine turns to the long factors when its table passes the original length, for good."""
-    short, original = layer.get("rotary_scaling_short_factor"), layer.get(_ORIGINAL)
+    short, original = layer.get("rotary_scaling_short_factor"), layer.get(ORIGINAL_LENGTH)
     if short != layer.get("rotary_scaling_long_factor"):
-        factors = np.array(short, np.float32)
-        cure = layer.cure(rotary_scaling_long_factor=factors, rotary_scaling_short_factor=factors)
+        cure = layer.cure(**divided_scaling(short))
         yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, cure)
         yield Fault("LongRoPE", original)
     # Given both lengths, it also scales the rotated channels by a rule of its own.
     if original and (longest := layer.get("max_position_embeddings")):
-        gain, rope = _gain(longest // original, original), _rope(config)
+        gain, rope = longrope_gain(longest // original, original), _rope(config)
         wanted = gain if short else 1.0
         if rope["rope_type"] == "longrope":
             factor = rope.get("factor") or longest / original
-            wanted = rope.get("attention_factor") or _gain(factor, original)
+            wanted = rope.get("attention_factor") or longrope_gain(factor, original)
         if abs(gain - wanted) > 1e-4:
             cure = layer.cure(max_position_embeddings=np.int32(0))
             if short:
                 cure |= layer.cure(queries_scale=np.float32(wanted**2 / math.sqrt(2 * len(short))))
             partial = short and layer.get("rotary_dim")
             yield Fault("an attention factor of its own", 0, {} if partial else cure)
-
-
-def _gain(factor: float, original: int) -> float:
-    return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
 
 
 def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
@@ -220,8 +213,7 @@ def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
     if layer.get("rotary_base", 1e4) == 1e4 != theta:
         yield Fault(f"a rope_theta of {theta:g}", 0, layer.cure(rotary_base=np.float32(theta)))
     if kind not in ("default", "dynamic") and layer.get("rotary_scaling_type") is None:
-        factor = np.float32(rope.get("factor") or 1)
-        cure = layer.cure(rotary_scaling_type=np.int8(_LINEAR), rotary_scaling_factor=factor)
+        cure = layer.cure(**linear_scaling(rope.get("factor") or 1))
         yield Fault(f"{kind} RoPE scaling", 0, cure if kind == "linear" else {})
 
 
@@ -237,7 +229,7 @@ def _scores(layer: _Attention, config: Config) -> Iterator[Fault]:
 def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[Fault]:
     family, rope = config.get("model_type", ""), _rope(config)
     name = config.get(_ACTIVATION_NAMES.get(family, ""))
-    if name and (number := _ACTIVATIONS.get(name)) != settings.get(f"{side}/activation", number):
+    if name and (number := ACTIVATIONS.get(name)) != settings.get(f"{side}/activation", number):
         cure = {} if number is None else {f"{side}/activation": np.int8(number)}
         yield Fault(f"the activation {name}", 0, cure)
     cap = config.get("final_logit_softcapping")
@@ -246,8 +238,8 @@ def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[F
     # Past these lengths, the frequencies depend on how long the text is.
     if rope["rope_type"] == "dynamic":
         yield Fault("dynamic RoPE", config.get("max_position_embeddings", _TABLE))
-    elif rope["rope_type"] == "longrope" and rope[_ORIGINAL]:
-        yield Fault("LongRoPE", rope[_ORIGINAL])
+    elif rope["rope_type"] == "longrope" and rope[ORIGINAL_LENGTH]:
+        yield Fault("LongRoPE", rope[ORIGINAL_LENGTH])
 
 
 def _gemma4(config: Config) -> Iterator[Fault]:
@@ -279,7 +271,7 @@ def likely_faults(original: Config) -> list[Fault]:
     family, rope = config.get("model_type", ""), _rope(config)
     settings: dict[str, Any] = {"decoder/alibi": family in ("bloom", "mpt") or config.get("alibi")}
     if family in _LLAMAS:
-        settings["decoder/activation"] = _ACTIVATIONS["silu"]
+        settings["decoder/activation"] = ACTIVATIONS["silu"]
     layer: dict[str, Any] = {
         "rotary_dim": 0,
         "merged_encoder_attention": original.get("model_type") == "t5gemma2",
@@ -289,7 +281,7 @@ def likely_faults(original: Config) -> list[Fault]:
         settings["decoder/final_logit_softcapping"] = 1
     if family == "phi3" and rope["rope_type"] == "longrope":
         layer |= {f"rotary_scaling_{n}_factor": rope[f"{n}_factor"] for n in ("short", "long")}
-        layer[_ORIGINAL] = rope[_ORIGINAL]
+        layer[ORIGINAL_LENGTH] = rope[ORIGINAL_LENGTH]
     shapes: dict[str, tuple[int, ...]] = {}
     for side in ("encoder", "decoder"):
         for index in range(text_config(original, side).get("num_hidden_layers", 1)):

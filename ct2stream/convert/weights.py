@@ -1,5 +1,6 @@
-"""CTranslate2's model.bin: its table of contents, and a copy of it with other settings."""
+"""CTranslate2's model.bin: its table of contents, and the writing of its variables."""
 
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ct2stream.convert.files import damaged, unreadable
+from ct2stream.errors import ModelLoadError
 
 _OLDEST_VERSION = 4
 _TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
@@ -31,7 +33,7 @@ def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
     return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
 
 
-def _string(file: BinaryIO) -> str:
+def _read_string(file: BinaryIO) -> str:
     (size,) = _unpack(file, "H")
     return str(_unpack(file, f"{size}s")[0][:-1].decode())
 
@@ -49,9 +51,9 @@ def read_contents(path: Path) -> Contents:
             (version,) = _unpack(file, "I")
             if version < _OLDEST_VERSION:
                 raise ValueError(f"its format version is {version}")
-            contents = Contents(_string(file), {}, {})
+            contents = Contents(_read_string(file), {}, {})
             for _ in range(_unpack(file, "II")[1]):
-                start, name = file.tell(), _string(file)
+                start, name = file.tell(), _read_string(file)
                 shape = contents.shapes[name] = _unpack(file, f"{_unpack(file, 'B')[0]}I")
                 kind, size = _unpack(file, "BI")
                 if not shape or "/rotary_scaling_" in name:
@@ -60,8 +62,8 @@ def read_contents(path: Path) -> Contents:
                     file.seek(size, 1)
                 contents.spans[name] = range(start, file.tell())
             for _ in range(_unpack(file, "I")[0]):
-                alias = _string(file)
-                contents.shapes[alias] = contents.shapes[_string(file)]
+                alias = _read_string(file)
+                contents.shapes[alias] = contents.shapes[_read_string(file)]
     except struct.error as error:
         raise damaged(path, "it ends early") from error
     except (ValueError, LookupError) as error:
@@ -69,6 +71,22 @@ def read_contents(path: Path) -> Contents:
     except OSError as error:
         raise unreadable(path, error) from error
     return contents
+
+
+def pack_string(text: str) -> bytes:
+    return struct.pack(f"<H{len(text) + 1}s", len(text) + 1, text.encode())
+
+
+def pack_header(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """The bytes that come before a variable's values."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= 2**32:
+        raise ModelLoadError(
+            f"In {dtype}, {name} takes {size / 2**30:.1f} GiB, and CTranslate2's format ends "
+            "at 4 GiB a tensor. Convert it to a smaller type, such as int8."
+        )
+    fields = (len(shape), *shape, _TYPES.index(dtype.name), size)
+    return pack_string(name) + struct.pack(f"<B{len(shape)}IBI", *fields)
 
 
 def copy_with(source: Path, destination: Path, settings: Mapping[str, Any]) -> None:
@@ -82,9 +100,6 @@ def copy_with(source: Path, destination: Path, settings: Mapping[str, Any]) -> N
             for start in span[::_BLOCK]:
                 new.write(old.read(min(_BLOCK, span.stop - start)))
         for name, value in settings.items():
-            head = (len(name) + 1, name.encode(), value.ndim, *value.shape)
-            layout = f"<H{len(name) + 1}sB{value.ndim}IBI"
-            new.write(struct.pack(layout, *head, _TYPES.index(value.dtype.name), value.nbytes))
-            new.write(value.tobytes())
+            new.write(pack_header(name, value.shape, value.dtype) + value.tobytes())
         old.seek(last)
         new.write(old.read())  # the aliases

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ct2stream.convert.variables import ACTIVATIONS
+
 # In any family, these change nothing in a forward pass.
 _IRRELEVANT = re.compile(
     "|".join(
@@ -26,8 +28,6 @@ _UNLESS_SET = (
     "add_cross_attention is_decoder is_encoder_decoder pruned_heads tie_encoder_decoder "
     "rope_interleaved use_mrope use_sliding_window use_bidirectional_attention"
 ).split()
-# The engine's numbers for transformers' names.
-ACTIVATIONS = {"relu": 0, "gelu_new": 1, "gelu_pytorch_tanh": 1, "silu": 2, "swish": 2, "gelu": 3}
 
 
 class NotUnderstood(Exception):

@@ -20,7 +20,7 @@ Tensors = dict[str, Array]  # by role
 def _activate(name: str, x: Array) -> Array:
     if name == "relu":
         return np.maximum(x, 0)
-    y: Array = x * (0.5 + 0.5 * np.tanh(x * (0.851 if name.startswith("gelu") else 0.5)))
+    y: Array = x * (0.5 + 0.5 * np.tanh(x * (0.851 if "gelu" in name else 0.5)))
     return y
 
 

@@ -3,7 +3,6 @@
 `ctranslate2.specs` writes the same format, but only from a whole model in memory.
 """
 
-import math
 import struct
 from collections.abc import Iterable
 from typing import Any, BinaryIO
@@ -12,15 +11,11 @@ import numpy as np
 
 from ct2stream.convert.direct.checkpoint import Array
 from ct2stream.convert.direct.rounding import Rounded
+from ct2stream.convert.weights import pack_header, pack_string
 from ct2stream.errors import ModelLoadError
 
 _VERSION = 6
 _REVISIONS = {"TransformerSpec": 7, "TransformerDecoderSpec": 8, "TransformerEncoderSpec": 1}
-_TYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
-
-
-def _string(text: str) -> bytes:
-    return struct.pack(f"<H{len(text) + 1}s", len(text) + 1, text.encode())
 
 
 class ModelFile:
@@ -31,27 +26,19 @@ class ModelFile:
             import ml_dtypes  # noqa: F401  (teaches NumPy the type)
         self._file, self._count = file, 0
         self._aliases: list[bytes] = []
-        file.write(struct.pack("<I", _VERSION) + _string(spec))
+        file.write(struct.pack("<I", _VERSION) + pack_string(spec))
         file.write(struct.pack("<II", _REVISIONS[spec], 0))
         self._count_at = file.tell() - 4
 
     def _begin(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        size = math.prod(shape) * dtype.itemsize
-        if size >= 2**32:
-            raise ModelLoadError(
-                f"In {dtype}, {name} takes {size / 2**30:.1f} GiB, and CTranslate2's format ends "
-                "at 4 GiB a tensor. Convert it to a smaller type, such as int8."
-            )
-        layout = f"<B{len(shape)}IBI"
-        self._file.write(_string(name))
-        self._file.write(struct.pack(layout, len(shape), *shape, _TYPES.index(dtype.name), size))
+        self._file.write(pack_header(name, shape, dtype))
         self._count += 1
 
     def _cast(self, values: Array) -> Any:
         cast = values.astype(self._float, copy=False)
         if not np.isfinite(cast).all():
             raise ModelLoadError(
-                f"Some weights are not finite in {self._float}. If the checkpoint is sound, "
+                f"Some weights are not finite in {self._float}. If the checkpoint is valid, "
                 "convert it to float32, bfloat16 or int8."
             )
         return cast
@@ -83,7 +70,7 @@ class ModelFile:
 
     def share(self, scope: str, earlier: str) -> None:
         """Use a matrix that is stored already. The engine looks for its scales by itself."""
-        self._aliases.append(_string(f"{scope}/weight") + _string(f"{earlier}/weight"))
+        self._aliases.append(pack_string(f"{scope}/weight") + pack_string(f"{earlier}/weight"))
 
     def finish(self) -> None:
         self._file.write(struct.pack("<I", len(self._aliases)) + b"".join(self._aliases))

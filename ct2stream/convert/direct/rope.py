@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from ct2stream.convert.direct.config import Config, NotUnderstood
-
-_ORIGINAL = "original_max_position_embeddings"
-_LINEAR, _DIVIDED, _LLAMA3 = map(np.int8, range(3))
+from ct2stream.convert.variables import (
+    LLAMA3,
+    ORIGINAL_LENGTH,
+    divided_scaling,
+    linear_scaling,
+    longrope_gain,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +31,7 @@ class Rope:
 
     @classmethod
     def linear(cls, size: int, theta: float, factor: float) -> "Rope":
-        scaling = {"rotary_scaling_type": _LINEAR, "rotary_scaling_factor": np.float32(factor)}
-        return cls(size, theta, factor, scaling)
+        return cls(size, theta, factor, linear_scaling(factor))
 
     @classmethod
     def divided(
@@ -37,9 +40,7 @@ class Rope:
         if np.shape(divisors) != (size // 2,):
             raise NotUnderstood("its RoPE scaling does not fit its heads")
         divisors = np.array(divisors, np.float32)
-        # The same for any length, as the engine never goes back once it has switched.
-        scaling = {f"rotary_scaling_{length}_factor": divisors for length in ("short", "long")}
-        return cls(size, theta, divisors, {"rotary_scaling_type": _DIVIDED, **scaling}, gain, limit)
+        return cls(size, theta, divisors, divided_scaling(divisors), gain, limit)
 
     def variables(self) -> dict[str, Any]:
         return {
@@ -67,7 +68,7 @@ def read_rope(config: Config, settings: Config, size: int, kind: str | None = No
     theta, positions = settings.number("rope_theta"), config.size("max_position_embeddings")
 
     def original() -> int:
-        return config.size(_ORIGINAL, settings.size(_ORIGINAL, positions))
+        return config.size(ORIGINAL_LENGTH, settings.size(ORIGINAL_LENGTH, positions))
 
     match kind or named:
         case "default":
@@ -79,11 +80,11 @@ def read_rope(config: Config, settings: Config, size: int, kind: str | None = No
             rope = Rope(size, theta, limit=positions)
         case "llama3":  # no divisors: over the calibration text, they would change nothing
             scaling = {
-                "rotary_scaling_type": _LLAMA3,
+                "rotary_scaling_type": LLAMA3,
                 "rotary_scaling_factor": np.float32(settings.number("factor")),
                 "rotary_low_freq_factor": np.float32(settings.number("low_freq_factor")),
                 "rotary_high_freq_factor": np.float32(settings.number("high_freq_factor")),
-                _ORIGINAL: np.int32(original()),
+                ORIGINAL_LENGTH: np.int32(original()),
             }
             rope = Rope(size, theta, scaling=scaling)
         case "yarn":
@@ -95,8 +96,8 @@ def read_rope(config: Config, settings: Config, size: int, kind: str | None = No
             # Past its original length every position turns to other divisors, even those that are
             # cached. The engine cannot follow, so the context ends there.
             settings.ignore("long_factor")
-            growth = math.log(max(1, settings.number("factor", positions / original())))
-            gain = settings.number("attention_factor", (1 + growth / math.log(original())) ** 0.5)
+            factor = settings.number("factor", positions / original())
+            gain = settings.number("attention_factor", longrope_gain(factor, original()))
             rope = Rope.divided(size, theta, settings.get("short_factor"), gain, original())
         case _:
             raise NotUnderstood(f"its RoPE scaling is {named}")

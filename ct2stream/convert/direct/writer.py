@@ -11,7 +11,6 @@ import numpy as np
 from tqdm import tqdm
 
 from ct2stream.convert.direct.checkpoint import Array, Checkpoint
-from ct2stream.convert.direct.config import ACTIVATIONS
 from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight, weight
 from ct2stream.convert.direct.forward import Tensors
 from ct2stream.convert.direct.model_file import ModelFile
@@ -20,6 +19,7 @@ from ct2stream.convert.direct.rope import Rope
 from ct2stream.convert.direct.rounding import Rounded, round_rows
 from ct2stream.convert.files import ENCODER_SPEC, WEIGHTS, write_json
 from ct2stream.convert.samples import Samples, tokenize_samples
+from ct2stream.convert.variables import ACTIVATIONS
 from ct2stream.text.vocabulary import Vocabulary
 
 _TABLES = ("embeddings", "output")
