@@ -111,11 +111,11 @@ def test_a_stored_conversion_is_held_against_its_source(made, load, name, tmp_pa
     family = json.loads((source / "config.json").read_text())["model_type"]
     stored = with_tokenizer(source, folder, tmp_path / "stored", family=family, context_length=256)
     assert_exact(load(stored), source, 256)
-    (mended,) = ct2stream.cached_models()
-    assert str(mended.path) in caplog.text and ct2stream.verify_model(mended.path)
+    (patched,) = ct2stream.cached_models()
+    assert str(patched.path) in caplog.text and ct2stream.verify_model(patched.path)
     caplog.clear()
     load(stored)
-    assert not caplog.records and ct2stream.remove_cached_model(str(stored)) == [mended]
+    assert not caplog.records and ct2stream.remove_cached_model(str(stored)) == [patched]
 
     manifest = stored / "ct2stream.json"
     manifest.write_text(manifest.read_text().replace(str(source), str(tmp_path / "gone")))
@@ -199,7 +199,7 @@ def test_a_new_int8_conversion_is_right(made, name, tmp_path):
         ("GPT-NeoX", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn RoPE scaling"),
     ],
 )
-def test_what_cannot_be_mended_is_refused_even_in_int8(made, name, changes, cause, tmp_path):
+def test_what_cannot_be_patched_is_refused_even_in_int8(made, name, changes, cause, tmp_path):
     build(name, tmp_path / "in", **changes)
     with pytest.raises(ModelLoadError, match=cause):
         convert(tmp_path / "in", tmp_path / "out", "int8")
@@ -237,7 +237,7 @@ def test_a_wrapped_engine_ends_at_its_fault_or_is_refused(made, name):
     source, folder = made(name)
     if "RoPE" in name or "GELU" in name or name == "T5Gemma":
         with pytest.raises(
-            ModelLoadError, match=r"(RoPE|rope_theta|gelu|scalar).*ct2stream.load mends"
+            ModelLoadError, match=r"(RoPE|rope_theta|gelu|scalar).*ct2stream.load patches"
         ):
             wrap(folder, source)
         return
@@ -275,7 +275,7 @@ def test_a_wrapped_engine_of_unknown_make_caches_no_prefix(made, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "sound"),
+    ("config", "limit"),
     [
         ({"model_type": "mistral"}, 4096),
         ({"model_type": "mistral", "sliding_window": None}, None),
@@ -292,11 +292,11 @@ def test_a_wrapped_engine_of_unknown_make_caches_no_prefix(made, tmp_path):
         ({"model_type": "bloom"}, 2048),
     ],
 )
-def test_an_older_config_reads_as_transformers_reads_it(config, sound):
+def test_an_older_config_reads_as_transformers_reads_it(config, limit):
     config = {**config, "num_hidden_layers": 2, "max_position_embeddings": 512}
     completed = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
     for form in (config, completed):
-        assert min((fault.sound for fault in likely_faults(form)), default=None) == sound
+        assert min((fault.limit for fault in likely_faults(form)), default=None) == limit
 
 
 def test_a_gemma_3_folder_ends_its_turn_and_tells_of_its_context(load, tmp_path, caplog):

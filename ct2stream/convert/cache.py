@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ct2stream.convert.faults import causes, cures
+from ct2stream.convert.faults import causes, patches
 from ct2stream.convert.files import (
     ENCODER,
     FORMAT,
@@ -65,7 +65,7 @@ def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
     path = Path(source.name).expanduser()
     if is_displaced(path.resolve()):
         with holding(path.resolve(), abandoned):
-            pass  # that has waited for its replacement, or put it back
+            pass  # Taking the lock waits for a replacement, or undoes an interrupted one.
     local = local_folder(source.name)
     if local and source.revision is not None:
         raise ValueError(f"revision is for Hub models, and {path} is a folder.")
@@ -86,7 +86,7 @@ def _is_current(entry: Path, fingerprint: str | None) -> bool:
     try:
         manifest = read_manifest(entry)
         if manifest.get("format", FORMAT) > FORMAT:
-            return True  # not ours to replace; opening it explains
+            return True  # A later release wrote it. Keep it: opening it asks for an upgrade.
         whole = all((entry / n).stat().st_size == size for n, size in manifest["files"].items())
         return whole and manifest["fingerprint"] == fingerprint and not _has_new_base(manifest)
     except (ModelLoadError, OSError, KeyError):
@@ -144,7 +144,7 @@ def _cached(
     force: bool,
     commit: str | None = None,
 ) -> Path:
-    """`commit` keeps a Hub model to one that has been downloaded."""
+    """Return the source's entry, converting it if need be. `commit` pins a Hub model."""
     entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
     fingerprint = fingerprint_of(local)
     if force or not _is_current(entry, fingerprint):
@@ -186,25 +186,25 @@ def locate(source: Source, abandoned: threading.Event, force: bool = False) -> P
         ) from error
 
 
-def mended_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
-    """An entry that holds the model with its faults cured."""
+def patched_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
+    """Return a cache entry that holds the model with its faults patched."""
     review = folder.review
-    entry, cure = _entry(str(folder.path), "mended", None), cures(review.faults)
-    details = {"context_length": review.stated_context, "context_limit": review.mended_limit}
-    settings = [(name, value.tolist()) for name, value in cure.items()]
+    entry, patch = _entry(str(folder.path), "mended", None), patches(review.faults)
+    details = {"context_length": review.stated_context, "context_limit": review.patched_limit}
+    settings = [(name, value.tolist()) for name, value in patch.items()]
     fingerprint = digest([fingerprint_of(folder.path), settings, details])
     if _is_current(entry, fingerprint):
         return entry
     with holding(entry, abandoned):
         if not _is_current(entry, fingerprint):
             logger.warning(
-                "%s has %s, which its weights do not express as the engine needs. A mended copy "
-                "goes to %s. To need none, convert the model again with ct2stream.",
-                *(folder.path, causes(f for f in review.faults if f.cure), entry),
+                "%s has %s, which its model.bin gets wrong, so a patched copy is written to %s. "
+                "To avoid the copy, convert the original model with ct2stream.",
+                *(folder.path, causes(f for f in review.faults if f.patch), entry),
             )
             with staged(entry) as staging:
                 copy_small_files(folder.path, staging)
-                copy_with(folder.path / WEIGHTS, staging / WEIGHTS, cure)
+                copy_with(folder.path / WEIGHTS, staging / WEIGHTS, patch)
                 origin = {"source": str(folder.path), "revision": None, "fingerprint": fingerprint}
                 write_manifest(staging, {**folder.manifest, **origin, **details})
     return entry
@@ -278,7 +278,7 @@ def remove_cached_model(name: str) -> list[CachedModel]:
     if not models:
         raise ModelLoadError(f"Nothing in the cache is named {name!r}. See `ct2stream models`.")
     paths = [str(model.path) for model in models]
-    models += [model for model in cached_models() if model.source in paths]  # mended copies
+    models += [model for model in cached_models() if model.source in paths]  # patched copies
     for model in models:
         with holding(model.path, threading.Event()):
             discard(model.path)

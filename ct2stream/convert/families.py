@@ -56,7 +56,7 @@ def is_official(family: str) -> bool:
 
 
 def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
-    """It raises ModelKindError if the caller wants the other kind."""
+    """Whether the model embeds or reranks. Raise ModelKindError if the other kind is wanted."""
     family, wanted = str(config.get("model_type")), source.kind == "encoder"
     pools = (folder / MODULES).is_file() or (folder / ENCODER).is_file()
     if family in direct.FAMILIES or is_official(family):

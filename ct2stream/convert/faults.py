@@ -1,4 +1,4 @@
-"""Where a converted model would compute something other than transformers does, and the cure.
+"""Where a converted model would compute something other than transformers does, and its patch.
 
 CTranslate2's converter passes over some settings, and writes others in a form that the engine gets
 wrong. Some of that shows in the weights. The rest shows against the original's config.json, which
@@ -28,51 +28,53 @@ Config = Mapping[str, Any]
 _TABLE = 2048
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _GEMMA4 = ("gemma4_text", "gemma4_unified_text")
-# The kinds of RoPE scaling that the converter takes, in the families for which it stops at others.
+# In these families, the converter raises an error for any kind of RoPE scaling that is not listed.
 _SCALINGS = {
     **dict.fromkeys(_LLAMAS, ("linear", "llama3")),
     "phi3": ("linear", "longrope"),
     "gemma3_text": ("linear",),
     "qwen3_5_text": (),
 }
-# The converter does not read these families' activation, which is under this name,
+# The converter ignores these families' activation. Each value is the setting that names it.
 _ACTIVATION_NAMES = {
     **dict.fromkeys(_LLAMAS, "hidden_act"),
     **dict.fromkeys(["gemma2", "gemma3_text", "gemma4_text"], "hidden_activation"),
     "falcon": "activation",
 }
-# nor these families' RoPE.
+# The converter ignores these families' RoPE settings.
 _PLAIN_ROPE = ("falcon", "gpt_neox", "gemma", "gemma2", "phi", "t5_gemma_module")
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """A difference from transformers. It has a patch if other settings in model.bin remove it."""
+
     cause: str
-    sound: int  # the longest context that it leaves exact
-    cure: Mapping[str, Any] = field(default_factory=dict)  # variables of model.bin, if any help
+    limit: int  # the longest context that is still exact
+    patch: Mapping[str, Any] = field(default_factory=dict)
     advice: str = "Use another model."  # for a model that is wrong from its first token
 
 
 def exact_context(faults: Iterable[Fault]) -> int | None:
-    return min((fault.sound for fault in faults), default=None)
+    return min((fault.limit for fault in faults), default=None)
 
 
 def causes(faults: Iterable[Fault]) -> str:
     return " and ".join(dict.fromkeys(fault.cause for fault in faults))
 
 
-def cures(faults: Iterable[Fault]) -> dict[str, Any]:
-    return {name: value for fault in faults for name, value in fault.cure.items()}
+def patches(faults: Iterable[Fault]) -> dict[str, Any]:
+    return {name: value for fault in faults for name, value in fault.patch.items()}
 
 
 def check_faults(faults: Sequence[Fault], model: str, context_length: int | None) -> None:
     """Refuse a model that is wrong from the start, or a context that reaches a fault."""
-    if fatal := [fault for fault in faults if not fault.sound]:
+    if fatal := [fault for fault in faults if not fault.limit]:
         raise ModelLoadError(
             f"{model} has {causes(fatal)}, which CTranslate2's converter does not carry over, so "
             f"it would compute something else. {_advice(fatal)}"
         )
-    if reached := [fault for fault in faults if fault.sound < (context_length or 0)]:
+    if reached := [fault for fault in faults if fault.limit < (context_length or 0)]:
         raise ValueError(
             f"context_length can be at most {exact_context(reached)} for this model. It has "
             f"{causes(reached)}, and past that it would compute something else. {_advice(reached)}"
@@ -80,12 +82,12 @@ def check_faults(faults: Sequence[Fault], model: str, context_length: int | None
 
 
 def _advice(faults: Sequence[Fault]) -> str:
-    if all(fault.cure for fault in faults):
+    if all(fault.patch for fault in faults):
         return (
-            "ct2stream.load mends that. To wrap it, convert it with ct2stream, and load the "
+            "ct2stream.load patches that. To wrap it, convert it with ct2stream, and load the "
             "tokenizer from the converted folder."
         )
-    return "Use less context, or another model." if faults[0].sound else faults[0].advice
+    return "Use less context, or another model." if faults[0].limit else faults[0].advice
 
 
 def text_config(config: Config, side: str = "decoder") -> Config:
@@ -104,13 +106,13 @@ def windows(config: Config) -> list[int]:
         return [0] * count
     window = config.get("sliding_window", None if family == "phi3" else 4096) or 0
     if config.get("layer_types") and family != "phi3":
-        return [window * (kind == "sliding_attention") for kind in config["layer_types"]]
+        return [window if kind == "sliding_attention" else 0 for kind in config["layer_types"]]
     if gemma:
         pairs = family in ("gemma2", "t5_gemma_module")
         period = config.get("sliding_window_pattern") or (2 if pairs else 6)
-        return [window * bool((i + 1) % period) for i in range(count)]
+        return [window if (i + 1) % period else 0 for i in range(count)]
     first = config.get("max_window_layers", 28) if qwen else 0
-    return [window * (i >= first) for i in range(count)]
+    return [window if i >= first else 0 for i in range(count)]
 
 
 def _rope(config: Config) -> dict[str, Any]:
@@ -150,8 +152,8 @@ def find_faults(contents: Contents, original: Config) -> list[Fault]:
         faults += _stack(settings, side, config)
         faults += _gemma4(config) if config.get("model_type") in _GEMMA4 else ()
     # A window that no context can reach is left out, since it would only slow attention down.
-    limit = exact_context(fault for fault in faults if not fault.cure)
-    return faults + [fault for fault in windowed if limit is None or fault.sound < limit]
+    limit = exact_context(fault for fault in faults if not fault.patch)
+    return faults + [fault for fault in windowed if limit is None or fault.limit < limit]
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,16 +164,16 @@ class _Attention:
     def get(self, name: str, default: Any = None) -> Any:
         return self.settings.get(f"{self.scope}/{name}", default)
 
-    def cure(self, **values: Any) -> dict[str, Any]:
+    def patch(self, **values: Any) -> dict[str, Any]:
         return {f"{self.scope}/{name}": value for name, value in values.items()}
 
 
 def _window(layer: _Attention, window: int) -> Iterator[Fault]:
-    """Unless it is absolute, a window holds only in decoding, and it aborts on a cached prefix."""
+    """Without absolute_window, CTranslate2 ignores a window in a prompt, and aborts on a prefix."""
     if window and not layer.get("absolute_window"):
-        cure = layer.cure(sliding_window=np.int32(window), absolute_window=np.int8(1))
-        cure["decoder/sliding_window"] = np.int32(0)
-        yield Fault(f"a sliding window of {window}", window, cure)
+        patch = layer.patch(sliding_window=np.int32(window), absolute_window=np.int8(1))
+        patch["decoder/sliding_window"] = np.int32(0)
+        yield Fault(f"a sliding window of {window}", window, patch)
 
 
 def _two_sided_window(layer: _Attention, stored: int, own: int, side: str) -> Iterator[Fault]:
@@ -184,11 +186,11 @@ def _two_sided_window(layer: _Attention, stored: int, own: int, side: str) -> It
 
 
 def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
-    """The engine turns to the long factors when its table passes the original length, for good."""
+    """Once its table outgrows the original length, CTranslate2 keeps using the long factors."""
     short, original = layer.get("rotary_scaling_short_factor"), layer.get(ORIGINAL_LENGTH)
     if short != layer.get("rotary_scaling_long_factor"):
-        cure = layer.cure(**divided_scaling(short))
-        yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, cure)
+        patch = layer.patch(**divided_scaling(short))
+        yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, patch)
         yield Fault("LongRoPE", original)
     # Given both lengths, it also scales the rotated channels by a rule of its own.
     if original and (longest := layer.get("max_position_embeddings")):
@@ -198,11 +200,13 @@ def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
             factor = rope.get("factor") or longest / original
             wanted = rope.get("attention_factor") or longrope_gain(factor, original)
         if abs(gain - wanted) > 1e-4:
-            cure = layer.cure(max_position_embeddings=np.int32(0))
+            patch = layer.patch(max_position_embeddings=np.int32(0))
             if short:
-                cure |= layer.cure(queries_scale=np.float32(wanted**2 / math.sqrt(2 * len(short))))
+                patch |= layer.patch(
+                    queries_scale=np.float32(wanted**2 / math.sqrt(2 * len(short)))
+                )
             partial = short and layer.get("rotary_dim")
-            yield Fault("an attention factor of its own", 0, {} if partial else cure)
+            yield Fault("an attention factor of its own", 0, {} if partial else patch)
 
 
 def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
@@ -211,27 +215,27 @@ def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
     rope = _rope(config)
     kind, theta = rope["rope_type"], rope["rope_theta"]
     if layer.get("rotary_base", 1e4) == 1e4 != theta:
-        yield Fault(f"a rope_theta of {theta:g}", 0, layer.cure(rotary_base=np.float32(theta)))
+        yield Fault(f"a rope_theta of {theta:g}", 0, layer.patch(rotary_base=np.float32(theta)))
     if kind not in ("default", "dynamic") and layer.get("rotary_scaling_type") is None:
-        cure = layer.cure(**linear_scaling(rope.get("factor") or 1))
-        yield Fault(f"{kind} RoPE scaling", 0, cure if kind == "linear" else {})
+        patch = layer.patch(**linear_scaling(rope.get("factor") or 1))
+        yield Fault(f"{kind} RoPE scaling", 0, patch if kind == "linear" else {})
 
 
 def _scores(layer: _Attention, config: Config) -> Iterator[Fault]:
     scalar = config.get("query_pre_attn_scalar")
     if scalar not in (None, config.get("head_dim", 256)) and layer.get("queries_scale") is None:
-        yield Fault("query_pre_attn_scalar", 0, layer.cure(queries_scale=np.float32(scalar**-0.5)))
+        yield Fault("query_pre_attn_scalar", 0, layer.patch(queries_scale=np.float32(scalar**-0.5)))
     cap = config.get("attn_logit_softcapping")
     if cap and config.get("model_type") == "gemma2" and not layer.get("attn_logit_softcapping"):
-        yield Fault("soft-capping", 0, layer.cure(attn_logit_softcapping=np.float32(cap)))
+        yield Fault("soft-capping", 0, layer.patch(attn_logit_softcapping=np.float32(cap)))
 
 
 def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[Fault]:
     family, rope = config.get("model_type", ""), _rope(config)
     name = config.get(_ACTIVATION_NAMES.get(family, ""))
     if name and (number := ACTIVATIONS.get(name)) != settings.get(f"{side}/activation", number):
-        cure = {} if number is None else {f"{side}/activation": np.int8(number)}
-        yield Fault(f"the activation {name}", 0, cure)
+        patch = {} if number is None else {f"{side}/activation": np.int8(number)}
+        yield Fault(f"the activation {name}", 0, patch)
     cap = config.get("final_logit_softcapping")
     if cap and family == "gemma2" and not settings.get("decoder/final_logit_softcapping"):
         yield Fault("soft-capping", 0, {"decoder/final_logit_softcapping": np.float32(cap)})
@@ -266,7 +270,7 @@ def unconvertible(original: Config) -> str | None:
 
 
 def likely_faults(original: Config) -> list[Fault]:
-    """Those that CTranslate2's converter would leave in this model, for weights out of sight."""
+    """Predict from the configuration alone what faults CTranslate2's converter would leave."""
     config = text_config(original)
     family, rope = config.get("model_type", ""), _rope(config)
     settings: dict[str, Any] = {"decoder/alibi": family in ("bloom", "mpt") or config.get("alibi")}

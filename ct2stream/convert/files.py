@@ -31,8 +31,10 @@ def unreadable(path: Path, error: OSError) -> ModelLoadError:
     """Only a file that is missing counts as damage."""
     if isinstance(error, FileNotFoundError):
         return damaged(path, error.strerror)
-    cure = " Let this user read it, and the folders above it." * isinstance(error, PermissionError)
-    return ModelLoadError(f"Cannot read {path}: {error.strerror or error}.{cure}")
+    message = f"Cannot read {path}: {error.strerror or error}."
+    if isinstance(error, PermissionError):
+        message += " Let this user read it, and the folders above it."
+    return ModelLoadError(message)
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -69,7 +71,7 @@ def digest(value: object) -> str:
 
 
 def fingerprint_of(folder: Path | None) -> str | None:
-    """It changes when one of the model's files does."""
+    """A digest that changes whenever one of the model's files changes."""
     if folder is None:
         return None
     paths = [*sorted(folder.iterdir()), *sorted(folder.glob(f"{TEMPLATES}/*"))]
@@ -98,7 +100,7 @@ def read_supported_manifest(folder: Path) -> dict[str, Any]:
 
 
 def compute_type(manifest: dict[str, Any], quantization: str | None) -> str:
-    """What makes the engine run a model's weights as `quantization`."""
+    """The compute_type with which CTranslate2 runs a stored model as `quantization`."""
     stored = quantization in (None, manifest.get("quantization"))
     return "default" if stored else str(quantization)
 

@@ -21,7 +21,7 @@ def digest_of(tokenizer: Any) -> str:
 
 
 def unpack(packed: str, config: dict[str, Any], trust_remote_code: bool) -> tuple[Any, str]:
-    """What `run_job` was given, as the transformers tokenizer that converters need; its digest."""
+    """Return the tokenizer that `run_job` pickled, in transformers' form, and its digest."""
     tokenizer = open_given(pickle.loads(bytes.fromhex(packed)), trust_remote_code)
     digest = digest_of(tokenizer)
     if is_sentencepiece(tokenizer):

@@ -30,7 +30,7 @@ class _Unreachable(ModelLoadError):
 
 
 class _Offline(_Unreachable):
-    """The Hub has not even answered with an error."""
+    """The Hub gave no answer at all."""
 
 
 def fetch_small_files(source: Source) -> Path:

@@ -64,10 +64,10 @@ class Source:
         check_flag("trust_remote_code", self.trust_remote_code)
         check_flag("progress", self.progress)
 
-    def refuse_int4(self, reason: str, cure: str = "Use int8.") -> None:
-        """If that is what was asked for."""
+    def refuse_int4(self, reason: str, advice: str = "Use int8.") -> None:
+        """Raise ModelLoadError if the caller asked for int4."""
         if self.quantization == "int4":
-            raise ModelLoadError(f"{self.name} cannot be made int4: {reason}. {cure}")
+            raise ModelLoadError(f"{self.name} cannot be made int4: {reason}. {advice}")
 
     def check_stored(self, manifest: dict[str, Any]) -> None:
         """Refuse to make a converted model int4, the one type that loading cannot give it."""
@@ -79,7 +79,7 @@ class Source:
 
 
 def _packed(tokenizer: Any) -> str | None:
-    """It is seldom needed, so one that cannot be pickled must not stop a conversion."""
+    """Pickle the tokenizer. Few conversions need it, so a failure here is no error."""
     with suppress(Exception):
         return None if tokenizer is None else pickle.dumps(tokenizer).hex()
     return None
@@ -116,7 +116,7 @@ def run_job(
         stdout=subprocess.PIPE,
         env=environment,
         text=True,
-        start_new_session=True,  # Ctrl-C is for us
+        start_new_session=True,  # Ctrl-C must reach only this process, which then stops the worker.
     ) as process:
         assert process.stdin is not None and process.stdout is not None
         try:

@@ -1,4 +1,4 @@
-"""Where CTranslate2's converter has fallen behind transformers. The usual check follows each."""
+"""Fixes for the loaders of CTranslate2's converter that have fallen behind transformers."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ logger = logging.getLogger("ct2stream")
 LIMITS = {"int8": 0.05, "int4": 0.25}
 INT8_LOSS = "int8_loss"  # in the manifest
 WIDER: Final = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
-_WORST = 1e6  # it stands for a loss that is not a number, too
+_WORST = 1e6  # It is also recorded for a loss that is NaN.
 Array = NDArray[np.float32]
 
 
@@ -47,7 +47,7 @@ def perplexity_rise(blocks: Iterable[tuple[Array, Array]]) -> float:
 
 
 def vector_error(exact: Array, rounded: Array) -> float:
-    """An encoder's: how far the mean cosine of a token's two vectors is from 1."""
+    """An encoder's loss: how far the mean cosine of a token's two vectors is from 1."""
     lengths = np.linalg.norm(exact, axis=-1) * np.linalg.norm(rounded, axis=-1)
     return _recordable(1 - float(np.mean(((exact * rounded).sum(-1) + 1e-30) / (lengths + 1e-30))))
 
@@ -57,7 +57,7 @@ def _rounding(quantization: object) -> str:
 
 
 def loss_name(quantization: object) -> str:
-    """In the manifest."""
+    """The manifest's key for the loss."""
     return f"{_rounding(quantization)}_loss"
 
 

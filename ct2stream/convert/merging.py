@@ -37,7 +37,7 @@ def check_fit(lora: Lora, plan: Plan) -> None:
 
 
 def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
-    """Those of the embeddings. As in transformers, one that is stored with other values is not."""
+    """The names tied to the embeddings. As in transformers, a tensor that differs is not tied."""
     first = checkpoint.find(plan.stack.tensors["embeddings"].names)
     if first is None:
         return []

@@ -1,7 +1,7 @@
 """Every other family, through CTranslate2's own converter, with a check of what it wrote.
 
 That converter passes over settings that it does not know, and then writes a model that loads and
-talks nonsense. The known faults are mended. For the rest, a text is scored by both transformers
+talks nonsense. The known faults are patched. For the rest, a text is scored by both transformers
 and the result. Rounding would hide a fault, so that is always done in float32: if the model is to
 be stored in another type, on its first layers and tokens alone, which need little memory. What int8
 costs is then measured on the whole model.
@@ -23,10 +23,10 @@ from torch.nn.utils import parametrize
 from ct2stream.convert.faults import (
     Config,
     check_faults,
-    cures,
     exact_context,
     find_faults,
     likely_faults,
+    patches,
     text_config,
 )
 from ct2stream.convert.files import WEIGHTS, read_json, write_json
@@ -52,7 +52,7 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
 
 
 def _keep_first_layers(config: Any) -> None:
-    """As few as have one of each kind."""
+    """Keep the fewest layers that still include one of each kind."""
     kinds = getattr(config, "layer_types", None) or []
     depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
     for name in _DEPTHS:
@@ -140,7 +140,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         if self._lora:
             merge_into_model(self._lora, model, whole=not self._shallow)
         self.config = model.config.to_dict()
-        limit = exact_context(f for f in likely_faults(self.config) if f.sound and not f.cure)
+        limit = exact_context(f for f in likely_faults(self.config) if f.limit and not f.patch)
         size = model.get_input_embeddings().num_embeddings
         if self._shallow:
             size = min(size, _SHALLOW_TOKENS)
@@ -154,16 +154,16 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         return model
 
     def write(self, output: Path) -> int | None:
-        """Convert, mend and check. Returns how far the result is exact, if that has an end."""
+        """Convert, patch and check. Returns how far the result is exact, if that has an end."""
         self.convert(str(output), quantization=self._stored, force=True)
         gc.collect()
         _complete_engine_config(output, self.config)
         faults = find_faults(read_contents(output / WEIGHTS), self.config)
-        lasting = [fault for fault in faults if not fault.cure]
+        lasting = [fault for fault in faults if not fault.patch]
         check_faults(lasting, self._name, None)
-        if cure := cures(faults):
-            copy_with(output / WEIGHTS, output / "mended", cure)
-            (output / "mended").replace(output / WEIGHTS)
+        if patch := patches(faults):
+            copy_with(output / WEIGHTS, output / "patched", patch)
+            (output / "patched").replace(output / WEIGHTS)
         self._compare(ModelFolder(output))
         return exact_context(lasting)
 

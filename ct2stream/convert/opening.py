@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from ct2stream.convert.cache import locate, mended_copy
+from ct2stream.convert.cache import locate, patched_copy
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.given import TOKENIZER, digest_of
 from ct2stream.convert.hub import require_named_tokenizer
@@ -23,7 +23,7 @@ _PADDING = re.compile(r"<(no_token|extra_id)_\d+>")  # as the two converters spe
 def open_folder(
     source: Source, abandoned: threading.Event, context_length: int | None
 ) -> ModelFolder:
-    """A stored model is never changed. If its weights need mending, a copy of it is opened."""
+    """A stored model is never changed. If its weights need patching, a copy of it is opened."""
     require_named_tokenizer(source)
     folder = ModelFolder(locate(source, abandoned), source.name)
     digest, given = folder.manifest.get(TOKENIZER), source.tokenizer
@@ -35,14 +35,14 @@ def open_folder(
         folder = ModelFolder(locate(source, abandoned, force=True), source.name)
     review = folder.review
     review.consult_original(given, fetch=True)
-    review.check_context(context_length, mended=True)
-    if review.curable(context_length):
+    review.check_context(context_length, patched=True)
+    if review.patchable(context_length):
         try:
-            return ModelFolder(mended_copy(folder, abandoned))
+            return ModelFolder(patched_copy(folder, abandoned))
         except ModelLoadError as error:
             if context_length or not review.context_limit or abandoned.is_set():
                 raise
-            logger.warning("%s could not be mended. %s", folder.path, error)
+            logger.warning("%s could not be patched. %s", folder.path, error)
     return folder
 
 

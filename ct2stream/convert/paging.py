@@ -28,7 +28,7 @@ _KNOWN = re.compile(
 
 
 def paged_layers(contents: Contents) -> list[AttentionLayer]:
-    """Its layers; or none, if it has anything else, such as ALiBi, an encoder or int16 weights."""
+    """Its layers, or [] if paging cannot serve it, as with ALiBi, an encoder or int16."""
     shapes, settings = contents.shapes, contents.settings
     unknown = (name for name in shapes if not _KNOWN.fullmatch(name))
     # int16 has one scale for a whole matrix.

@@ -100,7 +100,7 @@ def _adapted(adapter: Repository, scratch: Path) -> Parts:
 
 
 def _open_base(adapter: Repository, stated: dict[str, Any]) -> tuple[Repository, dict[str, Any]]:
-    """And its configuration. As in peft, a relative path starts from the working directory."""
+    """Return the base and its configuration. As in peft, a path may be relative to the cwd."""
     name, subject = stated.get("base_model_name_or_path"), f"The adapter {adapter.source.name}"
     if not name or not isinstance(name, str):
         raise ModelLoadError(f"{subject} names no base model. {_BASE_CURE}")
@@ -129,7 +129,7 @@ def _inline_template(folder: Path) -> Any:
 
 
 def _gather_tokenizer(adapter: Repository, base: Repository, output: Path) -> None:
-    """Its vocabulary, its settings and its templates are each the adapter's, if that has them."""
+    """Take the vocabulary, settings and templates from the adapter, or else from the base."""
     for repository in (adapter, base):
         repository.require_tokenizer(chats=True)
     own = adapter.folder

@@ -75,14 +75,14 @@ class Repository:
         return any(path.match(pattern) for path in paths for pattern in patterns)
 
     def has_weights(self) -> bool:
-        """Whether it has those of a whole model, fetched or not."""
+        """Whether it has the weights of a whole model, fetched or not."""
         listed = hub.listing(self.source, self.folder) if self.remote else {}
         forms = (*CHECKPOINTS, WEIGHTS)
         names = (name for form in forms for name in (form, f"{form}.index.json"))
         return any(name in listed or (self.folder / name).is_file() for name in names)
 
     def read_config(self) -> Any:
-        """It also makes sure of the other files that show what kind of model this is."""
+        """Read config.json, and fetch the other files that show what kind of model this is."""
         self.require("config.json", "*vocabulary.*", f"*{MODULES}")
         return read_json(self.folder / "config.json")
 

@@ -44,14 +44,12 @@ class Review:
         self.stated_context: int | None = stated
         self.faults = find_faults(self._contents, {})
         if limit := self._manifest.get("context_limit"):
-            self.faults.append(
-                Fault("a window or positions that the engine cannot follow further", limit)
-            )
+            self.faults.append(Fault("a window or positions that CTranslate2 cannot extend", limit))
 
     def consult_original(self, tokenizer: Any, fetch: bool = False) -> None:
         """Look for more faults, against the original if the manifest or tokenizer leads to it."""
         if "context_limit" in self._manifest:
-            return  # that was done as it was converted
+            return  # ct2stream compared it with the original when it converted it.
         configs = map(config_at, self._places(tokenizer, fetch))
         original = next((config for config in configs if self._came_from(config)), {})
         self.faults = find_faults(self._contents, original)
@@ -65,7 +63,7 @@ class Review:
         yield home_of(tokenizer, fetch=fetch and isinstance(tokenizer, str))
 
     def _came_from(self, config: Config) -> bool:
-        """Many models share a tokenizer, so it may well be another's."""
+        """Whether the configuration is this model's: a tokenizer may come from another model."""
         text = text_config(config)
         width = self._contents.shapes["decoder/embeddings/weight"][1]
         layers = self._contents.layers("decoder")
@@ -82,7 +80,7 @@ class Review:
 
         stated = self.stated_context
         if self._manifest.get("converter") == "direct":
-            # It used to end the context at these, and to keep no other note of them.
+            # The first release ended the context at a window or at LongRoPE, and recorded neither.
             if stated and self._family == "mistral":
                 self.faults.append(Fault("perhaps a sliding window", stated))
             if stated and stated == setting("original_max_position_embeddings"):
@@ -101,7 +99,7 @@ class Review:
 
     @property
     def context_limit(self) -> int | None:
-        """How far these weights, as they are, equal transformers. None is without end."""
+        """How far these weights equal transformers without patches. None means no limit."""
         return exact_context(self.faults)
 
     @property
@@ -110,17 +108,17 @@ class Review:
         return [value for name, value in settings.items() if name.endswith("/sliding_window")]
 
     @property
-    def mended_limit(self) -> int | None:
-        return exact_context(fault for fault in self.faults if not fault.cure)
+    def patched_limit(self) -> int | None:
+        return exact_context(fault for fault in self.faults if not fault.patch)
 
-    def curable(self, wanted: int | None) -> list[Fault]:
-        """The faults that have a cure, and would show in the context that is to be used."""
-        ends = filter(None, [wanted or self.stated_context, self.mended_limit])
+    def patchable(self, wanted: int | None) -> list[Fault]:
+        """The faults that have a patch, and would show in the context that is to be used."""
+        ends = filter(None, [wanted or self.stated_context, self.patched_limit])
         context = min(ends, default=math.inf)
-        return [fault for fault in self.faults if fault.cure and fault.sound < context]
+        return [fault for fault in self.faults if fault.patch and fault.limit < context]
 
-    def check_context(self, wanted: int | None, mended: bool = False) -> None:
-        check_faults([f for f in self.faults if not (mended and f.cure)], str(self._path), wanted)
+    def check_context(self, wanted: int | None, patched: bool = False) -> None:
+        check_faults([f for f in self.faults if not (patched and f.patch)], str(self._path), wanted)
 
     def context_length(self, tokenizer: Any, wanted: int | None) -> int:
         table = self._contents.shapes.get("decoder/position_encodings/encodings", (0,))[0]
@@ -136,7 +134,7 @@ class Review:
                 *(self._path, context),
             )
         elif length and context < min(length, table or length):
-            ending = causes(fault for fault in self.faults if fault.sound == context)
+            ending = causes(fault for fault in self.faults if fault.limit == context)
             logger.warning(
                 "%s has %s, so its context ends at %d tokens.", self._path, ending, context
             )

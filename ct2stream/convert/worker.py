@@ -64,7 +64,7 @@ def main(
 
 
 def _exit_with(parent: int) -> None:
-    """It polls, because on Windows a thread that waits on a pipe can hang the loading of a DLL."""
+    """Exit when the parent does. On Windows, waiting on a pipe could hang the loading of a DLL."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -112,7 +112,7 @@ def _write_model(
         source.check_stored(read_manifest(folder))
         base.require_tokenizer(chats=not encoder)
         base.fetch_weights([WEIGHTS])
-        # Each refuses one that is damaged, or from a later release.
+        # Opening the folder refuses a model that is damaged, or from a later release.
         (EncoderFolder if encoder else ModelFolder)(folder, source.name)
         return _copy(folder, output)
     family = families.check(base.source, folder, parts.config, encoder)
@@ -141,7 +141,7 @@ def _announce(source: Source) -> str:
 
 
 def _shun_torch() -> None:
-    """transformers would import it for nothing."""
+    """Keep transformers from importing torch, which the direct converter does not need."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
@@ -276,7 +276,7 @@ def _require_official(source: Source, config: dict[str, Any], reason: Exception)
         raise _refusal(source, reason)
     if feature := unconvertible(config):
         raise _refusal(source, f"{reason}, and CTranslate2's converter has no {feature}")
-    check_faults([fault for fault in likely_faults(config) if not fault.cure], source.name, None)
+    check_faults([fault for fault in likely_faults(config) if not fault.patch], source.name, None)
     source.refuse_int4(f"{reason}, so it needs CTranslate2's own converter, which has no int4")
     text = text_config(config)
     size = 4 * text.get("vocab_size", 0) * text.get("hidden_size", 0)
