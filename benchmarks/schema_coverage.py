@@ -20,10 +20,10 @@ from huggingface_hub import hf_hub_download
 from referencing import Registry
 
 from ct2stream import ConstraintError
-from ct2stream.decoding.checking import Checker
-from ct2stream.decoding.constraints import check_constraint
-from ct2stream.decoding.grammars import GrammarMatcher, Grammars
-from ct2stream.decoding.validation import Postcondition
+from ct2stream.constraints.checking import Checker
+from ct2stream.constraints.constraint import check_constraint
+from ct2stream.constraints.grammars import GrammarMatcher, Grammars
+from ct2stream.constraints.validation import Postcondition
 from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 

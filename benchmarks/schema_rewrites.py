@@ -26,12 +26,12 @@ import pydantic
 from llguidance import LLMatcher, LLTokenizer
 
 from ct2stream import ConstraintError
-from ct2stream.decoding import rewriting, schemas
-from ct2stream.decoding.canonical import SchemaFault, canonical
-from ct2stream.decoding.checking import Checker, Subgrammar, limits
-from ct2stream.decoding.constraints import check_constraint
-from ct2stream.decoding.patterns import Regular
-from ct2stream.decoding.unions import Unions
+from ct2stream.constraints import rewriting, schemas
+from ct2stream.constraints.canonical import SchemaFault, canonical
+from ct2stream.constraints.checking import Checker, Subgrammar, limits
+from ct2stream.constraints.constraint import check_constraint
+from ct2stream.constraints.patterns import Regular
+from ct2stream.constraints.unions import Unions
 
 WALKS, MOST_BYTES = 10, 2_000
 BYTES, CHECKER = LLTokenizer("byte"), Checker(sys.executable)
@@ -112,7 +112,10 @@ def refuse(_, kept, error):
 AFTER_COMPILING = "Loosening what does not compile"
 # For each rewrite: a word that any schema which it changes must have, and how to turn it off.
 SWITCHES = {
-    "All of them": ("", patch("ct2stream.decoding.constraints.json_expression", llguidance_alone)),
+    "All of them": (
+        "",
+        patch("ct2stream.constraints.constraint.json_expression", llguidance_alone),
+    ),
     "Closing objects": ("", patch.object(rewriting, "_lists_its_properties", lambda _: False)),
     AFTER_COMPILING: (
         "",

@@ -2,11 +2,12 @@
 
 from ct2stream._version import __version__ as __version__
 from ct2stream.batch import Batch
+from ct2stream.chat.parser import ReplyParser
 from ct2stream.convert.cache import CachedModel, cached_models, convert_model, remove_cached_model
 from ct2stream.convert.job import Quantization
 from ct2stream.convert.manifest import verify_model
 from ct2stream.draft.corpus import NgramCorpus
-from ct2stream.encoder import Encoder, SyncEncoder
+from ct2stream.embedding.encoder import Encoder, SyncEncoder
 from ct2stream.errors import (
     ClosedError,
     ConstraintError,
@@ -35,9 +36,8 @@ from ct2stream.results import Chunk, Flaw, Result, Score, Stats, Timings, Transl
 from ct2stream.stream import Stream
 from ct2stream.sync import SyncBatch, SyncModel, SyncStream
 from ct2stream.text.decoder import TextDecoder
-from ct2stream.text.parser import ReplyParser
 from ct2stream.text.sentences import split_sentences
-from ct2stream.translating import SyncTranslation, Translation
+from ct2stream.translation.translation import SyncTranslation, Translation
 
 __all__ = [
     "Batch",

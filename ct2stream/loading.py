@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 
 from ct2stream.backend.opening import Engines, open_engines
 from ct2stream.batched.runner import BatchedRunner
+from ct2stream.chat.formats import format_named
 from ct2stream.config import PageLayout
 from ct2stream.continuous.draft_model import load_draft_model
 from ct2stream.continuous.runner import ContinuousRunner
@@ -28,14 +29,13 @@ from ct2stream.core.input_processor import INPUT_PROCESSORS
 from ct2stream.core.lifetime import Lifetime
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.embedding.backend import EncoderBackend
+from ct2stream.embedding.encoder import Encoder, SyncEncoder
 from ct2stream.embedding.engine import EncoderEngine
 from ct2stream.embedding.inputs import EncoderInputs
-from ct2stream.encoder import Encoder, SyncEncoder
 from ct2stream.host import usable_cores
 from ct2stream.model import Model
 from ct2stream.options import check_integer, check_text
 from ct2stream.sync import SyncModel
-from ct2stream.text.formats import format_named
 from ct2stream.waiting import Outcome
 
 logger = logging.getLogger("ct2stream")

@@ -9,28 +9,28 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack
 from typing_extensions import TypeForm
 
 from ct2stream.batch import Batch
-from ct2stream.closing import AsyncClosing
+from ct2stream.chat.messages import Messages
+from ct2stream.chat.template import check_template_args
+from ct2stream.chat.tools import Tool, ToolChoice, Toolset, check_tools
+from ct2stream.constraints.constraint import check_choices
 from ct2stream.convert.tokenizer import copy_tokenizer
+from ct2stream.core.closing import AsyncClosing
 from ct2stream.core.engine import Handle
 from ct2stream.core.feed import Feed
 from ct2stream.core.request import Request
-from ct2stream.decoding.constraints import check_choices
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.errors import Error, about
 from ct2stream.options import Options, ScoreOptions, check_flag, check_integer, check_text
+from ct2stream.prompts.prompts import Chat, Plain, is_conversation, snapshot
 from ct2stream.results import Parsed, Result, Score, Stats
 from ct2stream.scoring.continuations import Continued
 from ct2stream.scoring.scorer import Scorer
 from ct2stream.stream import Cursor, Stream
-from ct2stream.text.chat import check_template_args
 from ct2stream.text.decoder import TextDecoder
-from ct2stream.text.messages import Messages
-from ct2stream.text.prompts import Chat, Plain, is_conversation, snapshot
-from ct2stream.text.tools import Tool, ToolChoice, Toolset, check_tools
-from ct2stream.translating import Translation
 from ct2stream.translation.job import TranslationJob
 from ct2stream.translation.languages import Languages
 from ct2stream.translation.start import start_translation
+from ct2stream.translation.translation import Translation
 from ct2stream.waiting import PENDING, Outcome, Pending, Poll, Signal
 
 Prompt = str | Sequence[int]

@@ -9,11 +9,11 @@ from typing import Any, Generic, Literal, TypedDict
 
 from typing_extensions import TypeForm
 
+from ct2stream.chat.tools import Tool
 from ct2stream.errors import about
 from ct2stream.results import Parsed
 from ct2stream.text.boundaries import Boundary, check_boundary
 from ct2stream.text.stops import check_stops
-from ct2stream.text.tools import Tool
 
 _LARGEST = 2**31 - 1
 _MOST_TOP_LOGPROBS = 20

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, 
 from typing_extensions import TypeForm
 
 from ct2stream.batch import BaseBatch, Ended
-from ct2stream.closing import SyncClosing
+from ct2stream.chat.messages import Messages
+from ct2stream.core.closing import SyncClosing
 from ct2stream.errors import Error
 from ct2stream.events import Event
 from ct2stream.model import (
@@ -20,8 +21,7 @@ from ct2stream.model import (
 from ct2stream.options import Options, ScoreOptions
 from ct2stream.results import Chunk, Parsed, Result, Score
 from ct2stream.stream import BaseStream, only_reader
-from ct2stream.text.messages import Messages
-from ct2stream.translating import SyncTranslation
+from ct2stream.translation.translation import SyncTranslation
 from ct2stream.waiting import Poll, cancels_on_interrupt
 
 T = TypeVar("T")

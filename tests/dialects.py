@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import tokenizers
 
+from ct2stream.chat.dialect import Dialect
 from ct2stream.events import TextDelta
-from ct2stream.text.dialect import Dialect
 from ct2stream.text.vocabulary import Vocabulary
 
 END = "<|end|>"

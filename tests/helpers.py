@@ -15,8 +15,8 @@ from typing import ClassVar
 import anyio
 import uvicorn
 
-from ct2stream.decoding.checking import Checker
-from ct2stream.decoding.constraints import check_constraint
+from ct2stream.constraints.checking import Checker
+from ct2stream.constraints.constraint import check_constraint
 from ct2stream.native.accelerator import is_expected
 from tests.tiny import VOCABULARY
 

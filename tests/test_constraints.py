@@ -19,9 +19,9 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from ct2stream import TextDecoder
-from ct2stream.decoding.checking import NotCached
-from ct2stream.decoding.constraints import check_constraint
-from ct2stream.decoding.grammars import CACHED_GRAMMARS, Grammars
+from ct2stream.constraints.checking import NotCached
+from ct2stream.constraints.constraint import check_constraint
+from ct2stream.constraints.grammars import CACHED_GRAMMARS, Grammars
 from ct2stream.errors import ConstraintError
 from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
@@ -335,7 +335,7 @@ def test_a_wrong_option_is_refused_at_once(options, error, cause):
 
 def test_llguidance_and_pydantic_are_imported_only_when_used():
     code = (
-        "import sys, ct2stream.sampling.logits_processor, ct2stream.decoding.constraints as c\n"
+        "import sys, ct2stream.sampling.logits_processor, ct2stream.constraints.constraint as c\n"
         "constraint = c.check_constraint(json_schema={})\n"
         "assert 'llguidance' not in sys.modules\n"
         "constraint.lark([].append)\n"

@@ -6,8 +6,8 @@ import pytest
 
 from ct2stream import ConstraintError, NgramCorpus
 from ct2stream.draft.lookup import Lookup
+from ct2stream.prompts.prompts import Prompts
 from ct2stream.sampling.logits_processor import LogitsProcessor
-from ct2stream.text.prompts import Prompts
 from tests.helpers import ids, wait_for
 from tests.native import needs_accelerator
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ct2stream.text.prompts import Chat
+from ct2stream.prompts.prompts import Chat
 from tests import templates
 from tests.templates import ASK, CALL, RESULT, call, say
 from tests.test_histories import FORGED, prompts_of

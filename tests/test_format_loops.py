@@ -9,8 +9,8 @@ import openai
 import pytest
 
 import ct2stream
+from ct2stream.prompts.prompts import Chat
 from ct2stream.server import create_app
-from ct2stream.text.prompts import Chat
 from tests import templates
 from tests.dialects import in_xml, tool
 from tests.helpers import serving

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import ct2stream
-from ct2stream.decoding import checking, schemas
+from ct2stream.constraints import checking, schemas
 from tests.dialects import tool
 from tests.helpers import PATIENCE, wait_for
 from tests.puppet import write_puppet

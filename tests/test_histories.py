@@ -13,7 +13,7 @@ import transformers
 from openai.types.chat import ChatCompletionMessage
 
 from ct2stream import ContextLengthError, PromptError
-from ct2stream.text.prompts import Chat, Plain, Prompts
+from ct2stream.prompts.prompts import Chat, Plain, Prompts
 from ct2stream.text.vocabulary import Vocabulary
 from tests import templates
 from tests.templates import ANSWER, ASK, CALL, CALLING, RESULT, TOOL, call, chatml, say, with_calls

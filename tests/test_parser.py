@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from ct2stream.chat.formats import format_named
+from ct2stream.chat.parser import Parser, ReplyParser
+from ct2stream.chat.scanner import Scanner
 from ct2stream.events import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.formats import format_named
-from ct2stream.text.parser import Parser, ReplyParser
-from ct2stream.text.scanner import Scanner
 from tests.dialects import in_python, in_xml, tool
 
 CASES = json.loads((Path(__file__).parent / "reply_cases.json").read_text("utf-8"))

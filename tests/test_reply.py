@@ -10,9 +10,9 @@ import jsonschema
 import pytest
 
 from ct2stream import PromptError, TextDecoder
+from ct2stream.chat.formats import FORMATS
+from ct2stream.chat.tools import check_tools
 from ct2stream.events import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.formats import FORMATS
-from ct2stream.text.tools import check_tools
 from tests.dialects import END, KINDS, TEMPLATES, backend, dialect, encode, read, tool
 
 TOOLS = check_tools([tool("tide", port={"type": "string"}, day={"type": "integer"})])

@@ -13,9 +13,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 import ct2stream
-from ct2stream.decoding import validation
-from ct2stream.decoding.checking import limits
-from ct2stream.decoding.constraints import check_constraint
+from ct2stream.constraints import validation
+from ct2stream.constraints.checking import limits
+from ct2stream.constraints.constraint import check_constraint
 from ct2stream.server import create_app
 from tests.dialects import tool
 from tests.helpers import CHECKER, serving

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import ct2stream
-from ct2stream.decoding.grammars import Grammars
+from ct2stream.constraints.grammars import Grammars
 from tests.helpers import PATIENCE, ROOT, ids, run, wait_for
 from tests.test_constraints import PERSON
 

@@ -11,12 +11,12 @@ import pytest
 from llguidance import LLParserLimits
 from sentencepiece import SentencePieceProcessor
 
-from ct2stream.decoding.constraints import check_constraint
-from ct2stream.decoding.grammars import Grammars
-from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_input
+from ct2stream.chat.dialect import Dialect
+from ct2stream.chat.tools import check_tools
+from ct2stream.constraints.constraint import check_constraint
+from ct2stream.constraints.grammars import Grammars
+from ct2stream.constraints.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.errors import ConstraintError, PromptError
-from ct2stream.text.dialect import Dialect
-from ct2stream.text.tools import check_tools
 from ct2stream.text.vocabulary import Vocabulary
 from tests.dialects import (
     END,
@@ -273,7 +273,7 @@ def test_many_tools(format):
 def test_a_limit_of_the_lexer_names_its_cure(monkeypatch):
     """The real limit takes hundreds of strict tools to reach."""
     monkeypatch.setattr(
-        "ct2stream.decoding.grammars.limits", lambda: LLParserLimits(step_lexer_fuel=50)
+        "ct2stream.constraints.grammars.limits", lambda: LLParserLimits(step_lexer_fuel=50)
     )
     with pytest.raises(ConstraintError, match=r"too complex.*fewer strict tools"):
         Request("added", "hermes", tools=[tool("rare", True, port=PORT)]).allows("<tool_call>")

@@ -14,7 +14,7 @@ import pytest
 
 import ct2stream
 from ct2stream import ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
-from ct2stream.text.formats import FORMATS
+from ct2stream.chat.formats import FORMATS
 from tests.dialects import tool
 from tests.helpers import ROOT, Spy, run
 from tests.templates import CALLING, THINKING

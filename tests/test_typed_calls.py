@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 from ct2stream import ConstraintError, ReplyParser, TextDelta, ToolCall
-from ct2stream.text.scanner import Scanner
-from ct2stream.text.tools import check_tools
+from ct2stream.chat.scanner import Scanner
+from ct2stream.chat.tools import check_tools
 from tests.dialects import KINDS, dialect, encode, in_python, in_xml, read, tool
 from tests.test_parser import at_every_split, folded, parse
 from tests.test_tool_grammar import ANSWER, LYON, OBAN, PORT, Request, text_tool, written

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 
-class Step(NamedTuple):
+class BeamStep(NamedTuple):
     """What is read of a `GenerationStepResult`."""
 
     batch_id: int
@@ -16,11 +16,11 @@ class Step(NamedTuple):
 
 
 def replay(
-    replies: Sequence[Sequence[str]], ids: Mapping[str, int], on_step: Callable[[Step], bool]
+    replies: Sequence[Sequence[str]], ids: Mapping[str, int], on_step: Callable[[BeamStep], bool]
 ) -> None:
     live, step = dict(enumerate(replies)), 0
     while live := {row: reply for row, reply in live.items() if step < len(reply)}:
         for row, reply in list(live.items()):
-            if on_step(Step(row, step, reply[step], ids[reply[step]], step == len(reply) - 1)):
+            if on_step(BeamStep(row, step, reply[step], ids[reply[step]], step == len(reply) - 1)):
                 del live[row]
         step += 1

@@ -19,8 +19,8 @@ from ct2stream.convert.files import (
     write_json,
 )
 from ct2stream.convert.weights import read_contents
+from ct2stream.embedding.head import Head, HeadLayer
 from ct2stream.errors import ModelLoadError, wrong_kind
-from ct2stream.head import Head, Step
 
 Task = Literal["embed", "rerank"]
 
@@ -86,7 +86,7 @@ class EncoderFolder:
         except Exception as error:  # those two libraries raise nothing narrower
             raise damaged(file, error) from error
         steps = [
-            Step(function, tensors.get(f"{i}.weight"), tensors.get(f"{i}.bias"))
+            HeadLayer(function, tensors.get(f"{i}.weight"), tensors.get(f"{i}.bias"))
             for i, function in enumerate(functions)
         ]
         self.head = Head(width, poolings, steps, described.get("truncate_dim"))

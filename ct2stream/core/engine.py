@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
+from ct2stream.chat.tools import Toolset
+from ct2stream.constraints.checking import NotCached
 from ct2stream.core.bounds import MB
 from ct2stream.core.executor import Executor
 from ct2stream.core.feed import Feed
@@ -17,13 +19,11 @@ from ct2stream.core.runner import Runner
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.settings import Settings, resolve
 from ct2stream.core.window import Window
-from ct2stream.decoding.checking import NotCached
 from ct2stream.errors import ClosedError, Error
 from ct2stream.host import free_memory
 from ct2stream.options import Options, Sampling
+from ct2stream.prompts.prompts import size_of
 from ct2stream.results import Result, Stats
-from ct2stream.text.prompts import size_of
-from ct2stream.text.tools import Toolset
 
 _LONG_PROMPT = 32_768  # characters; longer ones are tokenized where they delay no short one
 _CONTAINER = 16  # a list or a dict takes about as long as this many characters

@@ -4,23 +4,26 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from ct2stream.chat.dialect import Dialect
 from ct2stream.config import ModelConfig, ModelKind
+from ct2stream.constraints.checking import Checker, NotCached
+from ct2stream.constraints.constraint import Constraint
+from ct2stream.constraints.grammars import Grammars
+from ct2stream.constraints.insets import InsetSource
+from ct2stream.constraints.matcher import GrammarMatcher
+from ct2stream.constraints.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.core.prefixes import PrefixKeys
 from ct2stream.core.request import Request
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.settings import Settings
-from ct2stream.decoding.checking import Checker, NotCached
-from ct2stream.decoding.constraints import Constraint
-from ct2stream.decoding.grammars import Grammars
-from ct2stream.decoding.insets import InsetSource
-from ct2stream.decoding.matcher import GrammarMatcher
-from ct2stream.decoding.tool_grammar import placeholders, reply_grammar, tool_input
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
 from ct2stream.errors import ConstraintError, ContextLengthError, Error, PromptError, about
 from ct2stream.host import find_python
 from ct2stream.options import Sampling
+from ct2stream.prompts.prompts import Chat, Prompts, common_length, continues
+from ct2stream.prompts.sources import Sources
 from ct2stream.sampling.logits_processor import LogitsProcessor
 from ct2stream.scoring.continuations import (
     Continuations,
@@ -30,9 +33,6 @@ from ct2stream.scoring.continuations import (
     own_ids,
 )
 from ct2stream.scoring.scorer import Scorer
-from ct2stream.text.dialect import Dialect
-from ct2stream.text.prompts import Chat, Prompts, common_length, continues
-from ct2stream.text.sources import Sources
 from ct2stream.text.vocabulary import Vocabulary
 
 # The default max_tokens of a text that is continued, which may have no end. A chat has no default.

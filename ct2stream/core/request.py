@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
+from ct2stream.chat.reply import Output, Reply
+from ct2stream.constraints.validation import Postcondition, Validation
 from ct2stream.core.output_queue import OutputQueue
 from ct2stream.core.settings import Settings
 from ct2stream.core.totals import Totals
-from ct2stream.decoding.validation import Postcondition, Validation
 from ct2stream.errors import Error, of_request
 from ct2stream.events import Event, TextDelta, ToolCall
 from ct2stream.results import FinishReason, Result, Timings, Usage
 from ct2stream.scoring.scorer import Scorer
-from ct2stream.text.reply import Output, Reply
 
 _ids = itertools.count()
 

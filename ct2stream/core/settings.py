@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ct2stream.chat.tools import Toolset
 from ct2stream.config import ModelConfig
-from ct2stream.decoding.constraints import Constraint, check_constraint
+from ct2stream.constraints.constraint import Constraint, check_constraint
 from ct2stream.errors import about
 from ct2stream.options import Sampling, check_options
 from ct2stream.text.boundaries import Boundary
-from ct2stream.text.tools import Toolset
 
 # The engine multiplies by 1 / temperature, which overflows half precision long before zero.
 _COLDEST = 1e-3

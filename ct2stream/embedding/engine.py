@@ -20,9 +20,9 @@ from ct2stream.core.runner import failure
 from ct2stream.core.totals import Totals
 from ct2stream.core.window import Window
 from ct2stream.embedding.backend import EncoderBackend
-from ct2stream.embedding.inputs import EncoderInputs, Row, Texts
+from ct2stream.embedding.head import Array, Head
+from ct2stream.embedding.inputs import EncoderInput, EncoderInputs, Texts
 from ct2stream.errors import ClosedError, Error
-from ct2stream.head import Array, Head
 from ct2stream.results import Stats
 from ct2stream.waiting import Outcome
 
@@ -41,7 +41,9 @@ class Job:
     long: bool  # it takes several calls
     unpooled: int
     due: float = 0  # the job for which this is earliest leads the next call
-    rows: deque[Row] = field(default_factory=deque)  # ready, and by length within each window
+    rows: deque[EncoderInput] = field(
+        default_factory=deque
+    )  # ready, and by length within each window
     tokenized: int = 0
     finished: int = 0
     tokens: int = 0
@@ -157,9 +159,9 @@ class EncoderEngine(Lifetime):
                 self.end(job, failure(error))
         return True
 
-    def _take(self, ready: list[Job]) -> list[tuple[Job, Row]]:
+    def _take(self, ready: list[Job]) -> list[tuple[Job, EncoderInput]]:
         """The first job's next row, and as many of about its length as fit in a call."""
-        batch: list[tuple[Job, Row]] = []
+        batch: list[tuple[Job, EncoderInput]] = []
         length, room = len(ready[0].rows[0].ids), self._backend.call_tokens
         for job in ready:
             before = len(batch)
@@ -178,7 +180,7 @@ class EncoderEngine(Lifetime):
                 self._waiting.discard(job)
         return batch
 
-    def _run(self, batch: list[tuple[Job, Row]], worker: int) -> None:
+    def _run(self, batch: list[tuple[Job, EncoderInput]], worker: int) -> None:
         ids = [row.ids for _, row in batch]
         types = [row.types for _, row in batch if row.types]
         states = self._backend.forward(ids, types or None, worker)

@@ -28,7 +28,7 @@ class Texts:
     unlimited: bool = False  # they are only to be counted
 
 
-class Row(NamedTuple):
+class EncoderInput(NamedTuple):
     place: int  # among the request's items
     ids: list[int]
     types: list[int] | None = None
@@ -69,7 +69,7 @@ class EncoderInputs:
         special = self._tokenizer.encode(prompt).special_tokens_mask
         return len(special) - sum(special[-1:])
 
-    def rows(self, texts: Texts, start: int, most: int = 256) -> list[Row]:
+    def rows(self, texts: Texts, start: int, most: int = 256) -> list[EncoderInput]:
         """The rows of the next few items. An item that cannot be one raises PromptError."""
         rows, places, inputs, characters = [], [], [], 0
         for place, item in enumerate(texts.items[start : start + most], start):
@@ -109,16 +109,18 @@ class EncoderInputs:
             ) from None
         return text
 
-    def _row(self, encoding: Any, place: int, texts: Texts) -> Row:
+    def _row(self, encoding: Any, place: int, texts: Texts) -> EncoderInput:
         ids, types = encoding.ids, encoding.type_ids
         if len(ids) > texts.max_length and not (texts.truncate or texts.unlimited):
             raise self._too_long(len(ids), place, texts)
         if texts.truncate and len(ids) > min(texts.max_length, texts.max_document_length or inf):
             kept = _kept(encoding.special_tokens_mask, encoding.sequence_ids, texts)
             ids, types = [ids[i] for i in kept], [types[i] for i in kept]
-        return Row(place, self._checked(ids, place), types if self.settings.token_types else None)
+        return EncoderInput(
+            place, self._checked(ids, place), types if self.settings.token_types else None
+        )
 
-    def _given(self, ids: Sequence[int], place: int, texts: Texts) -> Row:
+    def _given(self, ids: Sequence[int], place: int, texts: Texts) -> EncoderInput:
         for i in ids:
             if type(i) is not int and (isinstance(i, bool) or not isinstance(i, Integral)):
                 raise PromptError(f"Text {place} holds a {type(i).__name__}, not a token id.")
@@ -132,7 +134,7 @@ class EncoderInputs:
             if not texts.truncate:
                 raise self._too_long(len(ids), place, texts)
             ids = ids[: texts.max_length - len(end)] + end
-        return Row(place, ids)
+        return EncoderInput(place, ids)
 
     def _checked(self, ids: list[int], place: int) -> list[int]:
         if not ids:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ct2stream.decoding.matcher import GrammarMatcher
+from ct2stream.constraints.matcher import GrammarMatcher
 from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
 from ct2stream.sampling.distribution import (

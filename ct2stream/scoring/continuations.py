@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ct2stream.chat.messages import check_messages
 from ct2stream.errors import PromptError
-from ct2stream.text.messages import check_messages
-from ct2stream.text.prompts import Chat, Plain, Prompts, common_length, continues
+from ct2stream.prompts.prompts import Chat, Plain, Prompts, common_length, continues
 from ct2stream.text.vocabulary import Vocabulary
 
 # The end of a prompt, which holds all that a continuation could merge with.

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ct2stream.batch import Batch
+from ct2stream.chat.tools import Toolset
 from ct2stream.core.engine import Handle
 from ct2stream.core.request import Request
 from ct2stream.model import BaseModel, Model
 from ct2stream.options import Options, check_integer, check_number
+from ct2stream.prompts.prompts import Chat, Plain
 from ct2stream.scoring.continuations import Continued
 from ct2stream.stream import Stream
 from ct2stream.sync import SyncBatch, SyncModel, SyncStream
 from ct2stream.testing.engine import Cue, ScriptedEngine
 from ct2stream.testing.script import Reply, Script
-from ct2stream.text.prompts import Chat, Plain
-from ct2stream.text.tools import Toolset
 
 __all__ = ["ScriptedModel", "ScriptedRequest", "SyncScriptedModel", "scripted", "scripted_sync"]
 

@@ -13,11 +13,11 @@ import numpy as np
 from ct2stream.backend.opening import Engines
 from ct2stream.batched.runner import BatchedRunner
 from ct2stream.config import ModelConfig
+from ct2stream.constraints.matcher import GrammarMatcher
 from ct2stream.core.bounds import Bounds
 from ct2stream.core.engine import Engine
 from ct2stream.core.input_processor import InputProcessor
 from ct2stream.core.request import Request
-from ct2stream.decoding.matcher import GrammarMatcher
 from ct2stream.errors import Error, GenerationError
 from ct2stream.scoring.continuations import Continued
 from ct2stream.scoring.scorer import ScoredToken

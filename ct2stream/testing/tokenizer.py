@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ct2stream.chat.messages import Message, function_of
 from ct2stream.testing.script import call_text
-from ct2stream.text.messages import Message, function_of
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

@@ -1,1 +1,1 @@
-"""A document to the sentences that a model is to translate, and their translations back."""
+"""Translating whole documents: taking one apart into sentences, and putting it together again."""

@@ -15,7 +15,7 @@ from ct2stream.convert.direct.config import Config, NotUnderstood
 from ct2stream.convert.direct.declaration import Stack
 from ct2stream.convert.encoder_folder import EncoderSettings
 from ct2stream.convert.files import MODULES, read_json
-from ct2stream.head import FUNCTIONS, POOLINGS, Array, Head, Step
+from ct2stream.embedding.head import FUNCTIONS, POOLINGS, Array, Head, HeadLayer
 
 _FLAGS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _POOLING_FLAGS = dict(zip(_FLAGS.split(), POOLINGS, strict=True))  # as older files have them
@@ -120,7 +120,7 @@ class Modules:
                 weight = _tensor(source, f"{step.tensor}.weight", step.outputs, inputs)
                 bias = _tensor(source, f"{step.tensor}.bias", step.outputs) if step.bias else None
                 inputs = step.outputs
-            steps.append(Step(step.function, weight, bias))
+            steps.append(HeadLayer(step.function, weight, bias))
         return Head(self.width, self._poolings, steps, self._truncate_dim)
 
     def _add(self, kind: str, path: str, options: Config) -> None:

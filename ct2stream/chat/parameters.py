@@ -1,0 +1,105 @@
+"""The types of a tool's parameters, for formats in which a value does not show its own."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from ct2stream.chat.calls import load
+from ct2stream.chat.literals import quoted, whole_literal
+from ct2stream.chat.scanner import Mismatch
+
+_TYPE_OF = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _target(root: Mapping[str, Any], reference: str) -> Any:
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(place): item for place, item in enumerate(found)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
+def _parts(root: Mapping[str, Any], schemas: Iterable[Any]) -> list[dict[str, Any]]:
+    """These schemas, and all that they refer to or combine. Nobody has checked them."""
+    found, pending = {}, list(schemas)
+    while pending:
+        if isinstance(node := pending.pop(), dict) and id(node) not in found:
+            found[id(node)] = node
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                pending += _as_list(node.get(keyword))
+            if str(node.get("$ref")).partition("/")[0] == "#":
+                pending.append(_target(root, node["$ref"]))
+    return list(found.values())
+
+
+def _entries(nodes: list[dict[str, Any]], keyword: str) -> list[tuple[str, Any]]:
+    found = (node.get(keyword) for node in nodes)
+    return [entry for each in found if isinstance(each, dict) for entry in each.items()]
+
+
+def listed_names(parameters: Mapping[str, Any]) -> list[str]:
+    return [name for name, _ in _entries(_parts(parameters, [parameters]), "properties")]
+
+
+class Parameter:
+    """`types` are those that its schema names. If that names none, they are all of them."""
+
+    def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
+        objects = _parts(parameters, [parameters])
+        schemas = [schema for key, schema in _entries(objects, "properties") if key == name]
+        # A stranger's pattern could take any time to match, so each of them counts.
+        others = [schema for _, schema in _entries(objects, "patternProperties")]
+        others += [node.get("additionalProperties") for node in objects]
+        parts = _parts(parameters, schemas or others)
+        self.types: set[str] = set()
+        self._choices: list[Any] = []
+        for node in parts:
+            if "const" in node or "enum" in node:
+                self._choices += [node["const"]] if "const" in node else _as_list(node["enum"])
+            else:
+                self.types |= {t for t in _TYPE_OF.values() if t in _as_list(node.get("type"))}
+        self.types |= {_TYPE_OF[type(choice)] for choice in self._choices}
+        if not self.types or any({} in _as_list(node.get("anyOf")) for node in parts):
+            self.types = set(_TYPE_OF.values())
+        if "number" in self.types:
+            self.types.add("integer")
+        if any(node.get("nullable") for node in parts):  # as OpenAPI says it
+            self.types.add("null")
+
+    def takes(self, json_text: str) -> bool:
+        return _TYPE_OF[type(load(json_text))] in self.types
+
+    def typed(self, json_text: str) -> str:
+        """`2.0` becomes `2` if the parameter takes integers and no other numbers."""
+        value = load(json_text)
+        is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        takes_only_whole = "integer" in self.types and "number" not in self.types
+        return str(int(value)) if is_whole and takes_only_whole else json_text
+
+    def json_of(self, text: str) -> str:
+        """The value that a text spells, if the parameter takes it, and otherwise the text."""
+        try:
+            spelled = whole_literal(text.strip())
+            value = load(spelled)
+        except Mismatch:
+            return quoted(text)
+        if "string" not in self.types:
+            return self.typed(spelled)
+        # A text such as 007 or +44 would lose something as a number.
+        is_respelled = type(value) in (int, float) and spelled != text.strip()
+        is_text = is_respelled or isinstance(value, str) or text in self._choices
+        return quoted(text) if is_text or not self.takes(spelled) else spelled
