@@ -6,15 +6,17 @@ UV := $(BIN)/uv
 LOCK := requirements.lock
 # Several engines run at once, and OpenMP's idle threads would spin on the cores that they need.
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --dist worksteal
+# The files of these tests, in whichever folders they are.
+tests = $(foreach name,$1,$(or $(shell find tests -name test_$(name).py),$(error No test_$(name).py)))
 # These need only the `server` and `test` extras.
-QUICK := $(addprefix tests/test_,$(addsuffix .py,\
+QUICK := $(call tests,\
 	agents chat cli constraints documented documents encoder engine_facts exit histories packaging page_routes parser \
 	prompt_files protocols replacing reply rules schemas sentences serve server sse stored streams \
-	structured sync tables terminal_chat testing text tokenizers tool_grammar)) \
+	structured sync tables terminal_chat testing text tokenizers tool_grammar) \
 	-k "not cut_at_any_token"
 # These compare results with the engine's or with transformers', and run unaccelerated too.
-EXACT := $(addprefix tests/test_,$(addsuffix .py,\
-	direct encoder_conversion languages references rule_references))
+EXACT := $(call tests,\
+	direct encoder_conversion languages references rule_references)
 NATIVE := ct2stream/native
 CPP := $(wildcard $(NATIVE)/*.cc $(NATIVE)/*.h)
 LIBRARY := $(shell $(PYTHON) -c "import runpy; print(runpy.run_path('$(NATIVE)/build.py')['LIBRARY'].name)")
@@ -42,8 +44,8 @@ test-sanitized: .venv/dev .venv/sanitized.so
 	. $(BIN)/activate && SANITIZED_ACCELERATOR=$(CURDIR)/.venv/sanitized.so \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
-		$(PYTEST) --capture=sys tests/test_native.py tests/test_native_attention.py \
-		tests/test_native_linear.py tests/test_continuous.py -k "not native_memory" $(ARGS)
+		$(PYTEST) --capture=sys tests/native/test_native.py tests/native/test_native_attention.py \
+		tests/native/test_native_linear.py tests/continuous/test_continuous.py -k "not native_memory" $(ARGS)
 
 # The oldest tokenizers would otherwise print a warning at every fork.
 test-oldest: export TOKENIZERS_PARALLELISM := false
@@ -69,8 +71,8 @@ lint: .venv/dev lint-native
 	$(BIN)/mypy --strict tests/typed_program.py
 
 lint-native: .venv/dev
-	$(BIN)/clang-format --dry-run --Werror $(CPP) tests/*.h
-	$(BIN)/python -m tests.native | xargs -L 1 -P 2 $(BIN)/clang-tidy --quiet
+	$(BIN)/clang-format --dry-run --Werror $(CPP) tests/native/*.h
+	$(BIN)/python -m tests.native.support | xargs -L 1 -P 2 $(BIN)/clang-tidy --quiet
 
 families: .venv/dev native
 	$(BIN)/python converters/check_families.py

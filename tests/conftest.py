@@ -13,7 +13,7 @@ import transformers
 import ct2stream
 from ct2stream.native import build
 from tests.helpers import SMOL, Spy, runner_of
-from tests.native import find_kernels, needs_accelerator
+from tests.native.support import find_kernels, needs_accelerator
 from tests.tiny import write_tiny
 
 

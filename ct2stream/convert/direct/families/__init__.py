@@ -7,7 +7,8 @@ To add a family:
    `ignore` it or `require` one value of it: a field that nothing has read is refused by name.
    Tensors are named without a leading `model.` or `transformer.`, and one that plays no part goes
    in `Plan.unused`. Quantizing and smoothing follow from their roles, which writer.py lists.
-2. Add a tiny configuration to `CASES` in tests/test_direct.py, with every setting off its default.
+2. Add a tiny configuration to `CASES` in tests/convert/test_direct.py, with every setting off its
+   default.
 3. Add a row to converters/tiny_families.py, and run `python converters/check_families.py --write`.
 """
 
