@@ -14,7 +14,7 @@ from tqdm import tqdm
 import ct2stream
 from ct2stream.cli import arguments, batch_lines, records
 from ct2stream.cli.entries import FileEntry, is_option
-from ct2stream.cli.labelling import Labeller, option_of_replies
+from ct2stream.cli.labelling import Labeller, has_blank, option_of_replies
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.template import Template
@@ -64,6 +64,9 @@ def _labels(args: Namespace) -> bool:
     """Whether the entries are to be classified."""
     if args.choices is None:
         return False
+    if has_blank(args.choices):
+        complain("--choices has a blank one, so each is generated. Remove it to get probabilities.")
+        return False
     if len(args.choices) == 1:
         complain("--choices has one label, which every entry gets. Part several with commas.")
     if name := option_of_replies(arguments.request_options(args)):
@@ -110,7 +113,8 @@ async def _answer_all(
 
     async def record_of(entry: FileEntry) -> records.Record:
         is_chat, prompt, options = _read(args, entry, lines)
-        if labeller and prompt and options.get("choices") and not option_of_replies(options):
+        has_labels = options.get("choices") and not has_blank(options["choices"])
+        if labeller and prompt and has_labels and not option_of_replies(options):
             return await labeller.label(arguments.messages(prompt) if is_chat else prompt, options)
         stream = (model.chat if is_chat else model.generate)(prompt, **options)
         return records.of_outcome(await stream.result())

@@ -39,9 +39,7 @@ def json_or_file(text: str) -> Any:
 
 
 def words(text: str) -> Any:
-    if text.startswith("["):
-        return json_or_file(text)
-    return [word.strip() for word in text.split(",") if word.strip()]
+    return json_or_file(text) if text.startswith("[") else [w.strip() for w in text.split(",")]
 
 
 def biases(text: str) -> dict[int, float]:

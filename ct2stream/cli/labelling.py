@@ -19,6 +19,11 @@ def option_of_replies(options: dict[str, Any]) -> str | None:
     return next((name for name in given if name not in _TAKEN | greedy), None)
 
 
+def has_blank(choices: Any) -> bool:
+    """A blank choice can be generated, as an empty reply, but it is no label."""
+    return isinstance(choices, list) and any(not str(choice).strip() for choice in choices)
+
+
 class Labeller:
     def __init__(self, model: ct2stream.Model) -> None:
         self._model, self._ids = model, itertools.count()

@@ -122,9 +122,10 @@ class Output:
                 raise
             # Release 0.2.0 generated a choice for each row, and its files go on in that way.
             self._layout, self.labels = _layout(self._name, source, labels=False), False
-            with suppress(ValueError):
+            try:
                 return self._check(source)
-            raise refusal
+            except ValueError as later:
+                raise (later if self.rows else refusal) from None
 
     def _check(self, source: PromptFile) -> int:
         """Count the whole rows, which must answer the first entries, and say where they end."""

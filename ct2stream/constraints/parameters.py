@@ -31,8 +31,11 @@ _MOST_PARAMETERS = 256  # each makes the rules nest one deeper
 _ANYTHING = f"{ANY_CHARACTER}*"
 _TAGS = "|".join(map(escape, qwen3_coder.TAGS))
 _WITHOUT_TAGS = f"/{_ANYTHING}/ & ~/{_ANYTHING}(?:{_TAGS}){_ANYTHING}/"
-# The lexer never goes back, so it must not take a number and its closing tag for a string's start.
+# The lexer never goes back, so it must not take another value and its closing tag for the start of
+# a string whose pattern has yet to match.
 _NOT_AFTER_NUMBER = rf" & ~/-?[0-9][-+.0-9eE]*\n{_ANYTHING}/"
+_WORDS = "|".join([*PYTHON_WORDS, *PYTHON_WORDS.values()])
+_NOT_AFTER_WORD = rf" & ~/(?:{_WORDS})\n<\/parameter>{_ANYTHING}/"
 _KEYS = {"xml": f"{qwen3_coder.KEY}{{1,128}}", "python": f"{python_calls.KEY}{{1,128}}"}
 # The regexes for what comes before a key, after it, after a value, and after the last parameter.
 _PUNCTUATION = {
@@ -156,10 +159,11 @@ class Parameters:
             for word, in_python in PYTHON_WORDS.items()
             if any(_takes(case, word) for case in cases)
         ]
+        others = types - {"string"}
         types -= {"boolean", "null"}
         if self._syntax == "xml" and "string" in types:
             types.remove("string")
-            strings = [self._unquoted(c, name, types) for c in cases if "string" in c.types]
+            strings = [self._unquoted(c, name, others) for c in cases if "string" in c.types]
             text = f"({' | '.join(strings)})"
             if any(map(_takes_all, cases)):
                 types = set()  # any text is read as some value
@@ -180,8 +184,10 @@ class Parameters:
             if (values := listed_values(node)) is not None:
                 regexes.append("|".join(escape(v) for v in values if isinstance(v, str)))
             if "minLength" in node or "maxLength" in node:
-                # Only the first line counts towards minLength, or the closing tag would count too.
-                least = node.get("minLength", 0)
+                # A closing tag that came too soon would count towards a longer minLength.
+                least = min(1, node.get("minLength", 0))
+                if node.get("minLength", 0) > 1:
+                    self._loosen([node], place, ("minLength",))
                 more = node["maxLength"] - least if "maxLength" in node else ""
                 regexes.append(rf"[^\n]{{{least}}}{ANY_CHARACTER}{{0,{more}}}")
             if "pattern" in node:
@@ -192,8 +198,10 @@ class Parameters:
         if not regexes:  # llguidance runs out of fuel if it seeks tags while it counts characters
             return _WITHOUT_TAGS
         text = " & ".join(f"/(?:{regex})/" for regex in regexes)
-        is_pattern_alone = len(regexes) == 1 and any("pattern" in node for node in case.nodes)
-        return text + _NOT_AFTER_NUMBER if is_pattern_alone and "number" in others else text
+        if any("pattern" in node for node in case.nodes):
+            text += _NOT_AFTER_NUMBER if "number" in others else ""
+            text += _NOT_AFTER_WORD if others & {"boolean", "null"} else ""
+        return text
 
     def _definitions(self, schema: Schema) -> Node:
         """Only those that a schema needs, since each parameter's JSON has a copy of them."""

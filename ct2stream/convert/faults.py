@@ -15,7 +15,6 @@ import numpy as np
 from ct2stream.convert.variables import (
     ACTIVATIONS,
     ORIGINAL_LENGTH,
-    divided_scaling,
     linear_scaling,
     longrope_gain,
 )
@@ -52,7 +51,7 @@ class Fault:
     cause: str
     limit: int  # the longest context that is still exact
     patch: Mapping[str, Any] = field(default_factory=dict)
-    advice: str = "Use another model."  # for a model that is wrong from its first token
+    advice: str | None = None  # if there is better than to use another model
 
 
 def exact_context(faults: Iterable[Fault]) -> int | None:
@@ -87,7 +86,8 @@ def _advice(faults: Sequence[Fault]) -> str:
             "ct2stream.load patches that. To wrap it, convert it with ct2stream, and load the "
             "tokenizer from the converted folder."
         )
-    return "Use less context, or another model." if faults[0].limit else faults[0].advice
+    usual = "Use less context, or another model." if faults[0].limit else "Use another model."
+    return faults[0].advice or usual
 
 
 def text_config(config: Config, side: str = "decoder") -> Config:
@@ -189,7 +189,9 @@ def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
     """Once its table outgrows the original length, CTranslate2 keeps using the long factors."""
     short, original = layer.get("rotary_scaling_short_factor"), layer.get(ORIGINAL_LENGTH)
     if short != layer.get("rotary_scaling_long_factor"):
-        patch = layer.patch(**divided_scaling(short))
+        # A patched copy is cached under these names, in this order.
+        factors = np.array(short, np.float32)
+        patch = layer.patch(rotary_scaling_long_factor=factors, rotary_scaling_short_factor=factors)
         yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, patch)
         yield Fault("LongRoPE", original)
     # Given both lengths, it also scales the rotated channels by a rule of its own.

@@ -89,7 +89,8 @@ class Review:
         # Only the official converter's loader for Phi-3 writes this, and it drops any window.
         is_phi3 = setting("max_position_embeddings") is not None
         if is_phi3 and not setting("sliding_window"):
-            self.faults.append(Fault("perhaps a sliding window", _SHORTEST_WINDOW))
+            advice = "Name its original with tokenizer=, to check that, or convert it again."
+            self.faults.append(Fault("perhaps a sliding window", _SHORTEST_WINDOW, advice=advice))
         if is_phi3 or self._family in _LOSSY:
             logger.warning(
                 "%s may lack a sliding window or a RoPE setting of its original, which is not at "

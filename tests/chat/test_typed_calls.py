@@ -373,10 +373,15 @@ def test_a_strict_call_keeps_to_its_schema(format, caplog):
     ("schema", "good", "bad"),
     [
         ({**STRING, "maxLength": 100}, ["", "<b>é</b>\n" * 11], ["a" * 101]),
-        ({**STRING, "minLength": 30, "maxLength": 2000}, ["a" * 30], ["", "a" * 29]),
+        ({**STRING, "minLength": 30, "maxLength": 2000}, ["a" * 30, "Dear Ann,\n\n" * 3], [""]),
         ({**STRING, "minLength": 1, "maxLength": 2000}, ["<b>\n</b>"], [""]),
         ({**STRING, "pattern": "^.{1,2000}$"}, ["a <b>"], ["a\nb"]),
-        ({"anyOf": [{**STRING, "minLength": 5}, INTEGER]}, [12, "12 feet"], ["ab"]),
+        ({"anyOf": [{**STRING, "minLength": 5}, INTEGER]}, [12, "12 feet"], [""]),
+        ({"anyOf": [{**STRING, "pattern": "[0-9]{4}"}, NULL]}, [None, "in 1999"], ["a"]),
+        ({"anyOf": [{**STRING, "pattern": "@"}, {"type": "boolean"}]}, [True, "a@b"], ["a"]),
+        ({"anyOf": [{**STRING, "pattern": "x", "maxLength": 50}, INTEGER]}, [12, "1x"], ["a"]),
+        ({"anyOf": [{**STRING, "minLength": 9, "maxLength": 50}, NULL]}, [None], [""]),
+        ({"anyOf": [{**STRING, "maxLength": 2}, NULL, INTEGER]}, [None, 1234, "ab"], ["abc"]),
         ({"anyOf": [{**STRING, "pattern": "x"}, {"type": "number"}]}, [-1.5, "1x"], ["a"]),
         ({"enum": ["1\n2", 2]}, ["1\n2", 2], [1]),
     ],
@@ -411,6 +416,10 @@ def test_parameters_behind_a_reference_and_unlisted_ones(format):
     [
         ({"properties": {"a": {"type": "string", "format": "email"}}}, "#/properties/a/format"),
         ({"properties": {"a": {"type": "string", "pattern": "(^a|^b)"}}}, "#/properties/a/pattern"),
+        (
+            {"properties": {"a": STRING, "b": {**STRING, "minLength": 2}}},
+            "#/properties/b/minLength",
+        ),
         ({"minProperties": 1}, "#/minProperties"),
         ({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "which parameters go together"),
     ],

@@ -69,9 +69,11 @@ def test_a_file_goes_on_as_it_was_begun(generate, tmp_path, monkeypatch, name, l
 
 def test_a_table_of_semicolons_gets_decimal_commas(generate, tmp_path):
     (tmp_path / "in.csv").write_text("id;prompt\n1;An object\n")
-    assert generate("--choices", "int, list,", "--output", "out.csv", name="in.csv")[0] == 0
+    assert generate("--choices", "int, list", "--output", "out.csv", name="in.csv")[0] == 0
     (row,) = cells(tmp_path / "out.csv", ";")
     chances = json.loads(row["details"])["probabilities"]
     assert chances.keys() == {"int", "list"}
     assert row["probability"] == f"{max(chances.values()):.6f}".replace(".", ",")
+    status, output, errors = generate("--choices", "int,list,", name="in.csv")
+    assert status == 0 and "has a blank one" in errors and "probabilit" not in output
     assert "has one label" in generate("--choices", "int;list", name="in.csv")[2]

@@ -139,7 +139,7 @@ def test_with_no_original_a_phi_3_ends_before_any_window_that_it_may_have_lost(
     source, folder = made("Phi-3")
     alone = with_tokenizer(source, folder, tmp_path / "alone")
     assert load(alone).context_length == 2047 and "Name it with tokenizer=" in caplog.text
-    with pytest.raises(ValueError, match=r"at most 2047 .* perhaps a sliding window"):
+    with pytest.raises(ValueError, match=r"at most 2047 .* perhaps a sliding window.* tokenizer="):
         load(alone, context_length=3000)
     assert load(alone, tokenizer=source, context_length=3000).context_length == 3000
 

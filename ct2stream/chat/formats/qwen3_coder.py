@@ -6,6 +6,7 @@ A string has no quotes and no escapes, so only the tool's schema tells it from a
 import re
 from collections.abc import Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import regex
@@ -22,6 +23,7 @@ KEY = r"[^<>\n]"
 TAGS = ("<function=", "<parameter=", "</parameter>", "</tool_call>")
 
 _MOST_QUOTED = 3  # calls, each within the last. A model in a loop would open them without end.
+_MOST_NAMES = 256  # a pattern with more would be slow to compile, on CTranslate2's thread
 _KEY = re.compile(f"{KEY}*")
 _PLAIN = re.compile(r"[^<\r\n]*")
 _AFTER_NAME = lookahead("> (<parameter=|</function>|</tool_call>)")
@@ -56,7 +58,8 @@ def _value_end(schema: Mapping[str, Any], line_end: str) -> "regex.Pattern[str]"
 
     Models also leave </parameter> out, so a line that starts a listed parameter ends it too.
     """
-    names = "|".join(regex.escape(f"{name}>", literal_spaces=True) for name in listed_names(schema))
+    listed = islice(listed_names(schema), _MOST_NAMES)
+    names = "|".join(regex.escape(f"{name}>", literal_spaces=True) for name in listed)
     return lookahead(
         rf"({line_end}|\n)?</parameter> "
         "(<parameter=|</tool_call>|</function> (</?tool_call>|<function=))"

@@ -17,7 +17,8 @@ Node = str | list[Any]
 
 MAX_TEXTS = 1_000  # in one request
 MAX_PARSED = 200_000  # characters in one text
-_MAX_GROWTH = 20  # of a text by its links: one long address can serve any number of them
+# One long address can serve any number of links, so the characters of addresses are limited.
+_MAX_GROWTH, _MAX_LINKED = 20, 1_000_000  # times a text's length; and in one request
 
 
 def to_json(texts: list[str]) -> str:
@@ -32,19 +33,21 @@ class _TreeBuilder:
         self._grammar = Grammar()
         self._budget = TimeBudget(self._grammar)
         self._painter = Painter()
-        self._linked = self._most_linked = 0  # characters of addresses, in the current text
+        self._linked = self._most_linked = 0  # characters of addresses, in the texts so far
 
     def blocks(self, text: str) -> list[tuple[int, Node]]:
         plain: list[tuple[int, Node]] = [(0, ["p", {}, text])]
         if len(text) > MAX_PARSED:
             return plain
-        self._linked, self._most_linked = 0, _MAX_GROWTH * len(text)
+        before = self._linked
+        self._most_linked = min(before + _MAX_GROWTH * len(text), _MAX_LINKED)
         try:
             self._budget.begin_text()
             tokens = self._grammar.parse(text)
             lines = [token.map[0] for token in tokens if token.map and not token.level]
             return [*zip(lines, self._nodes(iter(tokens), 0), strict=True)]
         except (OverBudget, RecursionError):  # the parser does not limit the nesting of images
+            self._linked = before
             return plain
 
     def _nodes(self, tokens: Iterator[Token], depth: int) -> list[Node]:

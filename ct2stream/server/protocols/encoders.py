@@ -129,7 +129,11 @@ class _Encoding(StreamsResponse):
                 self._site.observe(error)
                 if isinstance(error, ct2stream.ContextLengthError):
                     error.args = (f"{error} {_TRUNCATE}",)
-                elif isinstance(error, ct2stream.PromptError) and self._body.has_token_ids:
+                elif (
+                    isinstance(error, ct2stream.PromptError)
+                    and self._body.has_token_ids
+                    and not vars(error).get("argument")
+                ):
                     error.args = (f"{error} {_TIKTOKEN}",)
                 raise
         (tokens,) = self._tokens

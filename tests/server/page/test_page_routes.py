@@ -222,6 +222,15 @@ def test_a_request_has_one_budget(client, ticking):
     assert first == [["p", {}, ["em", {}, "a"]]] and last == plain("*a*")
 
 
+def test_the_links_of_one_request_are_limited(client):
+    text = f"[a]: https://example.com/{'x' * 20_000}\n\n" + "[a] " * 15
+    linked = [
+        str(blocks).count("href") > 1
+        for blocks in parse(client, *[text] * 5, "[a](https://a.b) [c](https://c.d)")
+    ]
+    assert linked == [True, True, True, False, False, True]
+
+
 def test_code_that_costs_too_much_is_not_coloured(client, monkeypatch):
     gap = "int" + " " * 100 + "a"
     assert parse(client, f"```c\n{gap}\n```") == [[["pre", {"language": "c"}, gap]]]
