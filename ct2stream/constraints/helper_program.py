@@ -18,6 +18,7 @@ from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
+import psutil
 import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -112,8 +113,10 @@ def main() -> None:
     if sys.platform != "win32":
         import resource
 
+        # Libraries and allocators may have reserved any amount already. Only Linux says how much.
+        most = getattr(psutil.Process().memory_info(), "data", 0) + _MEMORY
         with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+            resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         # The parent process may have ignored or blocked the timer's signal.
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
