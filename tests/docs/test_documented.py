@@ -4,6 +4,7 @@ test_examples.py and test_guide.py run the docs' programs. This covers their pro
 """
 
 import ast
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -68,6 +69,8 @@ def test_every_exported_name_exists():
 
 def test_names_in_the_package():
     names = matches(r"^(?:await )?(ct2stream(?:\.\w+)+)", inline_code())
+    if not importlib.util.find_spec("ray"):  # the quick tests run without that extra
+        names = {name for name in names if not name.startswith("ct2stream.server.ray")}
     for name in names - {"ct2stream.json"}:  # that is a file
         assert pkgutil.resolve_name(name) is not None
 
