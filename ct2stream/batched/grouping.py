@@ -32,6 +32,21 @@ class Row:
     paths: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
 
+def cache_bytes(config: ModelConfig, tokens: int) -> int:
+    """What a running row of so many tokens keeps."""
+    return (config.state_tokens + tokens) * config.bytes_per_token * config.cache_copies
+
+
+def logits_bytes(config: ModelConfig) -> int:
+    """Of one row in one step. Half is lost to fragmentation."""
+    return 8 * len(config.tokens)
+
+
+def prefill_bytes(config: ModelConfig, length: int) -> int:
+    """Attention's scores for a prompt of this length."""
+    return 8 * config.heads * length**2
+
+
 def make_row(
     sequence: Sequence, static: Entry | None, config: ModelConfig, memory: float, alone: bool
 ) -> Row:
@@ -45,18 +60,17 @@ def make_row(
     resumable = not (seeded or sampling.penalized or sampling.beam_size > 1)
 
     token_bytes = config.bytes_per_token * config.cache_copies
-    logits_bytes = 8 * len(config.tokens) * rules.needs_logits  # half is lost to fragmentation
+    step_bytes = logits_bytes(config) if rules.needs_logits else 0
     steps = request.remaining
     # In int8 a restart can change the wording, so a seeded reply's must not depend on memory.
     if resumable or request.settings.max_tokens is None:
         share = 0 if seeded else int(_SHARE * memory / token_bytes)
         steps = min(steps, max(_RESERVED_STEPS, length, share))
-    if logits_bytes:
+    if step_bytes:
         room = LOGITS_BYTES if seeded else min(LOGITS_BYTES, memory / 4)
-        steps = min(steps, max(_FEWEST_STEPS, int(room / logits_bytes)))
-    scores_bytes = 8 * config.heads * length**2
-    tokens = config.state_tokens + length + steps
-    size = tokens * token_bytes + (steps + _LENGTH_SLACK) * logits_bytes + scores_bytes
+        steps = min(steps, max(_FEWEST_STEPS, int(room / step_bytes)))
+    size = cache_bytes(config, length + steps) + prefill_bytes(config, length)
+    size += (steps + _LENGTH_SLACK) * step_bytes
 
     # Rows that may never end early can share the longest one's minimum.
     minimum = None if fewest >= request.remaining else (fewest, len(request.output.token_ids))

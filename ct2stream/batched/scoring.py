@@ -8,7 +8,7 @@ from typing import Any
 
 from ct2stream.backend.backend import Arguments
 from ct2stream.batched.call import Call
-from ct2stream.batched.grouping import LOGITS_BYTES, Row
+from ct2stream.batched.grouping import LOGITS_BYTES, Row, cache_bytes, logits_bytes, prefill_bytes
 from ct2stream.config import ModelConfig
 from ct2stream.core.runner import failure
 from ct2stream.core.sequence import Sequence
@@ -28,8 +28,7 @@ def make_scoring_row(
     first, ids = next(iter(scorer.pending.items()))
     done = ids[: len(scorer.scored[first])]
     length = scorer.start + len(done)
-    token_bytes, logits_bytes = config.bytes_per_token * config.cache_copies, 8 * len(config.tokens)
-    room = int(LOGITS_BYTES / logits_bytes)  # for so many tokens' logits
+    room = LOGITS_BYTES // logits_bytes(config)  # for so many tokens' logits
 
     # Those that differ only in their last tokens need the same logits, and so share a row.
     paths: dict[tuple[int, ...], list[int]] = {}
@@ -41,13 +40,13 @@ def make_scoring_row(
         end = min(len(ids), len(done) + room) if config.kind == "decoder" else len(ids)
         if (path := tuple(ids[len(done) : end - 1])) not in paths:
             count = len(path) + 1
-            cost = (config.state_tokens + length + count) * token_bytes + count * logits_bytes
+            cost = cache_bytes(config, length + count) + count * logits_bytes(config)
             if paths and (len(paths) == most or steps + count > room or size + cost > memory / 2):
                 continue
             steps, size = steps + count, size + cost
         paths.setdefault(path, []).append(index)
     readings = 1 if config.kind == "decoder" else len(paths)
-    size += 8 * config.heads * length**2 * readings
+    size += readings * prefill_bytes(config, length)
     return Row(sequence, None, sequence, length, steps, size, resumable=True, paths=paths)
 
 

@@ -19,7 +19,7 @@ _TYPE_OF = {
 }
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -40,7 +40,7 @@ def _parts(root: Mapping[str, Any], schemas: Iterable[Any]) -> list[dict[str, An
         if isinstance(node := pending.pop(), dict) and id(node) not in found:
             found[id(node)] = node
             for keyword in ("allOf", "anyOf", "oneOf"):
-                pending += _as_list(node.get(keyword))
+                pending += as_list(node.get(keyword))
             if str(node.get("$ref")).partition("/")[0] == "#":
                 pending.append(_target(root, node["$ref"]))
     return list(found.values())
@@ -69,11 +69,11 @@ class Parameter:
         self._choices: list[Any] = []
         for node in parts:
             if "const" in node or "enum" in node:
-                self._choices += [node["const"]] if "const" in node else _as_list(node["enum"])
+                self._choices += [node["const"]] if "const" in node else as_list(node["enum"])
             else:
-                self.types |= {t for t in _TYPE_OF.values() if t in _as_list(node.get("type"))}
+                self.types |= {t for t in _TYPE_OF.values() if t in as_list(node.get("type"))}
         self.types |= {_TYPE_OF[type(choice)] for choice in self._choices}
-        if not self.types or any({} in _as_list(node.get("anyOf")) for node in parts):
+        if not self.types or any({} in as_list(node.get("anyOf")) for node in parts):
             self.types = set(_TYPE_OF.values())
         if "number" in self.types:
             self.types.add("integer")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from ct2stream.chat.parameters import as_list
+
 Node = dict[str, Any]
 Schema = Node | bool
 
@@ -38,10 +40,6 @@ class SchemaFault(Exception):
 def shown(text: str) -> str:
     """The caller's text, fit for a log: short, and with its control characters escaped."""
     return repr(text if len(text) <= 160 else f"{text[:60]}...{text[-100:]}")
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _is_number(value: Any) -> bool:

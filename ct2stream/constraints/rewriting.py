@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Collection
 from typing import Any
 
+from ct2stream.chat.parameters import as_list
 from ct2stream.constraints.canonical import (
     DEFINED,
     PLACE,
@@ -15,7 +16,6 @@ from ct2stream.constraints.canonical import (
     Node,
     Schema,
     SchemaFault,
-    as_list,
     shown,
     subschemas,
     target,

@@ -9,12 +9,12 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+from ct2stream.chat.parameters import as_list
 from ct2stream.constraints.canonical import (
     TYPES,
     Node,
     Schema,
     SchemaFault,
-    as_list,
     subschemas,
     target,
 )

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,8 @@ def _key(name: str) -> str:
     return re.sub("[-_]", "", name.lower())
 
 
-def _official_families() -> list[str]:
+@cache
+def _official_families() -> tuple[str, ...]:
     """The generators in the official converter's registry, by their configurations' names.
 
     Its source is read, since to import it would import torch.
@@ -47,7 +49,7 @@ def _official_families() -> list[str]:
     assert engine and engine.origin
     code = (Path(engine.origin).parent / "converters" / "transformers.py").read_text("utf-8")
     names = re.findall(r'@register_loader\("(\w+)Config"\)', code)
-    return [name.lower() for name in names if _key(name) not in _SPEECH + _ENCODERS]
+    return tuple(name.lower() for name in names if _key(name) not in _SPEECH + _ENCODERS)
 
 
 def is_official(family: str) -> bool:

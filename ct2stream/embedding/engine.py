@@ -41,9 +41,8 @@ class Job:
     long: bool  # it takes several calls
     unpooled: int
     due: float = 0  # the job for which this is earliest leads the next call
-    rows: deque[EncoderInput] = field(
-        default_factory=deque
-    )  # ready, and by length within each window
+    # Those that are ready, by length within each window.
+    rows: deque[EncoderInput] = field(default_factory=deque)
     tokenized: int = 0
     finished: int = 0
     tokens: int = 0

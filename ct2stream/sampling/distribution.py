@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
 
 Scores = NDArray[np.float32]
@@ -54,6 +55,12 @@ def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Distri
         count = np.searchsorted(weights[ranked].cumsum(dtype=np.float64), sampling.top_p * total)
         ids, weights = ids[ranked[: count + 1]], weights[ranked[: count + 1]]
     return Distribution(ids, weights)
+
+
+def check_finite(best: float) -> None:
+    """Of some logits, given the largest."""
+    if not math.isfinite(best):
+        raise GenerationError("The model's logits are not finite. Check its weights.")
 
 
 def log_softmax(scores: Scores) -> Scores:

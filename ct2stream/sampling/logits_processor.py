@@ -1,6 +1,5 @@
 """One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
 
-import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -9,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ct2stream.constraints.matcher import GrammarMatcher
-from ct2stream.errors import GenerationError
 from ct2stream.options import Sampling
 from ct2stream.sampling.distribution import (
     Distribution,
     Scores,
+    check_finite,
     couple,
     distribution,
     likeliest,
@@ -119,8 +118,7 @@ class LogitsProcessor:
         scores = self._penalize_repeats(logits) if self._asked.penalized else logits
         allowed = self._adjust(scores)
         token = int(allowed.argmax())
-        if not math.isfinite(allowed[token]):
-            raise GenerationError("The model's logits are not finite. Check its weights.")
+        check_finite(allowed[token])
         if not self._asked.greedy:
             token = self._distribution(allowed).draw(self._random)
         return self.accept(token, scores if scored or self._logprobs else None)

@@ -51,10 +51,11 @@ class Continuations:
 
         joined = []  # for each, how many of the prompt's tokens stay, and what follows those
         tail = self._tail(prompt, ids, is_cut=any(dropped))
+        old, stem = self._prompts.encoder.encode(tail), tail.removesuffix(placeholder)
         for item, own in zip(asked.continuations, alone, strict=True):
             merged, following = 0, own
             if isinstance(item, str):
-                found = self._join(ids, tail, tail.removesuffix(placeholder) + item)
+                found = self._join(ids, old, stem + item)
                 merged, following = found or (len(placeholder), own)
                 if isinstance(prompt, Chat) and not self._vocabulary.special.isdisjoint(following):
                     literal = self._prompts.encoder.encode_parts([item], self._control)
@@ -77,13 +78,15 @@ class Continuations:
         own = ids[len(before) :] if ids[: len(before)] == before else ids
         return self._vocabulary.decode(own[-_TAIL_TOKENS:])
 
-    def _join(self, ids: list[int], tail: str, longer: str) -> tuple[int, list[int]] | None:
-        """How many of the last `ids` change if their `tail` becomes `longer`, and into what.
+    def _join(self, ids: list[int], old: list[int], longer: str) -> tuple[int, list[int]] | None:
+        """How many of the last `ids` change if their text goes on as `longer`, and into what.
+
+        `old` are the tokens of that text's end, which `longer` takes the place of.
 
         None if they are not the tokens that the tokenizer would have made of their text, or if
         all of them would change, which would leave nothing to predict the first from.
         """
-        old, new = map(self._prompts.encoder.encode, (tail, longer))
+        new = self._prompts.encoder.encode(longer)
         same = common_length(old, new)
         merged = len(old) - same
         if merged and (merged >= len(ids) or old[same:] != ids[-merged:]):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ct2stream.errors import GenerationError
 from ct2stream.results import Score
-from ct2stream.sampling.distribution import Scores, likeliest, log_softmax
+from ct2stream.sampling.distribution import Scores, check_finite, likeliest, log_softmax
 
 
 class ScoredToken(NamedTuple):
@@ -34,8 +33,7 @@ class Scorer:
 
     def record(self, indexes: Iterable[int], offset: int, logits: Scores) -> None:
         """Take the logits for the token at `offset` in these continuations, if it is still due."""
-        if not math.isfinite(logits.max()):
-            raise GenerationError("The model's logits are not finite. Check its weights.")
+        check_finite(logits.max())
         logprobs = log_softmax(logits)
         top = likeliest(logprobs, self._top or 0)
         for index in indexes:
