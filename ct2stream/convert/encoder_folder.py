@@ -18,8 +18,8 @@ from ct2stream.convert.files import (
     unreadable,
     write_json,
 )
+from ct2stream.convert.head import Head, HeadLayer
 from ct2stream.convert.weights import read_contents
-from ct2stream.embedding.head import Head, HeadLayer
 from ct2stream.errors import ModelLoadError, wrong_kind
 
 Task = Literal["embed", "rerank"]

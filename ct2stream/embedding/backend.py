@@ -9,7 +9,7 @@ import numpy as np
 
 from ct2stream.backend.opening import Engines, on_host
 from ct2stream.convert.encoder_folder import EncoderFolder
-from ct2stream.embedding.head import Array
+from ct2stream.convert.head import Array
 from ct2stream.errors import PromptError
 from ct2stream.host import free_memory
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
+from ct2stream.convert.head import Array
 from ct2stream.core.closing import AsyncClosing, SyncClosing
 from ct2stream.embedding.engine import EncoderEngine, Job
-from ct2stream.embedding.head import Array
 from ct2stream.embedding.inputs import Texts
 from ct2stream.errors import PromptError, about
 from ct2stream.options import check_flag, check_integer

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from ct2stream.convert.head import Array, Head
 from ct2stream.core.bounds import Bounds
 from ct2stream.core.cores import shared_cores
 from ct2stream.core.executor import Executor
@@ -20,7 +21,6 @@ from ct2stream.core.runner import failure
 from ct2stream.core.totals import Totals
 from ct2stream.core.window import Window
 from ct2stream.embedding.backend import EncoderBackend
-from ct2stream.embedding.head import Array, Head
 from ct2stream.embedding.inputs import EncoderInput, EncoderInputs, Texts
 from ct2stream.errors import ClosedError, Error
 from ct2stream.results import Stats

@@ -15,7 +15,7 @@ from ct2stream.convert.direct.config import Config, NotUnderstood
 from ct2stream.convert.direct.declaration import Stack
 from ct2stream.convert.encoder_folder import EncoderSettings
 from ct2stream.convert.files import MODULES, read_json
-from ct2stream.embedding.head import FUNCTIONS, POOLINGS, Array, Head, HeadLayer
+from ct2stream.convert.head import FUNCTIONS, POOLINGS, Array, Head, HeadLayer
 
 _FLAGS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _POOLING_FLAGS = dict(zip(_FLAGS.split(), POOLINGS, strict=True))  # as older files have them
