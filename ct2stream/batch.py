@@ -19,7 +19,7 @@ S = TypeVar("S", bound=BaseStream)
 Ended = tuple[int, Result[Parsed] | Error]
 
 
-class _Way:
+class _ReadingMode:
     """Whether a batch is read as a whole or by its rows. Each would take the other's text."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class BaseBatch(Generic[S]):
         self._feed, self._handle = feed, handle
         self._cursors: dict[int, Cursor] = {}
         self._streams: dict[int, S] = {}
-        self._way = _Way()
+        self._mode = _ReadingMode()
         self._reading = threading.Lock()
         self._handing_out = threading.Lock()
 
@@ -68,7 +68,7 @@ class BaseBatch(Generic[S]):
 
     def _cursor(self, index: int) -> Cursor:
         return self._cursors.get(index) or self._cursors.setdefault(
-            index, Cursor(self._feed.request(index), partial(self._way.choose, whole=False))
+            index, Cursor(self._feed.request(index), partial(self._mode.choose, whole=False))
         )
 
     def _next_piece(self) -> tuple[int, str] | Pending | None:
@@ -80,7 +80,7 @@ class BaseBatch(Generic[S]):
 
     def _next(self, take: Callable[[Cursor], T | None]) -> tuple[int, T] | Pending | None:
         feed = self._feed
-        self._way.choose(whole=True)
+        self._mode.choose(whole=True)
         while not feed.cancelled:
             over = len(feed.finished) == feed.size
             if (index := feed.next_fresh()) is not None:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unp
 from ct2stream.backend.opening import Engines, open_engines
 from ct2stream.batched.runner import BatchedRunner
 from ct2stream.chat.formats import format_named
-from ct2stream.config import PageLayout
 from ct2stream.continuous.draft_model import load_draft_model
 from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
@@ -189,11 +188,10 @@ class _Loader:
                 precision = "int4" if is_int4 else computed
                 about = f"{source.name!r} on {engines.each[0].device}, {precision}"
                 if engines.step is not None:
-                    layout = PageLayout(layers, half=computed != "float32")
                     draft_model = (
                         load_draft_model(drafts, folder, engines.cores) if drafts else None
                     )
-                    runner = ContinuousRunner(engines, config, self._bounds, layout, draft_model)
+                    runner = ContinuousRunner(engines, config, self._bounds, layers, draft_model)
                     return Engine(runner, inputs, f"{about}, continuous")
                 for name in drafting:
                     logger.warning(

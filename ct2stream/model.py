@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, cast
 
 from typing_extensions import TypeForm
 
@@ -89,6 +89,18 @@ def _several(name: str, items: Iterable[Any]) -> Iterable[Any]:
     return items
 
 
+@contextmanager
+def _waiting_for(request: Request, read: Callable[[Result], R]) -> Iterator[tuple[Signal, Poll[R]]]:
+    def poll() -> R | Pending:
+        result = Cursor(request).result()
+        return PENDING if result is PENDING else read(result)
+
+    try:
+        yield request.output.signal, poll
+    finally:
+        request.cancel()
+
+
 class BaseModel(Generic[S, B, T]):
     """What `Model` and `SyncModel` share: every method that does not wait."""
 
@@ -100,9 +112,8 @@ class BaseModel(Generic[S, B, T]):
         self._handle, self._engine = handle, handle.engine
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__} {self._engine.description}{', closed' if self.closed else ''}>"
-        )
+        closed = ", closed" if self.closed else ""
+        return f"<{type(self).__name__} {self._engine.description}{closed}>"
 
     @property
     def context_length(self) -> int:
@@ -294,7 +305,6 @@ class BaseModel(Generic[S, B, T]):
         settings = self._engine.settings(options, toolset)
         return self._batch_type(self._engine.submit_batch(list(prompts), settings), self._handle)
 
-    @contextmanager
     def _prefill(
         self,
         text_or_messages: Any,
@@ -303,21 +313,12 @@ class BaseModel(Generic[S, B, T]):
         truncate: Truncate,
         max_tokens: int | None,
         cache_salt: str | None,
-    ) -> Iterator[tuple[Signal, Poll[bool]]]:
+    ) -> Waiting[bool]:
         prompt = _text_or_chat(text_or_messages, template_args, tools, truncate)
         most = None if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
         salt = None if cache_salt is None else check_text("cache_salt", cache_salt)
         request = self._engine.prefill(prompt, most, salt)
-
-        def fitted() -> bool | Pending:
-            if (result := Cursor(request).result()) is PENDING:
-                return PENDING
-            return 0 < result.usage.cached_tokens == result.usage.prompt_tokens
-
-        try:
-            yield request.output.signal, fitted
-        finally:
-            request.cancel()
+        return _waiting_for(request, lambda r: 0 < r.usage.cached_tokens == r.usage.prompt_tokens)
 
     def _score(
         self, prompt: Any, continuations: Iterable[Prompt], options: ScoreOptions, top: int | None
@@ -346,7 +347,6 @@ class BaseModel(Generic[S, B, T]):
 
         return self._scoring(prompt, list(spelled), options, ranked, are_labels=True)
 
-    @contextmanager
     def _scoring(
         self,
         prompt: Any,
@@ -355,7 +355,7 @@ class BaseModel(Generic[S, B, T]):
         read: Callable[[Scorer], R],
         are_labels: bool = False,
         top_logprobs: int | None = None,
-    ) -> Iterator[tuple[Signal, Poll[R]]]:
+    ) -> Waiting[R]:
         if unknown := options.keys() - ScoreOptions.__annotations__.keys():
             raise TypeError(
                 f"Unknown option {min(unknown)!r}: nothing is generated here, so the options are "
@@ -371,15 +371,7 @@ class BaseModel(Generic[S, B, T]):
         shaping = (given.pop(name, None) for name in ("template_args", "tools", "truncate"))
         asked = Continued(_text_or_chat(prompt, *shaping), continuations, are_labels)
         request = self._submit_scoring(asked, given)
-
-        def poll() -> R | Pending:
-            is_over = Cursor(request).result() is not PENDING
-            return read(request.scorer) if is_over and request.scorer else PENDING
-
-        try:
-            yield request.output.signal, poll
-        finally:
-            request.cancel()
+        return _waiting_for(request, lambda _: read(cast(Scorer, request.scorer)))
 
     def _submit_scoring(self, asked: Continued, options: Options) -> Request:
         return self._engine.submit(asked, self._engine.settings(options))
@@ -444,11 +436,9 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
 
         The other arguments are those that the later request will have.
         """
-        with self._prefill(
-            text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
-        ) as waiting:
-            signal, fitted = waiting
-            return await signal.wait(fitted)
+        asked = text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
+        with self._prefill(*asked) as (signal, poll):
+            return await signal.wait(poll)
 
     async def score(
         self,

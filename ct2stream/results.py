@@ -41,7 +41,7 @@ class Timings:
     finished: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # with slots, `Result[str](...)` would raise TypeError
 class Result(Generic[Parsed]):
     """A finished reply. `token_ids` includes the token that ended it."""
 

@@ -10,14 +10,7 @@ from ct2stream.chat.messages import Messages
 from ct2stream.core.closing import SyncClosing
 from ct2stream.errors import Error
 from ct2stream.events import Event
-from ct2stream.model import (
-    BaseModel,
-    ChatOptions,
-    Prompt,
-    TemplateArgs,
-    Tools,
-    Truncate,
-)
+from ct2stream.model import BaseModel, ChatOptions, Prompt, TemplateArgs, Tools, Truncate
 from ct2stream.options import Options, ScoreOptions
 from ct2stream.results import Chunk, Parsed, Result, Score
 from ct2stream.stream import BaseStream, only_reader
@@ -167,11 +160,9 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         cache_salt: str | None = None,
     ) -> bool:
         """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
-        with self._prefill(
-            text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
-        ) as waiting:
-            signal, fitted = waiting
-            return signal.block(fitted)
+        asked = text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
+        with self._prefill(*asked) as (signal, poll):
+            return signal.block(poll)
 
     def score(
         self,

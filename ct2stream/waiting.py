@@ -112,8 +112,8 @@ class _Mailbox:
         native = isinstance(loop, asyncio.AbstractEventLoop)
         self._schedule = loop.call_soon_threadsafe if native else loop.run_sync_soon
         # One entry a function, so that a loop which is stopped or closed collects no more.
-        self._letters: dict[Callable[[], None], None] = {}
-        self._rung = False
+        self._posted: dict[Callable[[], None], None] = {}
+        self._scheduled = False
 
     @classmethod
     def here(cls) -> "_Mailbox":
@@ -124,16 +124,16 @@ class _Mailbox:
         return mailbox
 
     def post(self, function: Callable[[], None]) -> None:
-        self._letters[function] = None
-        if not self._rung:
-            self._rung = True
+        self._posted[function] = None
+        if not self._scheduled:
+            self._scheduled = True
             with suppress(RuntimeError):  # the loop has closed
-                self._schedule(self._open)
+                self._schedule(self._run_posted)
 
-    def _open(self) -> None:
-        self._rung = False
-        for function in self._letters.copy():
-            del self._letters[function]
+    def _run_posted(self) -> None:
+        self._scheduled = False
+        for function in self._posted.copy():
+            del self._posted[function]
             function()
 
 

@@ -1,5 +1,6 @@
 """`ct2stream.testing`, as the tests of an app use it."""
 
+import dataclasses
 import sys
 
 import pydantic
@@ -93,3 +94,10 @@ def test_it_imports_nothing_that_is_slow():
         "print(*scripted_sync(['Yes']).chat('Hi'), *{'transformers', 'torch'} & {*sys.modules})"
     )
     assert run(sys.executable, "-c", code).stdout == "Yes\n"
+
+
+def test_an_app_can_build_a_result_of_a_given_type():
+    with scripted_sync(["Hi"]) as model:
+        result = model.chat("Hello").result()
+    values = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    assert ct2stream.Result[str](**values) == result

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ct2stream.backend.opening import Engines
-from ct2stream.config import PageLayout
+from ct2stream.config import AttentionLayer, PageLayout
 from ct2stream.errors import ModelLoadError
 from ct2stream.native.step import Choose
 from ct2stream.native.step import Span as Span
@@ -15,12 +15,13 @@ from ct2stream.native.step import Span as Span
 class Stepper:
     """`token` is any of the model's. It only gives a call its rows."""
 
-    def __init__(self, engines: Engines, layout: PageLayout, token: str) -> None:
+    def __init__(self, engines: Engines, layers: Sequence[AttentionLayer], token: str) -> None:
         assert engines.step is not None
         self._engine, self._step, self._row = engines.each[0], engines.step, [token]
-        self._step.lay_out(layout)
+        self.layout = PageLayout(layers, half=self._engine.compute_type != "float32")
+        self._step.lay_out(self.layout)
         # A trial also starts OpenMP's threads now. If one fails to start, the process ends.
-        pages = [np.zeros(size, np.uint8) for size in layout.page_bytes]
+        pages = [np.zeros(size, np.uint8) for size in self.layout.page_bytes]
         span = Span(0, [0], 1, [page.ctypes.data for page in pages])
         try:
             self.run([span], engines.cores, False, lambda _: [], lambda _: True)

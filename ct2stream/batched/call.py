@@ -70,12 +70,11 @@ class Call:
             # The rows that are still being fed come first, then those with callbacks, in order.
             self._logits = iter(self._backend.array(self._storage)[self._being_fed() :])
         engines = self._backend.engines
-        if (
-            engines.openmp
-            and (threads := shared_cores().begin_step(engines.cores)) != self._threads
-        ):
-            engines.openmp.set_threads(threads)
-            self._threads = threads
+        if engines.openmp:
+            threads = shared_cores().begin_step(engines.cores)
+            if threads != self._threads:
+                engines.openmp.set_threads(threads)
+                self._threads = threads
 
     def _being_fed(self) -> int:
         """How many rows have yet to reach the end of their prompts, and so have no callback."""

@@ -52,11 +52,8 @@ def make_row(
 ) -> Row:
     """`memory` is what all the running rows have between them."""
     request, rules, length = sequence.request, sequence.rules, len(sequence.tokens)
-    sampling, seeded, fewest = (
-        rules.sampling,
-        request.settings.seed is not None,
-        sequence.min_remaining,
-    )
+    sampling, fewest = rules.sampling, sequence.min_remaining
+    seeded = request.settings.seed is not None
     resumable = not (seeded or sampling.penalized or sampling.beam_size > 1)
 
     token_bytes = config.bytes_per_token * config.cache_copies
@@ -80,16 +77,8 @@ def make_row(
     # prompt makes CTranslate2 stream those of longer ones.
     exact = config.kind == "decoder" and (sampling.penalized or length == 1) and length
     own = sequence if alone or seeded or sequence.prefill else None
-    key = (
-        sampling,
-        ending,
-        rules.needs_logits,
-        rules.suppressed,
-        static,
-        exact,
-        sequence.bulk,
-        own,
-    )
+    options = sampling, ending, rules.needs_logits, rules.suppressed
+    key = options, static, exact, sequence.bulk, own
     return Row(sequence, static, key, length, steps, size, resumable)
 
 

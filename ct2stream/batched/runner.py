@@ -76,12 +76,12 @@ class BatchedRunner(Runner):
     def _prepare(self, sequence: Sequence, alone: bool = False) -> None:
         if (scorer := sequence.scorer) and needs_own_call(sequence):
             most = self.bounds.max_batch_size
-            self._rows[sequence] = make_scoring_row(
-                sequence, scorer, self.config, self.memory, most
-            )
-            return
-        static = self.prefixes.match(sequence) if self._uses_cache(sequence) and not alone else None
-        self._rows[sequence] = make_row(sequence, static, self.config, self.memory, alone)
+            row = make_scoring_row(sequence, scorer, self.config, self.memory, most)
+        else:
+            cached = self._uses_cache(sequence) and not alone
+            static = self.prefixes.match(sequence) if cached else None
+            row = make_row(sequence, static, self.config, self.memory, alone)
+        self._rows[sequence] = row
 
     def _forget(self, sequence: Sequence) -> None:
         super()._forget(sequence)
@@ -118,11 +118,9 @@ class BatchedRunner(Runner):
         running = [row.length for call in self.calls for row in call.live]
         if window[0].bytes <= free or always_runs(window[0].length, running):
             return window[0]
-        return (
-            next((row for row in window if row.length <= SHORT), None)
-            if always_runs(SHORT, running)
-            else None
-        )
+        if always_runs(SHORT, running):
+            return next((row for row in window if row.length <= SHORT), None)
+        return None
 
     def _preempt_for(self, newcomer: Row) -> None:
         def yields(call: Call) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ct2stream.backend.opening import open_engines
 from ct2stream.backend.stepper import Span, Stepper
-from ct2stream.config import PAGE, PageLayout
+from ct2stream.config import PAGE
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scheduler import Segment
 from ct2stream.convert.folder import ModelFolder
@@ -67,10 +67,8 @@ class DraftModel:
             compute_type="default",
             threads=cores,
         )
-        half = self.engines.each[0].compute_type != "float32"
-        self.layout = PageLayout(paged_layers(folder.contents), half)
-        self.pool = PagePool(self.layout)
-        self._stepper = Stepper(self.engines, self.layout, folder.tokens[0])
+        self._stepper = Stepper(self.engines, paged_layers(folder.contents), folder.tokens[0])
+        self.pool = PagePool(self._stepper.layout)
         self._tables: dict[Sequence, PageTable] = {}
 
     def keep_only(self, running: Container[Sequence]) -> None:
@@ -167,9 +165,8 @@ class DraftModel:
         return longer
 
     def _span(self, table: PageTable, start: int, ids: list[int], outputs: int) -> Span:
-        self.pool.extend(table, start + len(ids))
-        known = [token if token < self._size else 0 for token in ids]
-        return Span(start, known, outputs, table.addresses(start + len(ids)))
+        """Replace the ids that only the main model has, which can only spoil a guess."""
+        return self.pool.span(table, start, [i if i < self._size else 0 for i in ids], outputs)
 
     def _run(self, spans: list[Span], budget: Budget) -> list[tuple[int, float]]:
         """Returns the likeliest token of each output, and its probability."""

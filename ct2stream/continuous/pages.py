@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ct2stream.backend.stepper import Span
 from ct2stream.config import PAGE, PageLayout
 from ct2stream.core.prefixes import PrefixKeys
 from ct2stream.core.sequence import Sequence
@@ -52,6 +53,7 @@ class PagePool:
 
     def __init__(self, layout: PageLayout) -> None:
         self._windows, self._sizes = layout.windows, layout.page_bytes
+        self.token_bytes = layout.token_bytes
         self.capacity: float = 0  # for idle pages
         self.held_bytes = self.idle_bytes = 0
         self.idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
@@ -63,11 +65,9 @@ class PagePool:
 
     def fits(self, length: int) -> bool:
         """Whether the prefix cache could hold all that is needed to go on from so many tokens."""
-        spans = (self._span(group, length - 1, length) for group in range(len(self._sizes)))
-        return (
-            sum(len(span) * size for span, size in zip(spans, self._sizes, strict=True))
-            <= self.capacity
-        )
+        sizes = enumerate(self._sizes)
+        needed = sum(size * len(self._attended(group, length - 1, length)) for group, size in sizes)
+        return needed <= self.capacity
 
     def lacking(self, table: PageTable, length: int) -> int:
         """What a table must grow by, at its largest, on its way to so many tokens."""
@@ -86,7 +86,7 @@ class PagePool:
         found = self.new_table(keys)
         try:
             for group, pages in enumerate(found.groups):
-                for number in self._span(group, cached, cached):
+                for number in self._attended(group, cached, cached):
                     page = self._index[group][keys.key(min(end, (number + 1) * PAGE))]
                     pages[number] = self._share(page, min(PAGE, cached - number * PAGE))
         except MemoryError:  # for a copy; if computing fails too, that is its own step's failure
@@ -115,6 +115,11 @@ class PagePool:
             for number in range(table.length // PAGE, pages_for(end)):
                 if number not in pages:
                     pages[number] = self._hold(Page(group, self._sizes[group]))
+
+    def span(self, table: PageTable, start: int, ids: list[int], outputs: int) -> Span:
+        """Allocate pages for `ids` at position `start`, and describe them for a step."""
+        self.extend(table, start + len(ids))
+        return Span(start, ids, outputs, table.addresses(start + len(ids)))
 
     def advance(self, table: PageTable, end: int, expendable: bool) -> None:
         """It is computed up to `end`. Others may now use that, and a window leaves pages behind."""
@@ -168,7 +173,7 @@ class PagePool:
         window = self._windows[group]
         return max(0, position + 1 - window) // PAGE if window else 0
 
-    def _span(self, group: int, position: int, end: int) -> range:
+    def _attended(self, group: int, position: int, end: int) -> range:
         return range(self._first(group, position), pages_for(end))
 
     def _longest_prefix(self, table: PageTable, length: int) -> int:
@@ -176,17 +181,16 @@ class PagePool:
         for number in reversed(range(table.length // PAGE, pages_for(length))):
             if keys.before(number) in self._digests:
                 for end in range(min(length, (number + 1) * PAGE), number * PAGE, -1):
-                    if keys.key(end) in self._index[0] and self._has(
-                        keys, end, min(end, length - 1)
-                    ):
+                    if keys.key(end) in self._index[0] and self._has(keys, end, length):
                         return end
         return 0
 
-    def _has(self, keys: PrefixKeys, end: int, cached: int) -> bool:
+    def _has(self, keys: PrefixKeys, end: int, length: int) -> bool:
+        cached = min(end, length - 1)
         return all(
             keys.key(min(end, (number + 1) * PAGE)) in index
             for group, index in enumerate(self._index)
-            for number in self._span(group, cached, cached)
+            for number in self._attended(group, cached, cached)
         )
 
     def _share(self, page: Page, count: int) -> Page:

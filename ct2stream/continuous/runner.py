@@ -7,7 +7,7 @@ from typing import Any
 
 from ct2stream.backend.opening import Engines
 from ct2stream.backend.stepper import Span, Stepper
-from ct2stream.config import ModelConfig, PageLayout
+from ct2stream.config import AttentionLayer, ModelConfig
 from ct2stream.continuous import scoring
 from ct2stream.continuous.draft_model import DraftModel
 from ct2stream.continuous.pages import PagePool, PageTable
@@ -28,14 +28,14 @@ class ContinuousRunner(Runner):
         engines: Engines,
         config: ModelConfig,
         bounds: Bounds,
-        layout: PageLayout,
+        layers: list[AttentionLayer],
         draft_model: DraftModel | None,
     ) -> None:
         super().__init__(engines, config, bounds)
-        self.pool = PagePool(layout)
+        self._stepper = Stepper(engines, layers, config.tokens[0])
+        self.pool = PagePool(self._stepper.layout)
         self.scheduler = Scheduler(self.waiting, self.pool, bounds.max_batch_size, self.totals)
-        self._stepper = Stepper(engines, layout, config.tokens[0])
-        self._cores, self._layout, self.draft_model = shared_cores(), layout, draft_model
+        self._cores, self.draft_model = shared_cores(), draft_model
 
     def cached(self) -> tuple[int, int]:
         drafts = self.draft_model.pool.idle_bytes if self.draft_model else 0
@@ -52,7 +52,7 @@ class ContinuousRunner(Runner):
         """A draft model's pages hold the same tokens, so it gets its share of both limits."""
         share = 1.0
         if self.draft_model:
-            own, other = self._layout.token_bytes, self.draft_model.layout.token_bytes
+            own, other = self.pool.token_bytes, self.draft_model.pool.token_bytes
             share = own / (own + other)
             self.draft_model.memory = running * (1 - share)
             self.draft_model.pool.resize(cached * (1 - share))
@@ -99,7 +99,8 @@ class ContinuousRunner(Runner):
                 if sequence.scorer:
                     stretches = scoring.plan(sequence, running[sequence], self.pool, end)
                     step.stretches += stretches
-                    spans += [self._span_of(s.table, s.ids, s.outputs) for s in stretches]
+                    for _, _, table, ids, outputs, _ in stretches:
+                        spans.append(self.pool.span(table, table.length, ids, outputs))
             step.turn.enter_context(self._cores.turn(self.engines.cores))
             self.totals.add(engine_calls=1)
             threads = self._cores.begin_step(self.engines.cores)
@@ -122,12 +123,8 @@ class ContinuousRunner(Runner):
     def _span(self, segment: Segment, table: PageTable) -> Span:
         sequence, end, chooses, _, draft = segment
         outputs = 1 + len(draft) if chooses else 0
-        return self._span_of(table, sequence.tokens[table.length : end] + draft, outputs)
-
-    def _span_of(self, table: PageTable, ids: list[int], outputs: int) -> Span:
-        end = table.length + len(ids)
-        self.pool.extend(table, end)
-        return Span(table.length, ids, outputs, table.addresses(end))
+        ids = sequence.tokens[table.length : end] + draft
+        return self.pool.span(table, table.length, ids, outputs)
 
     def _settle_stretch(self, stretch: scoring.Stretch) -> None:
         """A branch's pages are never cached: they would push out more useful ones."""

@@ -12,9 +12,9 @@ from ct2stream.config import PAGE
 from ct2stream.continuous.pages import PagePool, PageTable
 from ct2stream.continuous.scoring import branch_tokens
 from ct2stream.core.bounds import SHORT, always_runs
-from ct2stream.core.line import Line
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.totals import Totals
+from ct2stream.core.waiting_queue import WaitingQueue
 
 # The tokens of a step. While a prompt is read, that is the gap between a reply's tokens.
 BUDGET = 128
@@ -33,12 +33,14 @@ class Segment(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, waiting: Line, pool: PagePool, max_running: int, totals: Totals) -> None:
+    def __init__(
+        self, waiting: WaitingQueue, pool: PagePool, max_running: int, totals: Totals
+    ) -> None:
         self.running: dict[Sequence, PageTable] = {}
         self.memory: float = 0  # bytes, for the pages of those
         self._waiting, self._pool, self._max_running = waiting, pool, max_running
         self._totals = totals
-        self._reading = Line()  # those of the running that are scored, or whose prompts are unread
+        self._prefilling = WaitingQueue()  # running, but still being prefilled or scored
         self._overtaker: Sequence | None = None  # it started ahead of the first in the line
 
     def schedule(self, now: float) -> list[Segment]:
@@ -46,10 +48,12 @@ class Scheduler:
             victim = max(victims, key=_expendability)
             self._preempt(victim, now, resumes=victim is not self._overtaker)
         self._admit(now)
-        replies = {s: table.length for s, table in self.running.items() if s not in self._reading}
+        replies = {
+            s: table.length for s, table in self.running.items() if s not in self._prefilling
+        }
         left = BUDGET if replies else _BUDGET_WITH_NO_REPLIES
         left -= sum(min(len(s.tokens) - start, _FORCED) for s, start in replies.items())
-        ends = self._read_prompts(max(left, _TURN), now)
+        ends = self._plan_prefills(max(left, _TURN), now)
         # Drafts, and any more forced tokens, get only what nobody else wants.
         spare = 0 if ends else max(0, left) // max(1, len(replies))
         segments = [_reply_segment(sequence, start, spare) for sequence, start in replies.items()]
@@ -65,8 +69,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._pool.retire(self.running.pop(sequence), sequence)
-        if sequence in self._reading:
-            self._reading.remove(sequence)
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
         if sequence is self._overtaker:
             self._overtaker = None
 
@@ -100,7 +104,7 @@ class Scheduler:
             victim.preemptions += 1
             self._preempt(victim, now, resumes=False)
         self._waiting.take(sequence, now)
-        self._reading.add(sequence, now)
+        self._prefilling.add(sequence, now)
         return True
 
     def _victims_for(self, newcomer: Sequence, others: list[Sequence]) -> list[Sequence] | None:
@@ -127,12 +131,12 @@ class Scheduler:
         self._waiting.add(sequence, now, resumes)
         self._totals.add(preemptions=1)
 
-    def _read_prompts(self, left: int, now: float) -> dict[Sequence, int]:
+    def _plan_prefills(self, left: int, now: float) -> dict[Sequence, int]:
         """How far each prompt is to be read in this step."""
         ends: dict[Sequence, int] = {}
         coming: set[bytes] = set()  # the prefixes that this step will cache
         unfinished = []  # which want no more of this step
-        while left and (sequence := self._reading.first()):
+        while left and (sequence := self._prefilling.first()):
             table, keys, length = self.running[sequence], sequence.keys, len(sequence.tokens)
             if sequence.scorer and table.length == length:
                 length += branch_tokens(sequence, sequence.scorer)
@@ -141,7 +145,7 @@ class Scheduler:
                 # In the next step it can skip what another is about to read.
                 following = keys.ends(table.length, min(known, table.length + PAGE))
                 if table.length < known - 1 and not coming.isdisjoint(map(keys.key, following)):
-                    self._reading.remove(sequence)
+                    self._prefilling.remove(sequence)
                     unfinished.append(sequence)
                     continue
             start = ends.get(sequence, table.length)
@@ -149,13 +153,13 @@ class Scheduler:
             left -= end - start
             if self._pool.capacity:
                 coming.update(map(keys.key, keys.ends(start, min(end, len(sequence.tokens)))))
-            self._reading.send_back(sequence, now)
+            self._prefilling.send_back(sequence, now)
             if end == length:
-                self._reading.remove(sequence)
+                self._prefilling.remove(sequence)
                 if sequence.scorer:
                     unfinished.append(sequence)
         for sequence in reversed(unfinished):
-            self._reading.add(sequence, now, resumes=True)
+            self._prefilling.add(sequence, now, resumes=True)
         return ends
 
 

@@ -34,7 +34,7 @@ class Bounds:
     def memory(self, on_cpu: bool, free: float, models: int = 1) -> tuple[float, float]:
         """Bytes for running requests and for the prefix cache. Models divide the defaults."""
         batch = free / 2 / MB if on_cpu else _GPU_BATCH_MB
-        cache = min(max(free / 8 / MB * on_cpu, LEAST_CACHE_MB), _MOST_CACHE_MB)
+        cache = min(max(free / 8 / MB if on_cpu else 0, LEAST_CACHE_MB), _MOST_CACHE_MB)
         return (
             MB * (batch / models if self.batch_memory_mb is None else self.batch_memory_mb),
             MB * (cache / models if self.prefix_cache_mb is None else self.prefix_cache_mb),

@@ -17,13 +17,13 @@ from ct2stream.core.lifetime import Lifetime, overloaded
 from ct2stream.core.request import Request
 from ct2stream.core.runner import Runner
 from ct2stream.core.sequence import Sequence
-from ct2stream.core.settings import Settings, resolve
 from ct2stream.core.window import Window
 from ct2stream.errors import ClosedError, Error
 from ct2stream.host import free_memory
 from ct2stream.options import Options, Sampling
 from ct2stream.prompts.prompts import size_of
 from ct2stream.results import Result, Stats
+from ct2stream.sampling.settings import Settings, resolve
 
 _LONG_PROMPT = 32_768  # characters; longer ones are tokenized where they delay no short one
 _CONTAINER = 16  # a list or a dict takes about as long as this many characters
@@ -48,10 +48,8 @@ class Engine(Lifetime):
         self._prefills: set[Request] = set()
         self._windows: WeakValueDictionary[object, Window] = WeakValueDictionary()
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
-        self._grammars, self._compiler = (
-            Executor("ct2stream-grammars"),
-            Executor("ct2stream-compiler"),
-        )
+        self._grammars = Executor("ct2stream-grammars")
+        self._compiler = Executor("ct2stream-compiler")
         self._validator = Executor("ct2stream-validator")
         self.aside, self.in_bulk = self._validator.post, self._slow.post
         runner.start()
@@ -183,21 +181,14 @@ class Engine(Lifetime):
         return request
 
     def stats(self) -> Stats:
-        totals, (entries, size) = self.totals.counts, self.runner.cached()
+        entries, size = self.runner.cached()
         feeds = [item for item in self._live.copy() if isinstance(item, Feed)]
-        return Stats(
+        return self.totals.stats(
             waiting=len(self._queued) + sum(feed.waiting for feed in feeds),
             # One that was cancelled or closed still runs until the engine lets go of its row.
             running=sum(not request.complete for request in self.runner.started.copy()),
-            prompt_tokens=totals["prompt_tokens"],
-            generated_tokens=totals["generated_tokens"],
-            engine_calls=totals["engine_calls"],
-            cached_tokens=totals["cached_tokens"],
-            prefix_cache_hits=totals["prefix_cache_hits"],
             prefix_cache_entries=entries,
             prefix_cache_mb=size / MB,
-            preemptions=totals["preemptions"],
-            recomputed_tokens=totals["recomputed_tokens"],
         )
 
     @property

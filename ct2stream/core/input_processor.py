@@ -1,6 +1,5 @@
 """From a caller's prompt to a sequence, off the caller's thread."""
 
-from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from ct2stream.constraints.tool_grammar import placeholders, reply_grammar, tool
 from ct2stream.core.prefixes import PrefixKeys
 from ct2stream.core.request import Request
 from ct2stream.core.sequence import Sequence
-from ct2stream.core.settings import Settings
 from ct2stream.draft.corpus import NgramCorpus
 from ct2stream.draft.drafter import Drafter, DraftSource
 from ct2stream.draft.lookup import Lookup
@@ -25,6 +23,7 @@ from ct2stream.options import Sampling
 from ct2stream.prompts.prompts import Chat, Prompts, common_length, continues
 from ct2stream.prompts.sources import Sources
 from ct2stream.sampling.logits_processor import LogitsProcessor
+from ct2stream.sampling.settings import Settings
 from ct2stream.scoring.continuations import (
     Continuations,
     Continued,
@@ -116,7 +115,8 @@ class InputProcessor:
             request.fail(_as_prompt_error(error))
             return None
         request.prompt_tokens, request.max_tokens = len(ids), 1
-        return Sequence(request, ids, self._keys(request, ids), self._rules(request.settings))
+        rules = LogitsProcessor(request.settings, banned=self._config.defaults.suppressed)
+        return Sequence(request, ids, self._keys(request, ids), rules)
 
     def _prepare_scoring(self, request: Request, asked: Continued) -> Sequence:
         settings = request.settings
@@ -140,7 +140,7 @@ class InputProcessor:
             ids = ids + read[0][: common_length(min(read), max(read))]
         keys = self._keys(request, ids)
         keys.add_end(scorer.start)
-        rules = LogitsProcessor(sampling=Sampling(), top_logprobs=1)  # these ask for raw logits
+        rules = LogitsProcessor(Settings(Sampling(), top_logprobs=1))  # these ask for raw logits
         return Sequence(request, ids, keys, rules, hidden=start.hidden)
 
     @cached_property
@@ -199,7 +199,8 @@ class InputProcessor:
             constrained=settings.constraint is not None,
             separate_reasoning=isinstance(prompt, Chat) and prompt.separate_reasoning,
         )
-        rules = self._rules(settings, self._matcher(request, before, follows, compiles), before)
+        matcher = self._matcher(request, before, follows, compiles)
+        rules = LogitsProcessor(settings, matcher, before, self._config.defaults.suppressed)
         drafter = self._drafter(settings, before) if before else None
         sequence = Sequence(
             request, ids, self._keys(request, ids), rules, drafter, hidden, target_prefix
@@ -237,24 +238,6 @@ class InputProcessor:
                 assert checked is not None
                 insets[placeholder] = tool_input(self._dialect, checked.lark)
         return insets
-
-    def _rules(
-        self, settings: Settings, matcher: GrammarMatcher | None = None, before: Iterable[int] = ()
-    ) -> LogitsProcessor:
-        return LogitsProcessor(
-            sampling=settings.sampling,
-            matcher=matcher,
-            seed=settings.seed,
-            logit_bias=settings.logit_bias,
-            frequency_penalty=settings.frequency_penalty,
-            presence_penalty=settings.presence_penalty,
-            min_p=settings.min_p,
-            logprobs=settings.logprobs,
-            top_logprobs=settings.top_logprobs,
-            banned=self._config.defaults.suppressed,
-            inherited=settings.inherited,
-            prompt=before,
-        )
 
     def _drafter(self, settings: Settings, ids: list[int]) -> Drafter:
         # No reply can follow a prediction past the end of the context.

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 from ct2stream.chat.reply import Output, Reply
 from ct2stream.constraints.validation import Postcondition, Validation
 from ct2stream.core.output_queue import OutputQueue
-from ct2stream.core.settings import Settings
 from ct2stream.core.totals import Totals
 from ct2stream.errors import Error, of_request
 from ct2stream.events import Event, TextDelta, ToolCall
 from ct2stream.results import FinishReason, Result, Timings, Usage
+from ct2stream.sampling.settings import Settings
 from ct2stream.scoring.scorer import Scorer
 
 _ids = itertools.count()
@@ -262,4 +262,6 @@ class Request:
 
 def _events(output: Output) -> Sequence[Event]:
     text, events = output
-    return [TextDelta(text)] * bool(text) if events is None else events
+    if events is not None:
+        return events
+    return [TextDelta(text)] if text else []

@@ -12,10 +12,10 @@ from functools import partial
 from ct2stream.backend.opening import Engines
 from ct2stream.config import ModelConfig
 from ct2stream.core.bounds import Bounds
-from ct2stream.core.line import Line
 from ct2stream.core.request import Request
 from ct2stream.core.sequence import Sequence
 from ct2stream.core.totals import Totals
+from ct2stream.core.waiting_queue import WaitingQueue
 from ct2stream.errors import Error, GenerationError
 from ct2stream.host import free_memory, return_freed_memory
 
@@ -27,7 +27,7 @@ class Runner:
 
     def __init__(self, engines: Engines, config: ModelConfig, bounds: Bounds) -> None:
         self.engines, self.config, self.bounds = engines, config, bounds
-        self.totals, self.waiting = Totals(), Line()
+        self.totals, self.waiting = Totals(), WaitingQueue()
         self.started: set[Request] = set()  # until they have ended and CTranslate2 has let go
         self._sequences: dict[Request, Sequence] = {}
         # Not a SimpleQueue: before Python 3.13, its get can miss its timeout and wait for ever.

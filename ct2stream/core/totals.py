@@ -2,6 +2,10 @@
 
 import threading
 from collections import Counter
+from dataclasses import fields
+from typing import Any
+
+from ct2stream.results import Stats
 
 
 class Totals:
@@ -13,3 +17,7 @@ class Totals:
         with self._lock:
             for name, amount in amounts.items():
                 self.counts[name] += amount
+
+    def stats(self, **current: Any) -> Stats:
+        """Return the totals, together with the `current` values of the other fields."""
+        return Stats(**{field.name: self.counts[field.name] for field in fields(Stats)} | current)

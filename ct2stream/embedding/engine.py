@@ -105,11 +105,8 @@ class EncoderEngine(Lifetime):
             job.outcome.set(outcome)
 
     def stats(self) -> Stats:
-        totals, waiting = self._totals.counts, len(self._waiting)
-        running = max(0, len(self._jobs) - waiting)
-        return Stats(
-            waiting, running, totals["prompt_tokens"], 0, totals["engine_calls"], 0, 0, 0, 0, 0, 0
-        )
+        waiting = len(self._waiting)
+        return self._totals.stats(waiting=waiting, running=max(0, len(self._jobs) - waiting))
 
     def _tokenize(self, job: Job) -> None:
         if job.outcome.done:

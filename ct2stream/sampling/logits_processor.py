@@ -1,14 +1,13 @@
 """One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ct2stream.constraints.matcher import GrammarMatcher
-from ct2stream.options import Sampling
 from ct2stream.sampling.distribution import (
     Distribution,
     Scores,
@@ -18,6 +17,7 @@ from ct2stream.sampling.distribution import (
     likeliest,
     log_softmax,
 )
+from ct2stream.sampling.settings import Settings
 
 _BAN = -100  # the lowest logit_bias
 # Below any real logit and above a grammar's mask, so that a grammar outranks every ban.
@@ -46,33 +46,25 @@ class LogitsProcessor:
 
     def __init__(
         self,
-        *,
-        sampling: Sampling,
+        settings: Settings,
         matcher: GrammarMatcher | None = None,
-        seed: int | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-        frequency_penalty: float = 0,
-        presence_penalty: float = 0,
-        min_p: float = 0,
-        logprobs: bool = False,
-        top_logprobs: int | None = 0,
-        banned: Collection[int] = (),
-        inherited: Collection[str] = (),
         prompt: Iterable[int] = (),
+        banned: Collection[int] = (),
     ) -> None:
+        sampling, inherited = settings.sampling, settings.inherited
         self._asked, self._matcher = sampling, matcher
-        self._frequency, self._presence = frequency_penalty, presence_penalty
-        self._min_p = 0 if sampling.greedy else min_p
+        self._frequency, self._presence = settings.frequency_penalty, settings.presence_penalty
+        self._min_p = 0 if sampling.greedy else settings.min_p
         self._min_p_last, self._banned = "min_p" in inherited, list(banned)
-        self._top = top_logprobs or 0
-        self._logprobs = logprobs or self._top > 0
-        bias = {token: amount for token, amount in (logit_bias or {}).items() if amount}
+        self._top = settings.top_logprobs or 0
+        self._logprobs = settings.logprobs or self._top > 0
+        bias = {token: amount for token, amount in (settings.logit_bias or {}).items() if amount}
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array([b if b > _BAN else _BANNED for b in bias.values()], np.float32)
         self.constrained = matcher is not None
         self._forced: deque[int] | None = None  # after the last token chosen; None until asked
 
-        self._random = np.random.default_rng(0 if sampling.greedy else seed)
+        self._random = np.random.default_rng(0 if sampling.greedy else settings.seed)
         self._counts: Counter[int] = Counter()  # of the reply's tokens
         self.count = 0  # of them all
         # For the two penalties: the tokens that they have seen, and the n-grams by their starts.
@@ -86,7 +78,7 @@ class LogitsProcessor:
         # CTranslate2 can ban a token at no cost, but that would change the others' log-probs.
         bans = [i for i in bias if bias[i] <= _BAN and not self._logprobs]
         self.suppressed = tuple(sorted({*bans, *banned}))
-        self._adjusts = bool(len(bias) > len(bans) or frequency_penalty or presence_penalty)
+        self._adjusts = bool(len(bias) > len(bans) or self._frequency or self._presence)
         corrects = self.constrained or self._adjusts or bool(self._min_p)
         self.needs_logits = corrects or self._top > 0
         self.sampling = sampling

@@ -7,9 +7,9 @@ from typing import Literal
 
 from ct2stream.core.engine import Engine
 from ct2stream.core.request import Request
-from ct2stream.core.settings import Settings
 from ct2stream.errors import Error, GenerationError, of_request
 from ct2stream.results import Flaw, FlawReason, Result, TranslationResult, Usage
+from ct2stream.sampling.settings import Settings
 from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
 from ct2stream.waiting import Signal

@@ -42,7 +42,7 @@ def test_a_gpu_that_cannot_run_gives_way_to_the_cpu(load, engines, alone, caplog
 
 
 def test_top_p_on_a_gpu_weighs_no_more_tokens_than_it_can(load, engines, monkeypatch):
-    monkeypatch.setattr("ct2stream.core.settings._GPU_TOP_P_CLASSES", 100)
+    monkeypatch.setattr("ct2stream.sampling.settings._GPU_TOP_P_CLASSES", 100)
     model = load()
     for top_k, top_p in [(0, 0.9), (500, 0.9), (50, 0.9), (0, 1)]:
         model.generate(ids(9), temperature=1, top_k=top_k, top_p=top_p, max_tokens=1).result()

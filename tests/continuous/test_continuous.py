@@ -140,7 +140,7 @@ def test_a_reply_with_forced_tokens_is_in_every_step_while_prompts_are_read(step
 
 @pytest.mark.parametrize("waiter", ["prefill", "priority", "bulk"])
 def test_less_urgent_work_that_has_waited_blocks_no_newcomer(load, monkeypatch, waiter):
-    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 1e-6)
+    monkeypatch.setattr("ct2stream.core.waiting_queue.SECONDS_PER_PRIORITY", 1e-6)
     model = load(context_length=30_000, max_batch_size=4)
     batch = model.generate_batch([ids(9, i) for i in range(4)], **ENDLESS)
     wait_for(lambda: model.stats().running == 4)

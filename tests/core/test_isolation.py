@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 import ct2stream
-from ct2stream.core.line import Line
 from ct2stream.core.request import Request
+from ct2stream.core.waiting_queue import WaitingQueue
 from ct2stream.sampling.logits_processor import LogitsProcessor
 from tests.helpers import PATIENCE, ids, wait_for
 from tests.tiny import write_tiny_t5
@@ -182,7 +182,7 @@ def test_other_code_of_the_caller_s_that_exits_fails_its_own_request(load):
 
 @pytest.mark.parametrize("method", ["add", "take", "send_back"])
 def test_a_fault_in_the_scheduler_loses_no_call(load, alone, monkeypatch, method):
-    model, owner = load(), Line
+    model, owner = load(), WaitingQueue
 
     def faulty(*_):
         raise MemoryError

@@ -43,7 +43,7 @@ def test_one_request_with_many_replies_keeps_no_other_waiting(load, alone, how):
 
 @pytest.mark.parametrize(("head_start", "order"), [(1000, [4, 3, 2]), (1e-9, [2, 3, 4])])
 def test_priority_is_a_head_start_so_nothing_starves(watched, monkeypatch, head_start, order):
-    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", head_start)
+    monkeypatch.setattr("ct2stream.core.waiting_queue.SECONDS_PER_PRIORITY", head_start)
     (model, spy), heard = watched(max_batch_size=1), []
     model.on_result(lambda result: heard.append(result.usage.prompt_tokens))
     spy.allow(0)
@@ -74,7 +74,7 @@ def test_less_urgent_work_at_the_front_does_not_stop_a_preemption(watched, monke
     spy.before_step = lambda _: model.stats().preemptions or time.sleep(0.005)
     with model.generate(ids(9), priority=5, **ENDLESS) as running:
         next(running)
-        monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 1e-9)
+        monkeypatch.setattr("ct2stream.core.waiting_queue.SECONDS_PER_PRIORITY", 1e-9)
         with model.generate(ids(5), priority=5, **ENDLESS):
             wait_for(lambda: handed_over(model) == 2)
             assert [model.generate(ids(7), max_tokens=2).result()] == heard
@@ -192,7 +192,7 @@ def test_prefill_leaves_only_the_new_message(load):
 
 
 def test_a_request_comes_before_a_prefill(watched, monkeypatch):
-    monkeypatch.setattr("ct2stream.core.line.SECONDS_PER_PRIORITY", 10_000)
+    monkeypatch.setattr("ct2stream.core.waiting_queue.SECONDS_PER_PRIORITY", 10_000)
     model, spy = watched(max_batch_size=1)
     sizes = []
     model.on_result(lambda _: sizes.append(model.stats().prefix_cache_mb))

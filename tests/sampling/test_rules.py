@@ -6,6 +6,7 @@ import pytest
 from ct2stream.options import Sampling
 from ct2stream.sampling.distribution import distribution
 from ct2stream.sampling.logits_processor import LogitsProcessor
+from ct2stream.sampling.settings import Settings
 
 LOGITS = np.array([2.0, 1.8, 1.1, 0.9, 0.2, -0.3, -1.0, -2.5], np.float32)
 LOGITS.flags.writeable = False
@@ -19,6 +20,10 @@ class Allowed:
         self.finished, self.commit = False, lambda _: None
         self.allows = tokens.__contains__
         self.mask = lambda: np.isin(np.arange(len(LOGITS)), tokens)
+
+
+def processor(sampling, matcher=None, **options):
+    return LogitsProcessor(Settings(sampling, **options), matcher)
 
 
 def probabilities(scores, sampling, min_p=0):
@@ -52,7 +57,7 @@ def test_draws_are_exact_and_corrected_as_seldom_as_can_be(sampling, options):
         scores[~options["matcher"].mask()] = -np.inf
     wanted = probabilities(scores, sampling, options.get("min_p", 0))
     engine = probabilities(LOGITS, sampling)
-    rules = LogitsProcessor(sampling=sampling, seed=1, **options)
+    rules = processor(sampling, seed=1, **options)
     drawn = np.random.default_rng(0).choice(len(LOGITS), DRAWS, p=engine)
     chosen = np.array([rules.correct(int(token), LOGITS).token for token in drawn])
 
@@ -71,15 +76,15 @@ def test_the_top_k_of_a_large_vocabulary(top_k):
 
 
 def test_options_that_change_nothing_need_no_logits():
-    rules = LogitsProcessor(sampling=Sampling(), min_p=0.5, logit_bias={3: 0}, logprobs=True)
+    rules = processor(Sampling(), min_p=0.5, logit_bias={3: 0}, logprobs=True)
     assert not rules.needs_logits and not rules.suppressed
 
 
 def test_the_engine_bans_tokens_by_itself_unless_logprobs_would_change():
-    rules = LogitsProcessor(sampling=Sampling(), logit_bias={5: -100, 0: -100})
+    rules = processor(Sampling(), logit_bias={5: -100, 0: -100})
     assert not rules.needs_logits
     assert rules.suppressed == (0, 5) and rules.draw(LOGITS).token == 1
-    rules = LogitsProcessor(sampling=Sampling(), logit_bias={0: -100}, logprobs=True)
+    rules = processor(Sampling(), logit_bias={0: -100}, logprobs=True)
     assert not rules.suppressed
     choice = rules.correct(0, LOGITS)
     assert choice == (
@@ -97,7 +102,7 @@ def test_the_engine_bans_tokens_by_itself_unless_logprobs_would_change():
 def test_a_grammar_outranks_the_engines_bans(sampling, lowest):
     logits = LOGITS.copy()
     logits[[3, 4]] = lowest
-    rules = LogitsProcessor(sampling=sampling, matcher=Allowed(3, 4), top_logprobs=20)
+    rules = processor(sampling, matcher=Allowed(3, 4), top_logprobs=20)
     choices = [rules.correct(0, logits) for _ in range(20)]
     assert {choice.token for choice in choices} <= {3, 4}
     assert np.isfinite(list(choices[0].top.values())).all()

@@ -18,7 +18,7 @@ class _Place:
     sequences: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
 
 
-class Line:
+class WaitingQueue:
     """No change to it, and no look at its front, takes longer as more sequences wait."""
 
     def __init__(self) -> None:
