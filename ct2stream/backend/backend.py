@@ -1,16 +1,14 @@
-"""A call that writes whole replies, on any device."""
+"""The batched runner's calls to CTranslate2, which generate whole replies on any device."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ct2stream.backend.beams import replay
-from ct2stream.backend.kinds import KINDS, Rows
 from ct2stream.backend.opening import Engines, on_host
 from ct2stream.backend.seeding import Turn, token_seed
 from ct2stream.config import ModelConfig
@@ -21,42 +19,53 @@ _POLL_SECONDS = 1e-3
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """Of one call, in token ids."""
+    """The arguments of one call. Tokens are given as ids."""
 
     prompts: Sequence[Sequence[int]]
-    replies: Sequence[Sequence[int]]  # what each row's starts with
-    static: int  # tokens at the start of every row, which are computed once
-    cache_static: bool  # whether those are looked up in CTranslate2's cache, and put there
+    replies: Sequence[Sequence[int]]  # the tokens that each row's reply must start with
+    static: int  # the length of the prefix that all rows share, which is computed once
+    cache_static: bool  # whether that prefix uses CTranslate2's cache of static prompts
     sampling: Sampling
     max_tokens: int
     logits: bool
     device: int
     seed: int | None = None
-    position: int = 0  # in the seeded reply, of the first step
+    position: int = 0  # the position of the call's first token in a seeded reply
     min_tokens: int = 0
     end_ids: Collection[int] = ()
     suppressed: Sequence[int] = ()
     scores: bool = False
-    streams_all: bool = False  # a decoder makes a step of each token after the static ones
+    streams_all: bool = False  # a decoder also streams the prompt that follows the static prefix
+
+
+class _BeamStep(NamedTuple):
+    """The fields of a `GenerationStepResult` that the runner reads."""
+
+    batch_id: int
+    step: int
+    token: str
+    token_id: int
+    is_last: bool
+    log_prob: None = None
 
 
 class Backend:
     def __init__(self, engines: Engines, config: ModelConfig) -> None:
-        self.engines, self.config, self.kind = engines, config, KINDS[config.kind]
-        self.workers = sum(map(self.kind.workers, engines.each))
+        self.engines, self.config, self.is_decoder = engines, config, config.kind == "decoder"
+        self.workers = sum(map(self._count_workers, engines.each))
         gpus = 0 if engines.on_cpu else len(engines.each[0].device_index)
-        # Whoever made a wrapped engine has given each worker its cores.
+        # The owner of a wrapped engine has set its threads, so each worker counts as one core.
         self.cores = engines.cores or gpus or self.workers
-        # The GPUs of a wrapped engine each have a cache, and nothing tells which a call will get.
+        # Each GPU of a wrapped engine has its own cache, and a call may run on any of them.
         self.knows_cache = gpus <= 1
 
     def generate(
         self, call: Arguments, on_step: Callable[[Any], bool], unwanted: Callable[[], bool]
     ) -> None:
-        """Make one call and wait for its end, unless it is `unwanted` by the time that it can."""
-        engine, sampling = self.engines.each[call.device], call.sampling
-        turn = None if sampling.greedy else Turn(unwanted)
-        seeded, beams = -1, sampling.beam_size > 1
+        """Make one call and wait for its end. Skip it if it is `unwanted` before it can start."""
+        engine = self.engines.each[call.device]
+        turn = None if call.sampling.greedy else Turn(unwanted)
+        seeded = -1
 
         def seed(step: int) -> None:
             nonlocal seeded
@@ -69,61 +78,97 @@ class Backend:
         def callback(step: Any) -> bool:
             is_new = step.step >= seeded
             if is_new and turn:
-                turn.release()  # the draw is made, and `on_step` may wait for other calls
+                turn.release()  # the tokens are sampled, and `on_step` may wait for other calls
             leaves = on_step(step)
             if is_new:
                 seed(step.step + 1)
             return leaves
 
-        prompts = list(map(self._spell, call.prompts))
-        replies = list(map(self._spell, call.replies))
-        static = (prompts[0] + replies[0])[: call.static]
-        limits = call.min_tokens, call.max_tokens
-        rows = Rows(prompts, replies, static, *limits, call.cache_static, call.streams_all)
         try:
             seed(0)
-            # Another user of a wrapped engine may have every worker, and be waiting for the seed.
+            # Another model that wraps this engine may hold every worker while it waits for the
+            # seed. Keeping the seed until a worker is free would then be a deadlock.
             while turn and call.seed is not None and self._is_full(engine) and not unwanted():
                 turn.release()
                 time.sleep(_POLL_SECONDS)
                 seed(0)
             if unwanted():
                 return
-            results = self.kind.submit(
-                engine,
-                rows,
-                **{"return_end_token": True} if beams else {"callback": callback},
-                asynchronous=True,
-                beam_size=sampling.beam_size,
-                end_token=sorted(call.end_ids),
-                sampling_temperature=sampling.temperature,
-                sampling_topk=sampling.top_k,
-                sampling_topp=sampling.top_p,
-                repetition_penalty=sampling.repetition_penalty,
-                no_repeat_ngram_size=sampling.no_repeat_ngram_size,
-                suppress_sequences=[[token] for token in self._spell(call.suppressed)] or None,
-                return_scores=call.scores,
-                return_logits_vocab=call.logits,
-            )
-            # Every row ends with the call, and to fetch its failure twice aborts the process.
-            if beams:
-                replay([one.result().hypotheses[0] for one in results], self._ids, on_step)
-            while results and not beams:
-                results.pop().result()  # one at a time, as each copies its row's logits
+            # All rows share one failure, and fetching it twice aborts the process. So neither
+            # branch reads another result after one has raised.
+            if call.sampling.beam_size > 1:
+                results = self._submit(engine, call, return_end_token=True)
+                self._replay([one.result().hypotheses[0] for one in results], on_step)
+            else:
+                results = self._submit(engine, call, callback=callback)
+                while results:
+                    results.pop().result()  # one at a time, because each copies its row's logits
         finally:
             if turn:
                 turn.release()
 
+    def _submit(self, engine: Any, call: Arguments, **options: Any) -> Any:
+        """Start the call, and return a future for each row."""
+        sampling = call.sampling
+        options.update(
+            asynchronous=True,
+            beam_size=sampling.beam_size,
+            end_token=sorted(call.end_ids),
+            sampling_temperature=sampling.temperature,
+            sampling_topk=sampling.top_k,
+            sampling_topp=sampling.top_p,
+            repetition_penalty=sampling.repetition_penalty,
+            no_repeat_ngram_size=sampling.no_repeat_ngram_size,
+            suppress_sequences=[[token] for token in self._spell(call.suppressed)] or None,
+            return_scores=call.scores,
+            return_logits_vocab=call.logits,
+        )
+        prompts = list(map(self._spell, call.prompts))
+        replies = list(map(self._spell, call.replies))
+        if not self.is_decoder:
+            return engine.translate_batch(
+                prompts,
+                target_prefix=replies,
+                max_input_length=0,
+                min_decoding_length=call.min_tokens,
+                max_decoding_length=call.max_tokens,
+                **options,
+            )
+        rows = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+        static = rows[0][: call.static]
+        return engine.generate_batch(
+            [tokens[len(static) :] or tokens[-1:] for tokens in rows],
+            static_prompt=static or None,
+            cache_static_prompt=call.cache_static,
+            include_prompt_in_result=call.streams_all,
+            min_length=call.min_tokens,
+            max_length=call.max_tokens,
+            **options,
+        )
+
+    def _replay(self, replies: list[list[str]], on_step: Callable[[Any], bool]) -> None:
+        """CTranslate2 cannot stream a beam search, so deliver its finished replies as steps."""
+        live, step = dict(enumerate(replies)), 0
+        while live := {row: reply for row, reply in live.items() if step < len(reply)}:
+            for row, reply in list(live.items()):
+                token = reply[step]
+                if on_step(_BeamStep(row, step, token, self._ids[token], step == len(reply) - 1)):
+                    del live[row]
+            step += 1
+
     def array(self, storage: Any) -> NDArray[np.float32]:
-        """A step's logits. On the CPU, the array is valid only while `storage` lives."""
+        """Return a step's logits. On the CPU, the array is valid only while `storage` lives."""
         return np.asarray(storage) if self.engines.on_cpu else np.array(on_host(storage))
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {token: i for i, token in enumerate(self.config.tokens)}
 
+    def _count_workers(self, engine: Any) -> int:
+        return int(engine.num_generators if self.is_decoder else engine.num_translators)
+
     def _is_full(self, engine: Any) -> bool:
-        return bool(engine.num_active_batches >= self.kind.workers(engine))
+        return bool(engine.num_active_batches >= self._count_workers(engine))
 
     def _spell(self, ids: Sequence[int]) -> list[str]:
         return [self.config.tokens[i] for i in ids]

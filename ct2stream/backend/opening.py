@@ -1,4 +1,4 @@
-"""Opening the engine: on which device, and with how many workers and threads."""
+"""Loading a model into CTranslate2: on which device, and with how many workers and threads."""
 
 import logging
 import math
@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ct2stream.backend.kinds import KINDS, Rows
-from ct2stream.backend.openmp import OpenMP
+from threadpoolctl import ThreadpoolController
+
 from ct2stream.config import ModelKind
 from ct2stream.errors import ModelLoadError
 from ct2stream.host import free_memory
@@ -23,10 +23,10 @@ from ct2stream.native.step import Step
 
 logger = logging.getLogger("ct2stream")
 
-# A call cannot take in a new row, so a newcomer needs a worker to be spare. They share weights.
+# A row cannot join a running call, so a new request needs a spare worker. Workers share weights.
 _SPARE_WORKERS = 4
 _MOST_BUSY_WORKERS = 12
-_GPU_ENCODERS = 2  # one computes while the states of the other are pooled
+_GPU_ENCODERS = 2  # one worker computes while the other's hidden states are pooled
 _ALLOCATOR = "CT2_CPU_ALLOCATOR_CACHE_MB"
 _MOST_ALLOCATOR_MB, _ACCELERATED_ALLOCATOR_MB = 1024, 256
 _importing = threading.Lock()
@@ -34,20 +34,30 @@ _importing = threading.Lock()
 
 @dataclass(frozen=True, slots=True)
 class Engines:
-    """One for each device, so that it is known whose static prompts a call meets."""
+    """A model's CTranslate2 objects: one per device, because each caches its own static prompts."""
 
     each: list[Any]
     cores: int = 0  # unknown for a wrapped engine
-    openmp: OpenMP | None = None  # with none, the engine's threads are left alone
+    # The process's OpenMP runtimes. If torch is imported there are two, and either may be in use.
+    openmp: Sequence[Any] = ()
     owned: bool = False
     accelerated: bool = False
-    step: Step | None = None  # what the next call computes, if each is one step
+    step: Step | None = None  # describes the next call, for the continuous runner
     on_cpu: bool = True
 
+    def set_threads(self, count: int) -> None:
+        """Call this from a callback, because only a worker can set its own OpenMP thread count."""
+        for runtime in self.openmp:
+            runtime.set_num_threads(count)
+
     def rest(self) -> None:
-        """From a call's last callback: its worker is left with all the cores, and no helpers."""
-        if self.openmp:
-            self.openmp.set_threads(self.cores, idle=True)
+        """From a call's last callback, give the worker all the cores and end its OpenMP threads."""
+        self.set_threads(self.cores)
+        # libgomp stops spinning at barriers when it has more threads than cores, even idle ones.
+        # That helps while calls overlap, but it would slow down a later call that runs alone.
+        for runtime in self.openmp:
+            if runtime.prefix == "libgomp" and hasattr(runtime.dynlib, "omp_pause_resource_all"):
+                runtime.dynlib.omp_pause_resource_all(1)
 
     def close(self) -> None:
         # A wrapped engine may be busy with its owner's calls for ever.
@@ -58,21 +68,21 @@ class Engines:
                 engine.unload_model()
 
     def wait(self, timeout: float = math.inf) -> None:
-        """Until the engines have let go of every callback. To exit before that aborts."""
+        """Wait until CTranslate2 has released every callback. Exiting sooner aborts the process."""
         deadline = time.monotonic() + timeout
         while any(e.num_active_batches for e in self.each) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
 def on_host(storage: Any) -> Any:
-    """A GPU's tensor, in float32 and in the process's own memory."""
+    """Copy a tensor from a GPU to host memory, in float32."""
     import ctranslate2
 
     return storage.to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
 
 
 def _try_out(engines: Engines, kind: ModelKind | Literal["encoder"], token: str) -> None:
-    """Make the least of calls: a device can load a model that it cannot run."""
+    """Make a minimal call, because a device may load a model that it cannot run."""
 
     def on_step(_: Any) -> bool:
         engines.rest()
@@ -81,16 +91,26 @@ def _try_out(engines: Engines, kind: ModelKind | Literal["encoder"], token: str)
     for engine in engines.each:
         if kind == "encoder":
             engine.forward_batch([[0]])
+        elif kind == "decoder":
+            engine.generate_batch(
+                [[token, token]], include_prompt_in_result=False, max_length=1, callback=on_step
+            )
         else:
-            rows = Rows([[token]], [[token]], [], 0, 1)
-            KINDS[kind].submit(engine, rows, callback=on_step, beam_size=1)
+            engine.translate_batch(
+                [[token]],
+                target_prefix=[[token]],
+                min_decoding_length=0,
+                max_decoding_length=1,
+                beam_size=1,
+                callback=on_step,
+            )
 
 
 def _import_engine(copies_cache: bool) -> Any:
-    """Have the engine keep the buffers that it frees, which spares long rows their page faults.
+    """Import CTranslate2, and have it reuse freed buffers, which saves page faults on long rows.
 
-    It reads the variable once, on import. So one that the user has set stands, an engine that is
-    imported already stays as it is, and no child process inherits ours.
+    It reads the variable only on import. So the variable is set for the import alone, which keeps
+    it from child processes. A value that the user has set is left as it is.
     """
     with _importing:
         ours = _ALLOCATOR not in os.environ and "ctranslate2" not in sys.modules
@@ -118,9 +138,10 @@ def open_engines(
     compute_type: str,
     threads: int,
 ) -> Engines:
-    """With the accelerator, each call of a model that can be `paged` is one step.
+    """Load the model on each device, and check that it runs.
 
-    A `causal` encoder is a decoder that embeds.
+    `paged` says that the model supports a paged KV cache. With the accelerator, each call is then
+    one step. `causal` says that an encoder is stored as a decoder, as Qwen3-Embedding is.
     """
     ctranslate2 = _import_engine(copies_cache=kind != "encoder" and not paged)
 
@@ -128,9 +149,11 @@ def open_engines(
         on_cpu = device == "cpu"
         if on_cpu and list(indexes) != [0]:
             raise ValueError("device_index chooses GPUs, and this model would run on the CPU.")
-        # Elsewhere the engine multiplies matrices with Ruy, whose threads are not OpenMP's.
+        # On other processors, CTranslate2 multiplies with Ruy, which does not use OpenMP.
         x86 = platform.machine().lower() in ("x86_64", "amd64")
-        openmp = (OpenMP() or None) if on_cpu and x86 else None
+        openmp: Sequence[Any] = ()
+        if on_cpu and x86:
+            openmp = ThreadpoolController().select(user_api="openmp").lib_controllers
         accelerator = find_accelerator(ctranslate2) if on_cpu else None
         cores = threads if openmp else len(indexes)
         step = Step() if accelerator and paged else None
@@ -140,11 +163,8 @@ def open_engines(
             name = "Generator" if causal else "Encoder"
             workers, each = threads if on_cpu else _GPU_ENCODERS, 1
         else:
-            name, workers, each = (
-                KINDS[kind].engine_class,
-                1 if step else busy + _SPARE_WORKERS,
-                threads,
-            )
+            name = "Generator" if kind == "decoder" else "Translator"
+            workers, each = 1 if step else busy + _SPARE_WORKERS, threads
         try:
             with accelerator.adopting(step) if accelerator else nullcontext():
                 engines.each.extend(
@@ -164,7 +184,7 @@ def open_engines(
         except Exception as error:
             engines.wait()
             raise ModelLoadError(
-                f"The engine cannot run {path} on {device}: {error}. Check device, "
+                f"CTranslate2 cannot run {path} on {device}: {error}. Check device, "
                 "device_index and compute_type, and that there is memory for the model."
             ) from error
         how = f"accelerated with {accelerator.instructions}" if accelerator else "not accelerated"

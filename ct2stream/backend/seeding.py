@@ -1,6 +1,7 @@
-"""Seeds. Each token of a seeded reply has its own, so that a restart repeats no draw.
+"""Seeded sampling in the batched runner.
 
-CTranslate2 has one seed for the whole process. So a seeded call takes turns with the other calls
+Each token of a seeded reply has its own seed, so a restart does not reuse earlier random numbers.
+CTranslate2 has one seed for the whole process, so a seeded call takes turns with the other calls
 that sample, a step at a time.
 """
 
@@ -9,13 +10,13 @@ import threading
 import time
 from collections.abc import Callable
 
-_ENTROPY = 2**32 - 1
+_ENTROPY = 2**32 - 1  # this seed tells CTranslate2 to seed itself at random
 _POLL_SECONDS = 0.05
-# The most that a seeded step waits for another call's prefill, which ends in a single draw. The
-# other way round there is no limit: calls that ran under one seed would write the same replies.
+# A seeded step waits at most this many seconds for an unseeded one, which may be a long prefill.
+# Any step waits for a seeded one without limit, since calls that shared a seed would sample alike.
 PATIENCE = 1.0
 _changed = threading.Condition()
-_line: list["Turn"] = []  # the calls that take a step or wait to, in order of arrival
+_line: list["Turn"] = []  # the calls that are in a step or waiting for one, in order of arrival
 
 
 def token_seed(seed: int, position: int) -> int:
@@ -23,7 +24,7 @@ def token_seed(seed: int, position: int) -> int:
 
 
 class Turn:
-    """One call's right to take a step. It waits for none once it is `unwanted`."""
+    """One call's permission to take a step. The call stops waiting for it once it is `unwanted`."""
 
     def __init__(self, unwanted: Callable[[], bool]) -> None:
         self._unwanted, self._seeded, self._has_seed, self._asked = unwanted, False, False, 0.0

@@ -1,4 +1,4 @@
-"""A call as one step, over any tokens of any sequences."""
+"""The continuous runner's calls to CTranslate2. Each is one step over tokens of many sequences."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +13,14 @@ from ct2stream.native.step import Span as Span
 
 
 class Stepper:
-    """`token` is any of the model's. It only gives a call its rows."""
+    """`token` is any token of the model. It fills the prompts, which the accelerator ignores."""
 
     def __init__(self, engines: Engines, layers: Sequence[AttentionLayer], token: str) -> None:
         assert engines.step is not None
         self._engine, self._step, self._row = engines.each[0], engines.step, [token]
         self.layout = PageLayout(layers, half=self._engine.compute_type != "float32")
         self._step.lay_out(self.layout)
-        # A trial also starts OpenMP's threads now. If one fails to start, the process ends.
+        # The trial also starts OpenMP's threads, since failing to start one later ends the process.
         pages = [np.zeros(size, np.uint8) for size in self.layout.page_bytes]
         span = Span(0, [0], 1, [page.ctypes.data for page in pages])
         try:
@@ -39,9 +39,9 @@ class Stepper:
         choose: Choose,
         on_step: Callable[[Any], bool],
     ) -> None:
-        """`on_step` must end each row, by returning True."""
+        """Compute one step. `on_step` must return True, which ends each row."""
         with self._step.computing(spans, threads, choose) as rows:
-            # With a length of 1, every result would say that it is its reply's last.
+            # With max_length=1, every result would have `is_last` set.
             self._engine.generate_batch(
                 [self._row] * rows,
                 max_length=2,

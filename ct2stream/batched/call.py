@@ -27,7 +27,7 @@ class Call:
         on_leave: Callable[["Call", Row], None],
     ) -> None:
         # As a row ends, a Translator moves the KV caches of those after it. Short ones end first.
-        self.rows, self.device = rows if backend.kind.feeds_prompts else rows[::-1], device
+        self.rows, self.device = rows if backend.is_decoder else rows[::-1], device
         self.live = set(rows)  # as far as the runner has been told
         self.preempted = False  # its rows are to leave at their next tokens
         self._backend, self._on_start, self._on_leave = backend, on_start, on_leave
@@ -73,12 +73,12 @@ class Call:
         if engines.openmp:
             threads = shared_cores().begin_step(engines.cores)
             if threads != self._threads:
-                engines.openmp.set_threads(threads)
+                engines.set_threads(threads)
                 self._threads = threads
 
     def _being_fed(self) -> int:
         """How many rows have yet to reach the end of their prompts, and so have no callback."""
-        if not self._backend.kind.feeds_prompts:
+        if not self._backend.is_decoder:
             return 0
         return sum(row.length - self.rows[0].length > self._step for row in self.rows)
 
@@ -101,7 +101,8 @@ class ReplyCall(Call):
     """It writes a reply for each row."""
 
     def _describe(self, cache_static: bool) -> Arguments:
-        self._echoes = [self._backend.kind.echoed(_reply(row.sequence)) for row in self.rows]
+        # A Translator streams the tokens that a reply is made to start with. A Generator does not.
+        self._echoes = [[] if self._backend.is_decoder else _reply(r.sequence) for r in self.rows]
         sequences, echoes = [row.sequence for row in self.rows], list(map(len, self._echoes))
         first, static = sequences[0], self.rows[0].static
         settings, rules = first.request.settings, first.rules

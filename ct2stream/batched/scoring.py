@@ -64,7 +64,7 @@ class ScoringCall(Call):
 
     def _describe(self, cache_static: bool) -> Arguments:
         (row,) = self.rows
-        sequence, is_decoder = row.sequence, self._backend.kind.feeds_prompts
+        sequence, is_decoder = row.sequence, self._backend.is_decoder
         assert sequence.scorer is not None
         self._scorer, self._paths = sequence.scorer, list(row.paths.items())
         self._done = row.length - self._scorer.start  # tokens of each continuation

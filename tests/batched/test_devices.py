@@ -64,7 +64,7 @@ def test_each_gpu_has_its_own_prefix_cache(load, engines):
 def test_on_arm_the_engine_s_threads_are_left_alone(load, alone, monkeypatch):
     monkeypatch.setenv("CT2STREAM_NATIVE", "0")
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    monkeypatch.setattr("ct2stream.backend.openmp.OpenMP.set_threads", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("ct2stream.backend.opening.ThreadpoolController", lambda *_, **__: 1 / 0)
     results = load().generate_batch([ids(9), ids(99)], max_tokens=9).results()
     assert [result.token_ids for result in results] == [alone(ids(n), 9) for n in (9, 99)]
 
