@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float32]
 
-# By sentence-transformers' names. Each is given a text's states, and the first that counts.
+# The names are sentence-transformers'. Each pools a text's hidden states from token `first` on.
 POOLINGS: dict[str, Callable[[Array, int], Array]] = {
     "cls": lambda states, first: states[first],
     "max": lambda states, first: states[first:].max(axis=0),
@@ -48,9 +48,9 @@ class HeadLayer:
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """A reranker's is one too: its classifier makes a vector of one score."""
+    """Turns hidden states into a vector. For a reranker, that vector holds a single score."""
 
-    width: int  # of the states
+    width: int  # of the hidden states
     poolings: Sequence[str]
     steps: Sequence[HeadLayer]
     truncate_dim: int | None = None  # as in sentence-transformers, nothing is normalized after it
@@ -62,7 +62,7 @@ class Head:
         return min(whole, self.truncate_dim or whole)
 
     def apply(self, states: Array, skipped: int, dimensions: int) -> Array:
-        """One text's vector. A unit vector that is cut short is made a unit vector again."""
+        """Return one text's vector. If shortening it undoes a final Normalize, normalize again."""
         first = min(skipped, len(states) - 1)
         vector = np.concatenate([POOLINGS[name](states, first) for name in self.poolings])
         for step in self.steps:

@@ -1,1 +1,1 @@
-"""Embedding and reranking: from texts to the rows of short calls, and from those to vectors."""
+"""Embedding and reranking: tokenizing texts, batching them, and pooling their hidden states."""

@@ -1,10 +1,12 @@
 """A loaded encoder: it embeds texts, or scores documents against a query."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import numpy as np
 
 from ct2stream.convert.head import Array
 from ct2stream.core.closing import AsyncClosing, SyncClosing
@@ -17,7 +19,8 @@ from ct2stream.waiting import Outcome
 
 Inputs = str | Iterable[str | Sequence[int]]
 Truncate = Literal["end"] | None
-OnUsage = Callable[[int], object] | None  # is told the tokens that a request took
+OnUsage = Callable[[int], object] | None  # called with the number of tokens that were read
+Answer = TypeVar("Answer")  # an array, or a coroutine that returns one
 
 
 def _is_list(value: object) -> bool:
@@ -25,7 +28,7 @@ def _is_list(value: object) -> bool:
 
 
 def _items(name: str, given: Any, ids: bool) -> list[Any]:
-    """A copy, so that the caller may change its lists at once."""
+    """Check the items and copy them, so that the caller is free to change its lists."""
     if not _is_list(given):
         raise TypeError(f"{name} must be a list, not {type(given).__name__}")
     items = list(given)
@@ -33,13 +36,16 @@ def _items(name: str, given: Any, ids: bool) -> list[Any]:
         if ids and _is_list(item):
             items[place] = list(item)
         elif not isinstance(item, str):
-            hint = " Token ids go in a list for each text." * (ids and isinstance(item, Integral))
-            raise TypeError(f"Item {place} of {name} is a {type(item).__name__}, not a text.{hint}")
+            is_id = ids and isinstance(item, Integral)
+            hint = " For token ids, pass a list for each text." if is_id else ""
+            raise TypeError(
+                f"Item {place} of {name} must be text, not {type(item).__name__}.{hint}"
+            )
     return items
 
 
-class BaseEncoder:
-    """What `Encoder` and `SyncEncoder` share: every method that does not wait."""
+class BaseEncoder(Generic[Answer]):
+    """The methods of `Encoder` and `SyncEncoder`, which differ only in how they wait."""
 
     def __init__(self, engine: EncoderEngine) -> None:
         self._engine: EncoderEngine = engine
@@ -54,17 +60,17 @@ class BaseEncoder:
 
     @property
     def task(self) -> Literal["embed", "rerank"]:
-        """Which of the two methods this model is for."""
+        """Whether this model is for `embed` or for `rerank`."""
         return self._engine.inputs.settings.task
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a text, or in a query and a document together."""
+        """The maximum number of tokens in a text, or in a query and a document together."""
         return self._engine.inputs.context_length
 
     @property
     def dimensions(self) -> int:
-        """The length of a whole vector; 1 for a reranker."""
+        """The full length of a vector. It is 1 for a reranker."""
         return self._engine.head.dimensions
 
     @property
@@ -78,8 +84,61 @@ class BaseEncoder:
         return not self.closed
 
     def stats(self) -> Stats:
-        """The requests waiting and running now, and the totals of tokens read and of calls."""
+        """Return the current numbers of requests, and the totals of tokens and of calls."""
         return self._engine.stats()
+
+    def embed(
+        self,
+        texts: Inputs,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+    ) -> Answer:
+        """Return a matrix with a row for each text or list of ids, or one vector for one string."""
+
+        def make_job() -> Job:
+            self._require("embed")
+            size = self.dimensions
+            if dimensions is not None:
+                with about("dimensions"):
+                    size = check_integer("dimensions", dimensions, 1, size)
+            given = [texts] if isinstance(texts, str) else texts
+            asked = self._texts(given, None, prompt_name, truncate, max_length)
+            return self._engine.make_job(asked, self._engine.head, size)
+
+        return self._run(make_job, 0 if isinstance(texts, str) else np.s_[:], on_usage)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        raw_scores: bool = False,
+    ) -> Answer:
+        """Return a score for each document, in their order. Higher is more relevant."""
+
+        def make_job() -> Job:
+            self._require("rerank")
+            if query is None:
+                raise TypeError("query must be a string, not None")
+            asked = self._texts(documents, query, None, truncate, max_length)
+            if max_document_length is not None:
+                most = check_integer("max_document_length", max_document_length, 1)
+                asked = replace(asked, truncate=True, max_document_length=most)
+            head = self._engine.head
+            if check_flag("raw_scores", raw_scores):
+                last = replace(head.steps[-1], function="Identity")
+                head = replace(head, steps=[*head.steps[:-1], last])
+            return self._engine.make_job(asked, head, 1)
+
+        return self._run(make_job, np.s_[:, 0], on_usage)
 
     def count_tokens(
         self,
@@ -89,7 +148,7 @@ class BaseEncoder:
         prompt_name: str | None = None,
         truncate: Truncate = None,
     ) -> int:
-        """The tokens that `embed` would read in all, or with a query, that `rerank` would.
+        """Count the tokens that `embed` would read, or that `rerank` would if there is a query.
 
         They are counted on the calling thread. A text that is too long counts in full.
         """
@@ -126,6 +185,10 @@ class BaseEncoder:
             what = "an embedding model" if self.task == "embed" else "a reranker"
             raise PromptError(f"This is {what}, which cannot {task}. Call {self.task} instead.")
 
+    def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Answer:
+        """Make the job, wait for its matrix of results, and return `matrix[part]`."""
+        raise NotImplementedError
+
     @contextmanager
     def _running(self, job: Job, on_usage: OnUsage) -> Iterator[Outcome]:
         try:
@@ -136,117 +199,18 @@ class BaseEncoder:
         if on_usage is not None:
             on_usage(job.tokens)
 
-    def _embedding(
-        self,
-        texts: Inputs,
-        prompt_name: str | None,
-        dimensions: int | None,
-        truncate: Truncate,
-        max_length: int | None,
-    ) -> Job:
-        self._require("embed")
-        most = self.dimensions
-        with about("dimensions"):
-            size = most if dimensions is None else check_integer("dimensions", dimensions, 1, most)
-        given = [texts] if isinstance(texts, str) else texts
-        asked = self._texts(given, None, prompt_name, truncate, max_length)
-        return self._engine.make_job(asked, self._engine.head, size)
 
-    def _reranking(
-        self,
-        query: str,
-        documents: Iterable[str],
-        truncate: Truncate,
-        max_length: int | None,
-        max_document_length: int | None,
-        raw_scores: bool,
-    ) -> Job:
-        self._require("rerank")
-        if query is None:
-            raise TypeError("query must be a string, not None")
-        asked, head = self._texts(documents, query, None, truncate, max_length), self._engine.head
-        if max_document_length is not None:
-            most = check_integer("max_document_length", max_document_length, 1)
-            asked = replace(asked, truncate=True, max_document_length=most)
-        if check_flag("raw_scores", raw_scores):
-            last = replace(head.steps[-1], function="Identity")
-            head = replace(head, steps=[*head.steps[:-1], last])
-        return self._engine.make_job(asked, head, 1)
+class Encoder(BaseEncoder[Coroutine[Any, Any, Array]], AsyncClosing):
+    """Made by `load_encoder`. Requests from any task, loop or thread are batched together."""
+
+    async def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Array:
+        with self._running(make_job(), on_usage) as outcome:
+            return cast(Array, (await outcome.wait())[part])
 
 
-class Encoder(BaseEncoder, AsyncClosing):
-    """Made by `load_encoder`. Requests from any task, loop or thread share its calls."""
+class SyncEncoder(BaseEncoder[Array], SyncClosing):
+    """Made by `load_encoder_sync`. Requests from many threads are batched together."""
 
-    async def embed(
-        self,
-        texts: Inputs,
-        *,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-    ) -> Array:
-        """A row for each text or list of token ids. One string gives one vector."""
-        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
-        with self._running(job, on_usage) as outcome:
-            vectors: Array = await outcome.wait()
-        return vectors[0] if isinstance(texts, str) else vectors
-
-    async def rerank(
-        self,
-        query: str,
-        documents: Iterable[str],
-        *,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-        max_document_length: int | None = None,
-        raw_scores: bool = False,
-    ) -> Array:
-        """A score for each document, in their order. Higher is more relevant."""
-        job = self._reranking(
-            query, documents, truncate, max_length, max_document_length, raw_scores
-        )
-        with self._running(job, on_usage) as outcome:
-            scores: Array = await outcome.wait()
-        return scores[:, 0]
-
-
-class SyncEncoder(BaseEncoder, SyncClosing):
-    """Made by `load_encoder_sync`. Requests from many threads share its calls."""
-
-    def embed(
-        self,
-        texts: Inputs,
-        *,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-    ) -> Array:
-        """A row for each text or list of token ids. One string gives one vector."""
-        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
-        with self._running(job, on_usage) as outcome:
-            vectors: Array = outcome.block()
-        return vectors[0] if isinstance(texts, str) else vectors
-
-    def rerank(
-        self,
-        query: str,
-        documents: Iterable[str],
-        *,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-        max_document_length: int | None = None,
-        raw_scores: bool = False,
-    ) -> Array:
-        """A score for each document, in their order. Higher is more relevant."""
-        job = self._reranking(
-            query, documents, truncate, max_length, max_document_length, raw_scores
-        )
-        with self._running(job, on_usage) as outcome:
-            scores: Array = outcome.block()
-        return scores[:, 0]
+    def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Array:
+        with self._running(make_job(), on_usage) as outcome:
+            return cast(Array, outcome.block()[part])

@@ -1,6 +1,6 @@
-"""The engine side of an encoder: a queue of jobs, and a thread for each call that may run.
+"""An encoder's scheduler: a queue of jobs, and a thread for each of CTranslate2's workers.
 
-Calls are short and cannot be stopped, so everything is decided between two of them.
+Calls are short and cannot be interrupted, so all scheduling happens between calls.
 """
 
 import threading
@@ -26,31 +26,29 @@ from ct2stream.errors import ClosedError, Error
 from ct2stream.results import Stats
 from ct2stream.waiting import Outcome
 
-_BULK_DELAY = 1.0  # seconds for which others go ahead of a bulk job's next call
-_LONG_DELAY = 0.1  # and for which short jobs go ahead of all the longer ones
-_SHORT = 1024  # characters, which are about one call's
-_PADDING = 16  # tokens that a call's rows may differ by, or a quarter of the first if that is more
+_BULK_DELAY = 1.0  # seconds after a bulk job's call, during which other jobs go ahead of it
+_LONG_DELAY = 0.1  # seconds after any long job's call, during which short jobs go first
+_SHORT = 1024  # the most characters in a short job, which is about one call's worth
+_PADDING = 16  # a row this many tokens longer or shorter than the first can always share its call
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """One request to embed or rerank."""
+
     texts: Texts
     head: Head
     result: Array
     window: Window
     long: bool  # it takes several calls
-    unpooled: int
-    due: float = 0  # the job for which this is earliest leads the next call
-    # Those that are ready, by length within each window.
+    unpooled: int  # the tokens at the start of each text that pooling skips
+    due: float = 0  # the job with the earliest time gets the next call
+    # The rows that are tokenized and have not run. Each window's rows are sorted by length.
     rows: deque[EncoderInput] = field(default_factory=deque)
     tokenized: int = 0
     finished: int = 0
     tokens: int = 0
     outcome: Outcome = field(default_factory=Outcome)
-
-    @property
-    def bulk(self) -> bool:
-        return self.window.bulk
 
 
 class EncoderEngine(Lifetime):
@@ -60,10 +58,11 @@ class EncoderEngine(Lifetime):
         self.inputs, self.head, self._backend, self._bounds = inputs, head, backend, bounds
         self.description = backend.description
         self._jobs: dict[Job, None] = {}
-        self._waiting: set[Job] = set()  # those of which no row has been in a call
+        self._waiting: set[Job] = set()  # the jobs that have had no call yet
         self._long_due = self._rest_until = 0.0
         self._totals, self._stopping = Totals(), False
-        self._changed = threading.Condition()  # no caller takes it, as Ctrl-C could leave it held
+        # A caller's thread never takes this lock, because Ctrl-C could leave it held.
+        self._changed = threading.Condition()
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
         self._workers = [
             threading.Thread(target=self._work, args=(i,), name="ct2stream-encoder", daemon=True)
@@ -78,14 +77,14 @@ class EncoderEngine(Lifetime):
         sizes = (len(item) + len(texts.query or "") for item in texts.items)
         long = count > self._bounds.max_batch_size or (count > 1 and sum(sizes) > _SHORT)
         window = Window(self._bounds, self._tokenizer(long).post)
-        window.count(None, count)  # it is this job's alone
+        window.count(None, count)  # no other job shares this window
         result = np.empty((count, dimensions), np.float32)
         unpooled = self.inputs.unpooled(texts.prompt)
         return Job(texts, head, result, window, long, unpooled, time.monotonic())
 
     def submit(self, job: Job) -> None:
-        """The caller must `end` it, whatever this raises."""
-        self._jobs[job] = None  # before the check, so that a close which comes after it finds it
+        """Queue a job. The caller must `end` it afterwards, even if this raises."""
+        self._jobs[job] = None  # added first, so that a close just after the check will end it
         self.check_open()
         if not job.texts.items:
             return self.end(job, job.result)
@@ -98,7 +97,7 @@ class EncoderEngine(Lifetime):
         return self._slow if long else self._quick
 
     def end(self, job: Job, outcome: Array | Error | None = None) -> None:
-        """With no outcome, the job is cancelled. Its rows that are in calls still run."""
+        """End a job. With no outcome it is cancelled, but its running calls still finish."""
         self._jobs.pop(job, None)
         self._waiting.discard(job)
         if not self._inherited:
@@ -113,7 +112,7 @@ class EncoderEngine(Lifetime):
             return
         try:
             rows = self.inputs.rows(job.texts, job.tokenized, job.window.size)
-        except BaseException as error:  # a panic of the tokenizer is no Exception
+        except BaseException as error:  # a Rust panic in the tokenizer is not an Exception
             return self.end(job, failure(error))
         job.window.enter([row.place for row in rows])
         with self._changed:
@@ -129,6 +128,7 @@ class EncoderEngine(Lifetime):
             pass
 
     def _call(self, worker: int) -> bool:
+        """Wait for rows and run one call. Return False if the encoder is closing."""
         with self._changed:
             while not self._stopping:
                 rest, jobs = self._rest_until - time.monotonic(), self._jobs.copy()
@@ -138,7 +138,7 @@ class EncoderEngine(Lifetime):
             else:
                 return False
             ready.sort(key=lambda job: job.due)
-            if time.monotonic() < self._long_due:  # however many long jobs there are
+            if time.monotonic() < self._long_due:  # so a short job never waits for every long one
                 ready.sort(key=lambda job: job.long)
             batch = self._take(ready)
             if ready[0].long:
@@ -147,7 +147,8 @@ class EncoderEngine(Lifetime):
             with shared_cores().turn(1) if self._backend.on_cpu else nullcontext():
                 began = time.monotonic()
                 self._run(batch, worker)
-            # A step may be far shorter than a call, so long jobs leave replies as long again.
+            # While a model generates, long jobs rest for as long as this call took. Taking turns
+            # would not share the cores fairly, because a step can be far shorter than a call.
             if self._backend.on_cpu and shared_cores().last_step > began - _LONG_DELAY:
                 self._rest_until = 2 * time.monotonic() - began
         except Exception as error:
@@ -156,15 +157,15 @@ class EncoderEngine(Lifetime):
         return True
 
     def _take(self, ready: list[Job]) -> list[tuple[Job, EncoderInput]]:
-        """The first job's next row, and as many of about its length as fit in a call."""
+        """Take the first job's next row, and as many rows of a similar length as fit in a call."""
         batch: list[tuple[Job, EncoderInput]] = []
         length, room = len(ready[0].rows[0].ids), self._backend.call_tokens
         for job in ready:
             before = len(batch)
             # A bulk job's rows would only make a query's call longer.
-            while (
-                job.rows and job.bulk <= ready[0].bulk and len(batch) < self._bounds.max_batch_size
-            ):
+            if job.window.bulk and not ready[0].window.bulk:
+                continue
+            while job.rows and len(batch) < self._bounds.max_batch_size:
                 size = len(job.rows[0].ids)
                 if batch and (size > room or abs(size - length) > max(_PADDING, length // 4)):
                     break
@@ -172,7 +173,7 @@ class EncoderEngine(Lifetime):
                 batch.append((job, job.rows.popleft()))
                 room -= size
             if len(batch) > before:
-                job.due = time.monotonic() + _BULK_DELAY * job.bulk
+                job.due = time.monotonic() + (_BULK_DELAY if job.window.bulk else 0)
                 self._waiting.discard(job)
         return batch
 

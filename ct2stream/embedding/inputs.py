@@ -1,4 +1,4 @@
-"""From an encoder's texts, pairs or token ids to the rows that the engine takes."""
+"""Tokenizing, checking and truncating an encoder's texts, pairs and token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,31 +11,31 @@ from tokenizers import normalizers
 from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.errors import ContextLengthError, PromptError
 
-_CHARACTERS_PER_TOKEN = 100  # a text with more than this for the whole context is not tokenized
+_CHARACTERS_PER_TOKEN = 100  # at most this many per token of the context are ever tokenized
 _CHARACTERS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True, slots=True)
 class Texts:
-    """What one request gives an encoder. With a query, each item is paired with it."""
+    """The input of one request. If there is a query, each item is paired with it."""
 
     items: Sequence[str | Sequence[int]]
     prompt: str
     query: str | None
     truncate: bool
-    max_length: int  # tokens, of a text or a pair
+    max_length: int  # the most tokens in a text or a pair
     max_document_length: int | None = None
-    unlimited: bool = False  # they are only to be counted
+    unlimited: bool = False  # the texts are only being counted, so none is too long
 
 
 class EncoderInput(NamedTuple):
-    place: int  # among the request's items
+    place: int  # its index among the request's items
     ids: list[int]
     types: list[int] | None = None
 
 
 class EncoderInputs:
-    """It changes nothing once it is made, so any number of threads may use it."""
+    """It is not changed after it is made, so any number of threads may use it."""
 
     def __init__(self, folder: EncoderFolder, context_length: int) -> None:
         self.settings, self.context_length = folder.settings, context_length
@@ -52,7 +52,7 @@ class EncoderInputs:
         self._start, self._end = sample.ids[: places[0]], sample.ids[places[-1] + 1 :]
 
     def shortest(self, is_pair: bool) -> int:
-        """The fewest tokens that anything can be cut to."""
+        """Return the fewest tokens that a text or a pair can be truncated to."""
         return int(self._tokenizer.num_special_tokens_to_add(is_pair)) + 1 + is_pair
 
     def prompt(self, name: str | None) -> str:
@@ -63,14 +63,14 @@ class EncoderInputs:
         return self.settings.default_prompt if name is None else prompts[name]
 
     def unpooled(self, prompt: str) -> int:
-        """How many tokens at the start of each text the pooling leaves out."""
+        """Count the tokens at the start of each text that pooling skips."""
         if self.settings.include_prompt or not prompt:
             return 0
         special = self._tokenizer.encode(prompt).special_tokens_mask
         return len(special) - sum(special[-1:])
 
     def rows(self, texts: Texts, start: int, most: int = 256) -> list[EncoderInput]:
-        """The rows of the next few items. An item that cannot be one raises PromptError."""
+        """Tokenize the next few items, from `start`. An invalid item raises PromptError."""
         rows, places, inputs, characters = [], [], [], 0
         for place, item in enumerate(texts.items[start : start + most], start):
             if isinstance(item, str):
@@ -85,7 +85,7 @@ class EncoderInputs:
                 characters += len(rows[-1].ids)
             if characters >= _CHARACTERS_AT_ONCE:
                 break
-        # Unlike `encode`, this lets go of the GIL.
+        # Unlike `encode`, this releases the GIL.
         encodings = self._tokenizer.encode_batch(inputs)
         return rows + [self._row(*pair, texts) for pair in zip(encodings, places, strict=True)]
 
@@ -99,12 +99,13 @@ class EncoderInputs:
         if len(text) > self._longest and not texts.unlimited:
             if not texts.truncate:
                 raise self._too_long(len(text) // 4, place, texts, estimated=True)
-            text = " ".join(text.split())[: self._longest]  # or it might keep only spaces
+            # Collapse the whitespace first, or the part that is kept might have no words.
+            text = " ".join(text.split())[: self._longest]
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise PromptError(
-                f"Text {place} has a lone surrogate at {error.start}, so it is not Unicode. "
+                f"Text {place} has a lone surrogate at {error.start}, which is not valid Unicode. "
                 "Remove or replace it."
             ) from None
         return text
@@ -154,13 +155,13 @@ class EncoderInputs:
         what = f"text {place}" if texts.query is None else f"document {place} with the query"
         error.args = (
             f"This model's maximum context length is {self.context_length} tokens, and {what} "
-            f"takes {'about ' * estimated}{tokens}. Split it, or pass truncate='end'.",
+            f"takes {'about ' if estimated else ''}{tokens}. Split it, or pass truncate='end'.",
         )
         return error
 
 
 def _kept(special: list[int], sides: list[int | None], texts: Texts) -> list[int]:
-    """The places that stay when the longer text of a pair, or the only one, loses its end."""
+    """Return the indexes of the tokens that truncation keeps. A pair's longer text is cut first."""
     first, second = (
         [i for i, side in enumerate(sides) if side == wanted and not special[i]]
         for wanted in (0, 1)

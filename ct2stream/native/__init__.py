@@ -1,1 +1,1 @@
-"""The accelerator, which stands in for a few of the engine's functions on our own workers."""
+"""The accelerator, which replaces a few of CTranslate2's functions on ct2stream's own workers."""

@@ -19,7 +19,7 @@ logger = logging.getLogger("ct2stream")
 
 _SWITCH = "CT2STREAM_NATIVE"
 _ENGINE = "4.9.5"  # the release whose private symbols and layouts are in engine.h
-_OTHER_ENGINE = f"Install the engine that it was made for: pip install ctranslate2=={_ENGINE}"
+_OTHER_ENGINE = f"Install the release that it was made for: pip install ctranslate2=={_ENGINE}"
 _installing = threading.Lock()
 
 
@@ -31,9 +31,9 @@ class Accelerator:
 
     @contextmanager
     def adopting(self, step: Step | None = None) -> Iterator[None]:
-        """Accelerate the engines that this thread loads meanwhile, and no others.
+        """Accelerate the models that this thread loads inside the block, and no others.
 
-        With a `step`, which must outlive them, each of their calls computes that.
+        If `step` is given, each of their calls computes what it describes. It must outlive them.
         """
         self._library.ct2stream_adopt(self._kernels, step)
         try:
@@ -43,7 +43,7 @@ class Accelerator:
 
 
 class _UnusableError(Exception):
-    """The reason, and then the cure."""
+    """Its arguments are the cause, and what the user can do about it."""
 
 
 def _setting() -> str:
@@ -56,12 +56,12 @@ def _setting() -> str:
 
 
 def is_expected() -> bool:
-    """Whether it will be used, as far as can be known before the engine is imported."""
+    """Predict whether the accelerator will be used, before CTranslate2 is imported."""
     return _setting() != "0" and build.is_supported() and build.LIBRARY.exists()
 
 
 def find_accelerator(ctranslate2: Any) -> Accelerator | None:
-    """It is checked, and any warning is given, once in a process."""
+    """Return the accelerator if it is usable. The checks and any warning happen only once."""
     if (setting := _setting()) == "0" or not build.is_supported():
         return None
     with _installing:
@@ -75,7 +75,7 @@ def _install_or_warn(ctranslate2: Any, setting: str) -> Accelerator | None:
     except _UnusableError as error:
         logger.warning(
             "Running without the accelerator, so replies are slower and take more memory: %s. "
-            "%s\nOr set %s=0 to go without it quietly.",
+            "%s\nOr set %s=0 to silence this warning.",
             *error.args,
             _SWITCH,
         )
@@ -101,10 +101,10 @@ def _install(ctranslate2: Any, setting: str) -> Accelerator:
     names = list(build.INSTRUCTION_SETS) if setting == "1" else [setting]
     usable = [name for name in names if library.ct2stream_kernels(name.encode())]
     if not usable:
-        cure = "It needs a newer one." if setting == "1" else f"Unset {_SWITCH}."
+        cure = "It needs a newer processor." if setting == "1" else f"Unset {_SWITCH}."
         raise _UnusableError(f"this processor has no {_spelled(names[0])}", cure)
     extension = ctypes.c_void_p(ctypes.CDLL(ctranslate2._ext.__file__)._handle)
-    for name in reversed(usable):  # the quickest that passes its trials
+    for name in reversed(usable):  # use the fastest kernels that pass their trials
         kernels = ctypes.c_void_p(library.ct2stream_kernels(name.encode()))
         if not (fault := library.ct2stream_install(extension, kernels)):
             return Accelerator(_spelled(name), library, kernels)
@@ -114,4 +114,5 @@ def _install(ctranslate2: Any, setting: str) -> Accelerator:
 
 
 def _spelled(name: str) -> str:
+    """Turn a name such as "avx512_vnni" into "AVX-512 VNNI"."""
     return name.upper().replace("512_", "512 ").replace("512", "-512").replace("_", "-")

@@ -1,4 +1,4 @@
-"""Compiling the accelerator. Installing does it, and so does running this file.
+"""Compiling the accelerator. This happens on installation, or when this file is run.
 
 The build hook runs this file before any dependency is installed, so it imports none.
 """
@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
-# The name tells which sources it was built from, so that one left by another release is not used.
+# The library's name includes a hash of its sources, so one left by another release is never used.
 _TEXT = b"".join(map(Path.read_bytes, sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")])))
 LIBRARY = SOURCES / f"libaccelerator-{hashlib.sha256(_TEXT).hexdigest()[:12]}.so"
 FLAGS = [
@@ -25,7 +25,7 @@ FLAGS = [
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-# From the slowest to the quickest. The library asks the processor which of them it has.
+# These go from slowest to fastest. At run time, the library checks which ones the processor has.
 INSTRUCTION_SETS = {
     "avx2": _AVX2,
     "avx512": _AVX512,
@@ -36,7 +36,7 @@ INSTRUCTION_SETS = {
 
 
 class BuildError(Exception):
-    """It holds what the compiler said."""
+    """Its message includes the compiler's output."""
 
 
 def is_supported() -> bool:
@@ -54,7 +54,7 @@ def _run_compiler(*arguments: str | Path) -> None:
 
 
 def units() -> dict[str, list[str | Path]]:
-    """The file and the flags of each object. What any processor can run is linked first."""
+    """Return each object's source and flags. Code that any processor can run is linked first."""
     kernels = SOURCES / "kernels.cc"
     found: dict[str, list[str | Path]] = {
         path.stem: [path] for path in sorted(SOURCES.glob("*.cc")) if path != kernels
@@ -65,7 +65,7 @@ def units() -> dict[str, list[str | Path]]:
 
 
 def build(target: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
-    # Beside the target, which is then replaced in one step: a process may be running the old one.
+    # Build beside the target and replace it atomically, because a process may be using the old one.
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ThreadPoolExecutor() as pool:
 
         def make(name: str, arguments: list[str | Path]) -> Path | None:
@@ -73,7 +73,7 @@ def build(target: Path = LIBRARY, flags: Sequence[str] = ()) -> None:
             try:
                 _run_compiler(*FLAGS, *flags, "-c", *arguments, "-o", output)
             except BuildError as error:
-                if re.search("-mavxvnni|-mamx", str(error)):  # GCC has known them since 11
+                if re.search("-mavxvnni|-mamx", str(error)):  # GCC before 11 lacks these flags
                     return None
                 raise
             return output

@@ -1,4 +1,4 @@
-"""The Python side of step.cc: what an engine is to compute in its next call."""
+"""The Python side of step.cc: it describes what CTranslate2 must compute in its next call."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +20,12 @@ class Span(NamedTuple):
 
     start: int
     ids: list[int]
-    outputs: int  # how many of the last of them need logits
-    pages: list[int]  # for each group of layers in turn, the addresses of those up to its end
+    outputs: int  # how many of the last tokens need logits
+    pages: list[int]  # the addresses of its pages up to its end, for each group of layers in turn
 
 
 class Step(Structure):
-    """An engine that is loaded with it computes this, whatever its call's prompts."""
+    """A model that is loaded with a Step computes what it describes, and ignores its prompts."""
 
     _fields_ = (
         ("layers", c_void_p),
@@ -47,13 +47,14 @@ class Step(Structure):
 
     @contextmanager
     def computing(self, spans: Sequence[Span], threads: int, choose: Choose) -> Iterator[int]:
-        """Around a call, which must have so many rows. `choose` gives each a token and a log-prob.
+        """Prepare the call inside the block, and yield the number of rows that it must have.
 
-        ctypes cannot pass on what `choose` raises, so that is raised after the call.
+        `choose` returns a token and a log-prob for each row. ctypes cannot propagate an exception
+        from it, so any exception is raised after the call.
         """
         rows = max(1, sum(span.outputs for span in spans))
         tokens, logprobs = np.zeros(rows, np.int32), np.zeros(rows, np.float32)
-        # ctypes only prints a failure to enter the callback, so this stands until it has run.
+        # If ctypes cannot enter the callback, it only prints that. So assume so until it has run.
         failure: BaseException | None = MemoryError("no memory was left to choose the tokens")
 
         def on_logits(logits: "ctypes._Pointer[c_float]", count: int, columns: int) -> None:
@@ -79,6 +80,6 @@ class Step(Structure):
         try:
             yield rows
         finally:
-            self.choose = _Choose(lambda *_: None)  # or it would keep the requests alive
+            self.choose = _Choose(lambda *_: None)  # the old one would keep the requests alive
         if failure is not None:
             raise failure
