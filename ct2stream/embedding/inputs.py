@@ -99,8 +99,11 @@ class EncoderInputs:
         if len(text) > self._longest and not texts.unlimited:
             if not texts.truncate:
                 raise self._too_long(len(text) // 4, place, texts, estimated=True)
-            # Collapse the whitespace first, or the part that is kept might have no words.
-            text = " ".join(text.split())[: self._longest]
+            # Some tokenizers drop whitespace, so a start that is nearly all blank might not fill
+            # the context. Others give it tokens, so any other text must keep its whitespace.
+            if sum(map(len, text[: self._longest].split())) < self._longest // 10:
+                text = " ".join(text.split())
+            text = text[: self._longest]
         try:
             text.encode()
         except UnicodeEncodeError as error:

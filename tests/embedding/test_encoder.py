@@ -145,6 +145,7 @@ def test_long_texts_are_refused_unless_truncated(embedder, reranker):
     rows = [framed(5, 64), framed(5, 65)]
     cut = embedder.embed([text(99), text(99) * 999, *rows], truncate="end")
     close(cut[::2], cut[1::2])
+    close(embedder.embed(" " * 99_999 + text(99), truncate="end"), cut[0])
 
 
 def test_texts_can_be_cut_shorter_than_the_context(embedder, reranker):

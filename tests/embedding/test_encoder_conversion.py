@@ -117,6 +117,15 @@ def ending(source):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, padding_side="left")
 
 
+def test_truncating_a_huge_text_keeps_its_whitespace(tmp_path, converted, ending):
+    build("qwen3", folder := tmp_path / "source", ending, vocab_size=len(ending))
+    write_modules(folder, LAST_TOKEN)
+    lines = "one line\n\n  and another\n" * LENGTH
+    with converted(folder) as encoder:
+        short, huge = encoder.embed([lines, lines * 99], truncate="end")
+    np.testing.assert_allclose(huge, short, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "case", ["qwen3", "qwen2", "llama tied", "mistral one key head", "gemma2", "gemma3_text"]
 )
