@@ -1,6 +1,6 @@
-"""The direct converter: from a checkpoint to the engine's files with NumPy alone.
+"""The direct converter, which turns a checkpoint into CTranslate2's files with NumPy alone.
 
-A file in `families` reads a configuration and declares a `Plan`. One writer carries out every plan.
+A function in `families` reads a configuration and returns a `Plan`. writer.py carries out any plan.
 """
 
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ __all__ = [
 
 
 def plan(given: Mapping[str, Any], trust_remote_code: bool, encoder: bool = False) -> Plan:
-    """Raises NotUnderstood, or ModelLoadError for a model that no converter could get right."""
+    """Raise NotUnderstood if this converter cannot handle it, or ModelLoadError if none can."""
     family = given["model_type"]
     if (declare := (ENCODERS if encoder else FAMILIES).get(family)) is None:
         raise NotUnderstood(f"its model_type is {family}")

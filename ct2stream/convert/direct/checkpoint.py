@@ -1,7 +1,7 @@
 """A checkpoint, in one file or in shards, read a tensor at a time.
 
-The safetensors library checks each file, but the reading is done here. It hands bfloat16 to NumPy
-only through ml_dtypes, which takes over a second to import, and it keeps what it has read mapped.
+The safetensors library only validates each file. To read with it would keep the whole file mapped,
+and bfloat16 would need ml_dtypes, which takes over a second to import.
 """
 
 import json
@@ -18,7 +18,7 @@ from ct2stream.convert.direct.torch_format import read_torch
 from ct2stream.convert.files import CHECKPOINTS, damaged, read_json, unreadable
 from ct2stream.errors import ModelLoadError
 
-# As in transformers, a checkpoint may be of the bare model or of one that wraps it.
+# As in transformers, a checkpoint may hold a bare model, or a wrapper that prefixes its names.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model|bert|distilbert|mpnet|roberta)\.)+")
 
 
@@ -37,7 +37,7 @@ def _read_safetensors(path: Path) -> dict[str, Place]:
 
 
 class Checkpoint:
-    """Names go without a leading "model.". `shapes` has None for a type that is no float."""
+    """Tensors by their `short_name`. `shapes` holds None for a tensor that is not a float."""
 
     def __init__(self, folder: Path, forms: Sequence[str] = CHECKPOINTS) -> None:
         self.folder = folder
@@ -56,7 +56,7 @@ class Checkpoint:
 
     def _add(self, path: Path, is_safetensors: bool) -> None:
         try:
-            path.open("rb").close()  # safetensors calls any file that it cannot open missing
+            path.open("rb").close()  # safetensors would report an unreadable file as missing
         except OSError as error:
             raise unreadable(path, error) from error
         read = _read_safetensors if is_safetensors else read_torch
@@ -65,12 +65,12 @@ class Checkpoint:
                 self.put(short_name(name), place)
         except NotUnderstood:
             raise
-        except Exception as error:  # a cut or garbled pickle can raise anything
+        except Exception as error:  # a truncated or corrupt pickle can raise anything
             raise damaged(path, error) from error
 
     def put(self, name: str, place: Place) -> None:
         self.places[name] = place
-        # Making the view shows that the file holds all of it.
+        # Making the view checks that the file is long enough to hold the tensor.
         self.shapes[name] = place.view().shape if place.is_float else None
 
     def find(self, names: Iterable[str]) -> str | None:

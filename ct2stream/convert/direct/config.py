@@ -1,4 +1,4 @@
-"""A model's config.json as an allow-list: a field is understood if its family has read it."""
+"""Reading a model's config.json. A field that the model's family never reads is refused."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _IRRELEVANT = re.compile(
         """.split()
     )
 )
-# In any family, these switch on something that is not understood.
+# These are harmless when false. When true, they turn on a feature that the family must handle.
 _UNLESS_SET = (
     "add_cross_attention is_decoder is_encoder_decoder pruned_heads tie_encoder_decoder "
     "rope_interleaved use_mrope use_sliding_window use_bidirectional_attention"
@@ -31,7 +31,7 @@ _UNLESS_SET = (
 
 
 class NotUnderstood(Exception):
-    """Says what keeps a model from the direct converter."""
+    """The direct converter cannot handle a model. The message is a clause that says why."""
 
 
 class Config:
@@ -40,11 +40,11 @@ class Config:
         self._unread = {name for name, value in given.items() if value is not None}
 
     def defaults(self, **values: Any) -> None:
-        """What transformers takes for a field that is absent. The first to be given holds."""
+        """Set transformers' defaults for absent fields. A default that was set earlier wins."""
         self._values = values | self._values
 
     def get(self, name: str, fallback: Any = None) -> Any:
-        """`fallback` stands in for null too."""
+        """Return a field, or `fallback` if it is absent or null."""
         self._unread.discard(name)
         value = self._values.get(name)
         return fallback if value is None else value
@@ -62,7 +62,7 @@ class Config:
         return float(value)
 
     def optional(self, name: str) -> float | None:
-        """A number whose null turns something off."""
+        """Return a number that may be null, which turns its feature off."""
         return None if self.get(name) is None else self.number(name)
 
     def activation(self, name: str, fallback: str) -> str:
@@ -72,6 +72,7 @@ class Config:
         return str(value)
 
     def each_layer(self, name: str, fallback: list[Any], *choices: Any) -> list[Any]:
+        """Return a list that has one of `choices` for each layer."""
         values = self.get(name, fallback)
         fits = isinstance(values, list) and len(values) == len(fallback)
         if not fits or any(value not in choices for value in values):
@@ -79,13 +80,13 @@ class Config:
         return list(values)
 
     def require(self, **values: Any) -> None:
-        """Fields that are understood at one value only."""
+        """Refuse the model if any of these fields is set to another value."""
         for name, value in values.items():
             if self.get(name, value) != value:
                 raise _unusable(name, self.get(name))
 
     def ignore(self, pattern: str) -> None:
-        """Fields that change nothing in this family's forward pass."""
+        """Accept the matching fields, which change nothing in this family's forward pass."""
         self._unread = {name for name in self._unread if not re.fullmatch(pattern, name)}
 
     def section(self, name: str) -> "Config":

@@ -1,4 +1,4 @@
-"""The terms in which a family declares a model. Nothing is read until the writer asks."""
+"""The classes with which a family describes a model. No weight is read until it is written."""
 
 import re
 from collections.abc import Iterator
@@ -17,11 +17,11 @@ _VALUES_AT_ONCE = 2**18
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Weight:
-    """A tensor of the checkpoint, and what to do to it."""
+    """A tensor of the checkpoint, and how to slice, scale and shift it when it is read."""
 
     names: tuple[str, ...]  # the first that the checkpoint has is read
     shape: tuple[int, ...]  # as it is stored
-    default: Array | None = None  # for a checkpoint that has none of them
+    default: Array | None = None  # used if the checkpoint has none of the names
     transposed: bool = False
     rows: slice = field(default_factory=lambda: slice(None))
     factor: float | Array = 1.0
@@ -29,7 +29,7 @@ class Weight:
 
     @property
     def count(self) -> int:
-        """The rows of a table that are used."""
+        """The number of rows that are used."""
         return len(range(self.shape[0])[self.rows])
 
     def times(self, factor: float | Array) -> "Weight":
@@ -39,7 +39,7 @@ class Weight:
         return replace(self, offset=self.offset + offset)
 
     def split(self, *counts: int) -> list["Weight"]:
-        """Into parts with these numbers of rows."""
+        """Split it into consecutive parts with these numbers of rows."""
         ends = zip(counts, accumulate(counts), strict=True)
         return [replace(self, rows=slice(end - count, end)) for count, end in ends]
 
@@ -49,7 +49,7 @@ class Weight:
         return (stored.T if self.transposed else stored)[self.rows]
 
     def read(self, checkpoint: Checkpoint, rows: slice | list[int] = slice(None)) -> Array:
-        """A copy in float32, which the caller may change."""
+        """Return a copy in float32, which the caller may change."""
         values = to_float(self.view(checkpoint)[rows])
         if (name := checkpoint.find(self.names)) in checkpoint.updates:
             values += checkpoint.updates[name].read(self.rows, rows)
@@ -60,19 +60,19 @@ class Weight:
         return values
 
     def blocks(self, checkpoint: Checkpoint) -> Iterator[Array]:
-        """A large matrix, some rows at a time."""
+        """Read a large matrix a block of rows at a time."""
         count, width = self.view(checkpoint).shape
         step = max(1, _VALUES_AT_ONCE // width)
         return (self.read(checkpoint, slice(i, i + step)) for i in range(0, count, step))
 
 
 def weight(names: str, *shape: int, default: Array | None = None) -> Weight:
-    """`names` has spaces between the names that a tied tensor may be stored under."""
+    """`names` is separated by spaces, since a tied tensor may be stored under any of several."""
     return Weight(tuple(names.split()), shape, default)
 
 
 def module(role: str, name: str, *shape: int, bias: bool = False) -> dict[str, Weight]:
-    """The tensors of a linear layer, whose shape is outputs by inputs, or of a norm."""
+    """Declare the tensors of a norm, or of a linear layer, whose shape is (outputs, inputs)."""
     tensors = {role: weight(f"{name}.weight", *shape)}
     if bias:
         tensors[f"{role}_bias"] = weight(f"{name}.bias", shape[0])
@@ -81,7 +81,7 @@ def module(role: str, name: str, *shape: int, bias: bool = False) -> dict[str, W
 
 @dataclass(slots=True)
 class Layer:
-    """Its tensors go by role: the writer lists the roles. A norm with no bias is an RMS norm."""
+    """Tensors are keyed by the roles that writer.py lists. A norm with no bias is an RMS norm."""
 
     tensors: dict[str, Weight]
     attention_scale: float
@@ -92,9 +92,10 @@ class Layer:
 
 @dataclass(slots=True)
 class Stack:
-    """An encoder or a decoder. Its own tensors are embeddings, positions, norm and output.
+    """An encoder or a decoder.
 
-    BERT adds token_types and embeddings_norm, BART adds embeddings_norm, and MPNet pad_position.
+    The roles of the tensors outside its layers are embeddings, positions, norm and output. BERT
+    adds token_types and embeddings_norm, BART adds embeddings_norm, and MPNet adds pad_position.
     """
 
     tensors: dict[str, Weight]
@@ -125,12 +126,12 @@ class Plan:
     encoder: Stack | None = None  # of an encoder-decoder
     start_id: int | None = None  # the token from which an encoder-decoder's reply starts
     unused: str = r".*\.inv_freq"  # a pattern of the tensors that play no part
-    smoothed: bool = True  # in int8; it needs pre-norm layers
-    pooled: bool = False  # its last states are wanted, to embed or rerank with
+    smoothed: bool = True  # whether to smooth it for int8, which needs pre-norm layers
+    pooled: bool = False  # whether its hidden states are pooled, to embed or rerank
 
     @property
     def context_limit(self) -> int | None:
-        """The length past which the result would no longer be the model."""
+        """The length beyond which the converted model would differ from the original."""
         limits = [layer.rope.limit for layer in self.stack.layers if layer.rope]
         if table := self.stack.tensors.get("positions"):
             limits.append(table.count)
@@ -147,7 +148,7 @@ class Plan:
         return [tensor for part in parts for tensor in part.values()]
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint must hold exactly what the configuration calls for."""
+        """Check that the checkpoint holds exactly the tensors that the configuration implies."""
         unexpected = set(checkpoint.shapes)
         for tensor in self.weights:
             name = checkpoint.find(tensor.names)

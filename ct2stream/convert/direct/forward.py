@@ -1,7 +1,8 @@
 """A model's forward pass in NumPy, a layer at a time, so that only that layer need be in memory.
 
-It serves to find the sizes of activations, and to compare int8 with floats. For that it is near
-enough: each GELU is x times a sigmoid, and no real window is as short as its rows.
+It is used to measure activations, and to compare int8 with floats. Two approximations are close
+enough for that. Every GELU is computed as x times a sigmoid. And sliding windows are ignored,
+because the texts are shorter than any real model's window.
 """
 
 from collections.abc import Mapping
@@ -34,7 +35,7 @@ def _rotate(rope: Rope, x: Array) -> Array:
 
 
 def _buckets(count: int, buckets: int, max_distance: int, causal: bool) -> Any:
-    """T5's, for each query and key: one for each short distance, then ever wider ones."""
+    """Return T5's bucket for each query and key. Far distances share ever wider buckets."""
     ahead = np.arange(count) - np.arange(count)[:, None]
     one_way, distance = buckets if causal else buckets // 2, np.abs(ahead)
     exact = one_way // 2
@@ -49,7 +50,7 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 
 
 class ForwardPass:
-    """Some rows of tokens on their way through one stack. Arrays are rows x tokens x channels."""
+    """A batch of texts on its way through one stack. Arrays are (rows, tokens, channels)."""
 
     def __init__(self, stack: Stack, epsilon: float, hidden: Array, memory: Array | None) -> None:
         self._stack, self._epsilon, self._causal = stack, epsilon, stack.is_decoder
@@ -57,17 +58,17 @@ class ForwardPass:
         self._memory = memory  # the encoder's output, for a decoder that attends to one
         self._tensors: Tensors = {}
         self._rounded: Mapping[str, Rounded] = {}
-        # What went into each linear layer of the last step, and what came out, by role.
+        # The input and output of each linear layer in the latest step, by role.
         self.inputs: Tensors = {}
         self.outputs: Tensors = {}
 
     def normalize(self, tensors: Tensors, role: str) -> None:
-        """Apply one of the stack's own norms, if it has that one."""
+        """Apply a norm that is outside the layers, if the stack has it."""
         self._tensors = tensors
         self.hidden = self._norm(role, self.hidden)
 
     def step(self, layer: Layer, tensors: Tensors, rounded: Mapping[str, Rounded]) -> None:
-        """Go through a layer. The roles in `rounded` are multiplied in int8."""
+        """Run one layer. The roles in `rounded` are multiplied in int8."""
         self._tensors, self._rounded = tensors, rounded
         y = self._attend(layer, "", self._enter("attention_norm"), None)
         self._leave("attention_norm", y)
@@ -114,7 +115,7 @@ class ForwardPass:
 
     def _attend(self, layer: Layer, prefix: str, x: Array, memory: Array | None) -> Array:
         def heads(role: str, source: Array) -> Array:
-            """Rows x key-value heads x the heads that share one x tokens x channels."""
+            """Project to the shape (rows, key-value heads, heads per group, tokens, channels)."""
             shape = (*source.shape[:2], self._stack.kv_heads, -1, self._stack.head_size)
             split = self._linear(prefix + role, source).reshape(shape)
             return self._norm(f"{prefix}{role}_norm", split.transpose(0, 2, 3, 1, 4))

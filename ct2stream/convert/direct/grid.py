@@ -1,10 +1,10 @@
 """Rounding a matrix to 4 bits, in a way that leaves it an ordinary int8 matrix.
 
-Each run of 32 weights in a row lies on a grid of 16 levels, `low + step * q`, and both of those are
-whole numbers. The accelerator finds the grids again as it loads the model.
+Each run of 32 weights in a row lies on a grid of 16 levels, `low + step * q`, where all three are
+integers. The accelerator finds the grids again as it loads the model.
 
-The weights are rounded an input at a time, and those that are left make up for the error, as far as
-their inputs move together. The idea is GPTQ's (Frantar et al., 2022).
+The weights are rounded one input at a time. The remaining weights are adjusted to make up for the
+error, as far as their inputs are correlated. The idea is GPTQ's (Frantar et al., 2022).
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -19,14 +19,14 @@ from ct2stream.host import usable_cores
 
 _RUN = 32  # as in native/kernels.h
 _TOP = 15  # the largest q
-_ROWS = 4096  # that one thread rounds at a time
-_SPAN = 2048  # inputs that make up for each other; time and memory grow with its square
-# A short text shows inputs to move together that do not. This much of each is taken to be its own.
+_ROWS = 4096  # the rows that one thread rounds at a time
+_SPAN = 2048  # errors are made up for within this many inputs; the cost grows with its square
+# A short text shows false correlations, so this share of each input is treated as independent.
 _DAMPING = 0.2
 
 
 class Moments:
-    """The sums of the products of a linear layer's inputs, for each span of them."""
+    """The second moments of a linear layer's inputs, with one matrix for each span of inputs."""
 
     def __init__(self, inputs: int) -> None:
         parts = -(-inputs // (_SPAN + _SPAN // 4))
@@ -35,14 +35,14 @@ class Moments:
         self._sums = [np.zeros((len(span), len(span)), np.float32) for span in self._spans]
 
     def add(self, x: Array) -> None:
-        """The last axis of `x` is the inputs."""
+        """Add a batch of activations, whose last axis is the layer's inputs."""
         x = x.reshape(-1, x.shape[-1])
         for span, total in zip(self._spans, self._sums, strict=True):
             part = np.ascontiguousarray(x[:, span.start : span.stop])
             total += part.T @ part
 
     def round(self, matrices: list[Array]) -> list[Rounded]:
-        """Those that read these inputs. It overwrites them."""
+        """Round the matrices that read these inputs, in place."""
         rounded = [Rounded(matrix, row_scales(matrix)) for matrix in matrices]
         for levels, scales in rounded:
             levels *= scales[:, None]
@@ -60,10 +60,10 @@ class Moments:
 
 
 def _plan(moments: Array) -> tuple[list[np.ndarray], Array]:
-    """The order of the runs and of the inputs in each, and a lower triangle F in that order.
+    """Return the runs of inputs in the order of rounding, and a lower triangle F in that order.
 
-    The loudest come first, and so have the most help. The error of an output is then the length of
-    F @ the errors of its weights.
+    The largest inputs come first, so that the most weights are left to make up for their errors.
+    An output's error is the norm of F @ (the errors of its weights).
     """
     sizes = moments.diagonal()
     runs = [i + np.argsort(-sizes[i : i + _RUN]) for i in range(0, len(sizes), _RUN)]
@@ -75,7 +75,7 @@ def _plan(moments: Array) -> tuple[list[np.ndarray], Array]:
 
 
 def _round_span(matrix: Array, runs: list[np.ndarray], factor: Array) -> None:
-    """In place."""
+    """Round one span of columns, in place."""
     order = np.concatenate(runs)
     weights = np.ascontiguousarray(matrix.T[order])
     levels, errors = np.zeros_like(weights), np.zeros_like(weights)
@@ -101,9 +101,9 @@ def _round_span(matrix: Array, runs: list[np.ndarray], factor: Array) -> None:
 
 
 def _fit_grids(run: Array, importance: Array) -> tuple[Array, Array]:
-    """The low and the step for each output: the best of a few that are near its weights' range.
+    """Return each output's low and step, from the best of a few grids near its weights' range.
 
-    A grid reaches across zero, so that a weight can always keep the bound on neighbours.
+    Every grid spans zero, so a weight can always keep its sum with its neighbour within 8 bits.
     """
     least, most = np.clip(run.min(axis=0), -127, 0), np.clip(run.max(axis=0), 0, 127)
     lows, steps, losses = [], [], []

@@ -1,4 +1,4 @@
-"""The engine's model.bin, written a variable at a time, each in its final type.
+"""CTranslate2's model.bin, written a variable at a time, each in its final type.
 
 `ctranslate2.specs` writes the same format, but only from a whole model in memory.
 """
@@ -44,7 +44,7 @@ class ModelFile:
         return cast
 
     def exact(self, name: str, value: Any) -> None:
-        """A NumPy scalar or array, in the type that it has."""
+        """Write a NumPy scalar or array without changing its type."""
         self._begin(name, value.shape, value.dtype)
         self._file.write(value.tobytes())
 
@@ -52,7 +52,7 @@ class ModelFile:
         self.exact(name, self._cast(values))
 
     def matrix(self, scope: str, rows: int, blocks: Iterable[Array | Rounded]) -> None:
-        """Store blocks of rows. They come rounded if the file is int8."""
+        """Write a matrix from blocks of rows. For an int8 file, they must be rounded already."""
         scales = []
         for index, block in enumerate(blocks):
             if isinstance(block, Rounded):
@@ -69,7 +69,7 @@ class ModelFile:
             self.exact(f"{scope}/weight_scale", np.concatenate(scales))
 
     def share(self, scope: str, earlier: str) -> None:
-        """Use a matrix that is stored already. The engine looks for its scales by itself."""
+        """Make an alias for a matrix that is written already. CTranslate2 finds its scales."""
         self._aliases.append(pack_string(f"{scope}/weight") + pack_string(f"{earlier}/weight"))
 
     def finish(self) -> None:

@@ -20,7 +20,7 @@ from ct2stream.convert.head import FUNCTIONS, POOLINGS, Array, Head, HeadLayer
 _FLAGS = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _POOLING_FLAGS = dict(zip(_FLAGS.split(), POOLINGS, strict=True))  # as older files have them
 _VECTOR = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
-# What sentence-transformers passes on to transformers, by its former names and its present ones.
+# The arguments that sentence-transformers passes to transformers, under their old and new names.
 _ARGUMENTS = (
     "model_args tokenizer_args config_args model_kwargs processor_kwargs config_kwargs "
     "processing_kwargs"
@@ -37,7 +37,7 @@ _USUAL_CLASSIFIER = ("classifier.dense", "Tanh", "classifier.out_proj")
 
 @dataclass(frozen=True, slots=True)
 class _Declared:
-    """A step whose tensors are yet to be read."""
+    """A layer of the head whose tensors have not been read yet."""
 
     function: str
     tensor: str | None = None
@@ -83,7 +83,7 @@ class Modules:
     def read(
         cls, folder: Path, config: Mapping[str, Any], stack: Stack, require: Callable[..., None]
     ) -> "Modules":
-        """All but the weights. `require` makes sure of files, by name or pattern."""
+        """Read everything except the weights. `require` downloads files by name or pattern."""
         require(MODULES, _SETTINGS, "sentence_bert_config.json", _TRANSFORMER)
         modules, listed = cls(folder, stack.width), list(_listed(folder))
         architecture = str([*(config.get("architectures") or ()), "Model"][0])
@@ -165,7 +165,9 @@ class Modules:
         if not isinstance(prompts, dict) or not all(
             isinstance(text, str | None) for text in prompts.values()
         ):
-            raise NotUnderstood("its configuration has prompts that are not texts by name")
+            raise NotUnderstood(
+                "its configuration has prompts that are not a mapping from names to texts"
+            )
         self.settings.prompts = {name: text or "" for name, text in prompts.items()}
         if default is not None and default not in [*prompts, "query", "document"]:
             raise NotUnderstood(f"its configuration has no prompt named {default!r}")
@@ -190,7 +192,7 @@ class Modules:
 
 
 def _listed(folder: Path) -> Iterator[tuple[str, str]]:
-    """Each module's class and folder."""
+    """Yield the class and folder of each module in modules.json."""
     for index, module in enumerate(read_json(folder / MODULES, list)):
         kind, path = str(module.get("type")), str(module.get("path", ""))
         found = re.fullmatch(r"sentence_transformers\.(?:\w+\.)*(\w+)", kind)

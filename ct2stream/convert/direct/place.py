@@ -1,4 +1,4 @@
-"""A tensor where it lies in its file, and a change to one. Neither is read until it is needed."""
+"""A tensor's location in its file, and a LoRA update. Neither is read until it is needed."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     offset: int
     kind: str
     shape: tuple[int, ...]
-    strides: tuple[int, ...] | None = None  # in values; None is row by row
+    strides: tuple[int, ...] | None = None  # in values, not bytes; None means row-major
 
     @property
     def is_float(self) -> bool:
@@ -30,19 +30,19 @@ class Place(NamedTuple):
 
     @property
     def transposed(self) -> "Place":
-        """Of a matrix."""
+        """The transpose of a matrix."""
         strides = self.strides or (self.shape[1], 1)
         return self._replace(shape=self.shape[::-1], strides=strides[::-1])
 
     def view(self) -> np.ndarray:
-        """In its stored type. The file is mapped, and counts as memory, only while it is held."""
+        """Map the tensor in its stored type. It takes memory only while the array is kept."""
         stored = np.dtype(_STORED_AS[self.kind])
         steps = self.strides and [stride * stored.itemsize for stride in self.strides]
         return np.ndarray(self.shape, stored, np.memmap(self.path, mode="r"), self.offset, steps)
 
 
 class Update(NamedTuple):
-    """A product of low rank to add to a matrix. It has a row for each output, or for each token."""
+    """A low-rank product to add to a matrix. It has a row for each output, or for each token."""
 
     left: Place
     right: Place
@@ -53,7 +53,7 @@ class Update(NamedTuple):
         return self.left.shape[0], self.right.shape[1]
 
     def read(self, *selections: slice | list[int]) -> Array:
-        """The rows that are left after each selection in turn."""
+        """Compute the rows that remain after applying each selection in turn."""
         left = self.left.view()
         for rows in selections:
             left = left[rows]

@@ -1,8 +1,8 @@
 """Rounding one stack to int8 or int4, a layer at a time, and measuring what that costs.
 
-Three passes go through each layer. The calibration text shows how to smooth it. The held-out text
-goes through it as it was, and then as it will be stored. For 4 bits, a long text goes through it
-too, once it is smoothed.
+Each layer is run three times. A calibration text shows how to smooth it. A held-out text is run
+before and after rounding, which gives the loss. For int4, the smoothed layer is also run on a long
+text, which shows how its inputs are correlated.
 """
 
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from ct2stream.convert.direct.smoothing import massiveness, smooth_layer, smooth
 from ct2stream.convert.loss import perplexity_rise, vector_error
 from ct2stream.convert.samples import Samples
 
-_TOO_MASSIVE = 25  # for 4 bits
+_TOO_MASSIVE = 25  # in int4, a matrix whose output has a higher `massiveness` keeps 8 bits
 _LAST = {"o", "cross_o", "down"}  # the roles whose outputs are added to the hidden states
 
 
 class Quantizer:
-    """`own` is the stack's own tensors, except for the tables with a row for each token."""
+    """`own` holds the tensors outside the layers, except the embeddings and the output matrix."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Quantizer:
     ) -> None:
         self._stack, self._checkpoint, self._own, self._encoder = stack, checkpoint, own, encoder
         self._smoothed, self._pooled = plan.smoothed, plan.pooled
-        self.output_scales: Array | float = 1.0  # for whatever reads the stack's output
+        self.output_scales: Array | float = 1.0  # for the matrices that read the stack's output
 
         def begin(ids: np.ndarray, before: ForwardPass | None, int8: bool = False) -> ForwardPass:
             if before:  # a decoder is given the encoder's text again, one token behind
@@ -66,7 +66,7 @@ class Quantizer:
         ]
 
     def round_layer(self, layer: Layer, tensors: Tensors) -> dict[str, Rounded]:
-        """Returns the matrices, and changes the other tensors to suit them."""
+        """Return the rounded matrices. Smoothing changes the other tensors in place."""
         self._exact.step(layer, tensors, {})
         massive: dict[str, float] = {}
         if self._smoothed:
@@ -85,9 +85,9 @@ class Quantizer:
     def _round_to_grids(
         self, layer: Layer, tensors: Tensors, massive: dict[str, float]
     ) -> dict[str, Rounded]:
-        """All but a matrix that writes massive values, which magnify its errors."""
+        """Round to 4 bits, except where a matrix's massive outputs would magnify its errors."""
         spared = {role for role in ("o", "down") if massive.get(role, 0) > _TOO_MASSIVE}
-        readers: dict[int, list[str]] = {}  # of each input
+        readers: dict[int, list[str]] = {}  # the roles that read each input
         for role, x in self._exact.inputs.items():
             if role not in spared:
                 readers.setdefault(id(x), []).append(role)
@@ -103,7 +103,7 @@ class Quantizer:
         return rounded
 
     def finish(self) -> float:
-        """After the last layer. It may change `own`, and returns the loss of the stack's output."""
+        """Smooth the final norm in `own`, and return the loss. Call this after the last layer."""
         own, output = self._own, self._stack.tensors.get("output")
         exact_bias = own.get("output_bias")
         self._exact.normalize(own, "norm")

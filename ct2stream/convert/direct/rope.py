@@ -1,7 +1,7 @@
-"""Rotary position embeddings, in the terms that the engine has for them.
+"""Translating the settings of rotary position embeddings (RoPE) into CTranslate2's variables.
 
-It knows the linear and Llama 3 scalings by name. The others come down to a divisor for each
-frequency and a gain on the attention scores, and it takes both.
+CTranslate2 has the linear and Llama 3 scalings built in. Every other scaling is expressed as a
+divisor for each frequency and a gain on the attention scores.
 """
 
 import math
@@ -22,12 +22,12 @@ from ct2stream.convert.variables import (
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    size: int  # how many of a head's channels turn
+    size: int  # how many of a head's channels are rotated
     theta: float
     divisors: Any = 1.0  # of the frequencies: one for all, or one for each
-    scaling: dict[str, Any] = field(default_factory=dict)  # the engine's variables for that
+    scaling: dict[str, Any] = field(default_factory=dict)  # CTranslate2's variables for the scaling
     gain: float = 1.0  # on both the queries and the keys
-    limit: int | None = None  # how far it is exact
+    limit: int | None = None  # the length up to which it matches transformers
 
     @classmethod
     def linear(cls, size: int, theta: float, factor: float) -> "Rope":
@@ -52,7 +52,7 @@ class Rope:
 
 
 def rope_settings(config: Config) -> Config:
-    """They go by either of two names, and older models have some of them at the top level."""
+    """Find the RoPE settings, which have two names. Older models keep some at the top level."""
     newer = config.section("rope_parameters")
     settings = config.section("rope_scaling") if config.get("rope_scaling") else newer
     settings.defaults(
@@ -78,7 +78,7 @@ def read_rope(config: Config, settings: Config, size: int, kind: str | None = No
         case "dynamic":  # it changes nothing within the stated length
             settings.ignore("factor")
             rope = Rope(size, theta, limit=positions)
-        case "llama3":  # no divisors: over the calibration text, they would change nothing
+        case "llama3":  # calibration needs no divisors, because its texts are too short
             scaling = {
                 "rotary_scaling_type": LLAMA3,
                 "rotary_scaling_factor": np.float32(settings.number("factor")),
@@ -88,13 +88,13 @@ def read_rope(config: Config, settings: Config, size: int, kind: str | None = No
             }
             rope = Rope(size, theta, scaling=scaling)
         case "yarn":
-            # YaRN's own code and vLLM read these, and transformers passes over them.
+            # YaRN's own code and vLLM read these, and transformers ignores them.
             settings.ignore("attn_factor|extrapolation_factor|finetuned")
             divisors = _yarn(settings, theta, original(), size)
             rope = Rope.divided(size, theta, divisors, _yarn_gain(settings))
         case "longrope":
-            # Past its original length every position turns to other divisors, even those that are
-            # cached. The engine cannot follow, so the context ends there.
+            # Beyond the original length, all positions switch to the long factors, even cached
+            # ones. CTranslate2 cannot do that for one request alone, so the context ends there.
             settings.ignore("long_factor")
             factor = settings.number("factor", positions / original())
             gain = settings.number("attention_factor", longrope_gain(factor, original()))
@@ -116,7 +116,7 @@ def _yarn(settings: Config, theta: float, original: int, size: int) -> Any:
     """Fast frequencies stay, slow ones are divided by the factor, and those between are blended."""
 
     def place(turns: float) -> float:
-        """Of the frequency that turns this many times in the original length."""
+        """Return the index of the frequency that turns this many times in the original length."""
         return size / 2 * math.log(original / (2 * math.pi * turns), theta)
 
     first, last = place(settings.number("beta_fast", 32)), place(settings.number("beta_slow", 1))

@@ -1,4 +1,4 @@
-"""Rounding a matrix to int8, and multiplying by it as the plain engine would."""
+"""Rounding a matrix to int8, and multiplying by it as CTranslate2 does without the accelerator."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ from ct2stream.convert.direct.checkpoint import Array
 
 class Rounded(NamedTuple):
     levels: Array  # whole numbers, though still floats
-    scales: Array  # of each row: its levels are its values times this
+    scales: Array  # one for each row, whose levels are its values times this
 
     def multiply(self, x: Array) -> Array:
-        """x times the transposed matrix. The engine rounds each row of x with one scale too."""
+        """Return x @ matrix.T. As in CTranslate2, each row of x is first rounded with one scale."""
         inputs = round_rows(x.copy(), paired=False)
         y: Array = inputs.levels @ self.levels.T
         y /= inputs.scales[:, None]
@@ -26,10 +26,10 @@ def _peaks(matrix: Array) -> Array:
 
 
 def row_scales(matrix: Array, paired: bool = True) -> Array:
-    """`paired` is for weights that are multiplied, and not only looked up.
+    """Return the scale of each row. Set `paired` for weights that are used in multiplications.
 
-    Without VNNI, the plain engine multiplies two neighbours by up to 255 and adds them in 16 bits.
-    That clips unless their sum, too, is within 8 bits.
+    Without VNNI, CTranslate2 multiplies two neighbouring weights by up to 255, and adds the
+    products in 16 bits. That saturates unless the sum of the two weights also fits in 8 bits.
     """
     largest = _peaks(matrix)
     if paired:
@@ -39,7 +39,7 @@ def row_scales(matrix: Array, paired: bool = True) -> Array:
 
 
 def round_rows(matrix: Array, paired: bool = True) -> Rounded:
-    """It overwrites the matrix."""
+    """Round a matrix to int8 levels, in place."""
     scales = row_scales(matrix, paired)
     matrix *= scales[:, None]
     return Rounded(np.rint(matrix, out=matrix), scales)

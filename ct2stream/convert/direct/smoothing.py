@@ -1,10 +1,12 @@
 """Evening out activations, so that they survive int8.
 
-The plain engine rounds each token's activations to 8 bits with one scale, so a few huge channels
-leave the rest with almost no levels. Dividing such a channel by s, in the norm or projection that
-makes it, and multiplying the next weights' column by s, leaves the function as it was. The idea is
-SmoothQuant's (Xiao et al., 2022). A column that grows too wide takes the levels of the other
-weights, though, so inside an MLP the loudest channels are split into several instead.
+CTranslate2 rounds each token's activations to 8 bits with one scale, so a few outlier channels
+leave the rest with almost no precision. Such a channel is divided by s in the norm or projection
+that produces it, and the column of weights that reads it is multiplied by s. The model then
+computes the same function. The idea is SmoothQuant's (Xiao et al., 2022).
+
+A column that grows too large costs the other weights their precision, though. So inside an MLP,
+the largest channels are split into several instead.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,23 +22,23 @@ from ct2stream.convert.direct.rounding import row_scales
 
 class _Tradeoff(NamedTuple):
     strength: float  # the power of a channel's size that is moved into its weights
-    fewest_levels: float  # of the median weight after a norm, which has about 17 before smoothing
+    fewest_levels: float  # the least int8 level for the median weight; unsmoothed, it is about 17
 
 
 _USUAL = _Tradeoff(0.5, 11)
-_IF_MASSIVE = _Tradeoff(0.5, 6)  # more of the weights' precision is given up for the activations'
-_FOR_INT4 = _Tradeoff(0.25, 11)  # the weights have little to give
-_LIMIT = 64  # of a scale; it keeps scaled weights within reach of float16
-_WIDEST = 4  # how wide a column of an MLP's last weights may grow, against the median
-_MASSIVE = 10  # of `massiveness`
-_LOUD = 100  # a channel's peak, against the mean size of a usual token's activations
-_COPIES = 1 / 16  # the most in one MLP, as a share of its channels
-_REMAINDER = 64  # what rounding takes from a weight, times this, is within 32 levels
+_IF_MASSIVE = _Tradeoff(0.5, 6)  # the weights give up more precision to the activations
+_FOR_INT4 = _Tradeoff(0.25, 11)  # 4-bit weights have little precision to spare
+_LIMIT = 64  # the largest scale, which keeps scaled weights within the range of float16
+_WIDEST = 4  # how large a column of an MLP's "down" matrix may grow, relative to the median
+_MASSIVE = 10  # an output with a higher `massiveness` counts as massive
+_LOUD = 100  # a channel is split if its peak is this many times a typical token's mean activation
+_COPIES = 1 / 16  # the most copies in one MLP, as a share of its channels
+_REMAINDER = 64  # a weight's rounding error is stored times this, which is at most 32 levels
 
 
 def _scales(activations: Array, weights: Array, strength: float) -> Array:
-    """From the size of each channel's activations, and of the weights that read it."""
-    # A channel that the short text left quiet may be loud in another.
+    """Choose each channel's scale from the sizes of its activations and of its weights."""
+    # A channel that is small in the calibration text may be large in another text.
     activations = np.maximum(activations, np.median(activations) / 2 + 1e-12)
     weights = np.maximum(weights, np.median(weights) / 8 + 1e-12)
     scales = activations**strength / weights ** (1 - strength)
@@ -55,34 +57,34 @@ def _keeping_levels(scales: Array, weights: Array, fewest: float) -> Array:
 
 
 def _sizes(*arrays: Array) -> Array:
-    """Each channel's 4-norm: led by its large values, yet steadier than the single largest."""
+    """Return each channel's 4-norm, which follows large values but is steadier than the maximum."""
     squares = (np.square(array).reshape(-1, array.shape[-1]) for array in arrays)
     norms: Array = np.sum([np.einsum("ij,ij->j", s, s) for s in squares], axis=0) ** 0.25
     return norms
 
 
 def _divide(tensors: Tensors, role: str, scales: Array) -> None:
-    """Scale down what a norm or a linear layer puts out."""
+    """Divide the output of a norm or a linear layer by the scales."""
     tensors[role] /= scales if tensors[role].ndim == 1 else scales[:, None]
     if f"{role}_bias" in tensors:
         tensors[f"{role}_bias"] /= scales
 
 
 def _centre(tensors: Tensors, norm: str, x: Array) -> Array | None:
-    """Take each channel's mean out of `x`, and out of its norm, if that has a bias to hold it."""
+    """If the norm has a bias, subtract each channel's mean from it and `x`. Return the means."""
     if f"{norm}_bias" not in tensors:
         return None
-    mean: Array = x[:, 1:].mean((0, 1))  # the first token is unlike any other
+    mean: Array = x[:, 1:].mean((0, 1))  # the first token is an attention sink, and so atypical
     x -= mean
     tensors[f"{norm}_bias"] -= mean
     return mean
 
 
 def massiveness(output: Array) -> float:
-    """Of an attention's or an MLP's output: the longest token's, against the median token's.
+    """Return the largest norm of any token's output, divided by the median token's.
 
-    A few of those give some tokens massive values, or take them away again, and every other token
-    depends on that.
+    A few attention blocks and MLPs give some tokens massive activations, or remove them again.
+    Every other token depends on those.
     """
     lengths = np.linalg.norm(output, axis=-1) + 1e-12
     return float(lengths.max() / np.median(lengths))
@@ -91,11 +93,12 @@ def massiveness(output: Array) -> float:
 def _smooth_input(
     tensors: Tensors, norm: str, roles: Sequence[str], x: Array, tradeoff: _Tradeoff
 ) -> None:
-    """Between a norm, whose output is `x`, and the linear layers that read it."""
+    """Smooth between a norm, whose output is `x`, and the linear layers that read it."""
     if (mean := _centre(tensors, norm, x)) is not None:
         for role in roles:
             tensors[f"{role}_bias"] = tensors[role] @ mean + tensors.get(f"{role}_bias", 0)
-    # Where one channel towers, the norm shrinks the token's others. They count no less for that.
+    # One huge channel makes the norm shrink a token's other channels, which matter just as much.
+    # So each token is measured against its own median.
     usual = np.median(abs(x), axis=-1, keepdims=True)
     relative = x / np.maximum(usual, np.median(usual) / 1e3 + 1e-12)
     weights = _sizes(*(tensors[role] for role in roles))
@@ -110,7 +113,7 @@ def _smooth_input(
 def _smooth_values(
     stack: Stack, tensors: Tensors, prefix: str, mixed: Array, tradeoff: _Tradeoff
 ) -> None:
-    """Between the values and attention's output. Heads that share values must share scales."""
+    """Smooth between the values and attention's output. Heads that share values share scales."""
     shape = (stack.kv_heads, -1, stack.head_size)
     by_head = (_sizes(m).reshape(shape) for m in (mixed, tensors[f"{prefix}o"]))
     activations, weights = (np.linalg.norm(heads, 4, axis=1) for heads in by_head)
@@ -120,7 +123,8 @@ def _smooth_values(
 
 
 def _smooth_inner(tensors: Tensors, inner: Array, tradeoff: _Tradeoff) -> Array:
-    """Few channels fire for each token, so the text says less of them. Returns them, smoothed."""
+    """Smooth an MLP's inner activations, and return them."""
+    # Few channels are active for each token, so calibration is less reliable, and smoothing weaker.
     weights = _sizes(tensors["down"])
     scales = _scales(_sizes(inner), weights, 0.8 * tradeoff.strength)
     widest = (_WIDEST * np.median(scales * weights) + 1e-12) / (weights + 1e-12)
@@ -132,7 +136,7 @@ def _smooth_inner(tensors: Tensors, inner: Array, tradeoff: _Tradeoff) -> Array:
 
 
 def _count_parts(inner: Array) -> np.ndarray:
-    """Into how many parts to split each channel. Each copy goes to the one that is then loudest."""
+    """Decide how many parts each channel gets. Each copy goes to the channel that is largest."""
     sizes = abs(inner).reshape(-1, inner.shape[-1])
     peaks, loud = sizes.max(axis=0), _LOUD * np.median(sizes.mean(axis=1))
     parts = np.ones(len(peaks), int)
@@ -144,14 +148,14 @@ def _count_parts(inner: Array) -> np.ndarray:
 
 
 def _split_inner(tensors: Tensors, parts: np.ndarray) -> None:
-    """Widen the MLP, so that each of a loud channel's parts carries an equal share of it.
+    """Widen the MLP, so that each part of a split channel carries an equal share of it.
 
     A huge activation also magnifies the rounding of the weights that read it. So each such channel
-    gets one more copy, whose weights are what rounding will take from the others'.
+    gets one more copy, whose weights hold the rounding error of the other copies' weights.
     """
     count, split = len(parts), np.flatnonzero(parts > 1)
     copies = np.repeat(split, parts[split] - 1)
-    # Side by side, equal weights would add up past the bounds on neighbours.
+    # The copies are spread out, because the sum of neighbouring weights must fit in 8 bits.
     places = np.linspace(0, count, len(copies), endpoint=False).astype(int)
     sources = np.insert(np.arange(count), places, copies)
     down = tensors["down"].take(sources, axis=1)
@@ -173,7 +177,7 @@ def _split_inner(tensors: Tensors, parts: np.ndarray) -> None:
 def smooth_layer(
     stack: Stack, tensors: Tensors, inputs: Tensors, massive: dict[str, float], int4: bool
 ) -> None:
-    """Change the tensors of a pre-norm layer, from its `inputs` and its outputs' `massiveness`."""
+    """Smooth a pre-norm layer in place, given its `inputs` and its outputs' `massiveness`."""
 
     def tradeoff(last: str) -> _Tradeoff:
         if massive[last] > _MASSIVE:
@@ -187,7 +191,7 @@ def smooth_layer(
         _smooth_values(stack, tensors, "cross_", inputs["cross_o"], tradeoff("cross_o"))
     roles = ("gate", "up") if "gate" in tensors else ("up",)
     _smooth_input(tensors, "mlp_norm", roles, inputs["up"], tradeoff("down"))
-    if "gate" in tensors or stack.activation == "relu":  # no other lets a scale through
+    if "gate" in tensors or stack.activation == "relu":  # only these are linear in a scale
         parts = _count_parts(_smooth_inner(tensors, inputs["down"], tradeoff("down")))
         if parts.max() > 1:
             _split_inner(tensors, parts)
@@ -196,9 +200,9 @@ def smooth_layer(
 def smooth_output(
     tensors: Tensors, x: Array, blocks: Callable[[], Iterable[Array]] | None
 ) -> Array:
-    """Change the last norm, whose output is `x`. Returns the scales for whatever reads it.
+    """Smooth the final norm, whose output is `x`. Return the scales for the weights that read it.
 
-    `blocks` gives the matrix that does, unless this is an encoder, which has many.
+    `blocks` reads the output matrix. It is None for an encoder, whose output many matrices read.
     """
     sizes = np.ones(x.shape[-1], np.float32)
     if blocks:

@@ -1,8 +1,8 @@
-"""Where the tensors lie in a pytorch_model.bin, found without torch.
+"""Locating the tensors in a pytorch_model.bin, without torch.
 
-The file is a pickle of names and shapes, with the bytes beside it: in a zip archive since torch
-1.6, and simply after it before that. Many translation models come in no other form. A pickle can
-name any function, so only stand-ins for the few that describe a tensor are handed to it.
+The file holds a pickle of names and shapes, and the tensors' bytes. Since torch 1.6 they are in a
+zip archive, and before that the bytes follow the pickle. Many translation models come in no other
+form. A pickle can call any function, so it gets only stand-ins for the few that describe a tensor.
 """
 
 import pickle
@@ -15,7 +15,7 @@ from typing import IO, Any
 from ct2stream.convert.direct.config import NotUnderstood
 from ct2stream.convert.direct.place import Place
 
-# As safetensors names each type, and its size in bytes.
+# The name that safetensors has for each type, and its size in bytes.
 _STORAGES = {
     "FloatStorage": ("F32", 4),
     "HalfStorage": ("F16", 2),
@@ -31,7 +31,7 @@ _STORAGES = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """Gives each tensor as its storage's key, its offset there, its shape and its strides."""
+    """Loads each tensor as a tuple of its storage's key, its offset, its shape and its strides."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -68,7 +68,7 @@ def _read_archive(file: IO[bytes]) -> tuple[Any, _Unpickler, dict[str, int]]:
         member = members[f"data/{key}"]
         if member.compress_type != zipfile.ZIP_STORED:
             raise NotUnderstood("its weights are compressed")
-        file.seek(member.header_offset + 26)  # to the lengths of the two fields before the bytes
+        file.seek(member.header_offset + 26)  # the lengths of the zip header's last two fields
         starts[key] = sum(struct.unpack("<HH", file.read(4))) + file.tell()
     return tensors, unpickler, starts
 

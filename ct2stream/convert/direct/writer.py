@@ -1,4 +1,4 @@
-"""Carrying out a plan. Each layer is read, rounded and written in turn, so one is in memory."""
+"""Carrying out a plan. Layers are read, rounded and written one at a time, to save memory."""
 
 import importlib.metadata
 import json
@@ -23,7 +23,7 @@ from ct2stream.convert.variables import ACTIVATIONS
 from ct2stream.text.vocabulary import Vocabulary
 
 _TABLES = ("embeddings", "output")
-# The roles of a layer's tensors, and the engine's names for them. Each may have a ROLE_bias too.
+# The roles of a layer's tensors, and CTranslate2's names for them. Each may have a ROLE_bias too.
 # Without a gate, the activation follows "up". There is one more role, T5's "relative_positions".
 _LINEARS = {
     ("q", "k", "v"): "self_attention/linear_0",
@@ -54,14 +54,14 @@ def _attention_variables(stack: Stack, layer: Layer) -> dict[str, Any]:
     rope = layer.rope
     placed = rope or stack.max_distance or "positions" in stack.tensors
     if layer is stack.layers[0] and not placed:
-        # The engine would add sinusoids to the embeddings. So give it RoPE that never turns.
+        # Without positions, CTranslate2 adds sinusoids. RoPE that never rotates prevents that.
         rope = Rope.linear(stack.head_size, 10_000, math.inf)
     found = rope.variables() if rope else {}
     found["queries_scale"] = np.float32(layer.attention_scale * (rope.gain**2 if rope else 1))
     found["head_dim"] = np.int32(stack.head_size)
     if stack.kv_heads != stack.heads:
         found["num_heads_kv"] = np.int32(stack.kv_heads)
-    if layer.window:  # without the flag, the engine's window is right only while decoding
+    if layer.window:  # without absolute_window, CTranslate2's window is right only while decoding
         found |= {"sliding_window": np.int32(layer.window), "absolute_window": np.int8(True)}
     if layer.softcap:
         found["attn_logit_softcapping"] = np.float32(layer.softcap)
@@ -89,10 +89,10 @@ class _Writer:
         self.loss: float | None = None  # of the last stack's output
 
     def stack(self, stack: Stack) -> None:
-        """A decoder comes after its encoder."""
+        """Write a stack, except for its `tables`. An encoder must be written before its decoder."""
         file, scope = self._file, "decoder" if stack.is_decoder else "encoder"
-        # The engine skips learned positions if there are relative ones too, as in MPNet. So they
-        # take the place of token types, and each call gives its tokens' positions as their types.
+        # CTranslate2 skips learned positions if there are relative ones too, as in MPNet. So they
+        # are stored as token types, and each call passes its tokens' positions as their types.
         added = "positions" if stack.max_distance else "token_types"
         file.exact(f"{scope}/num_heads", np.int16(stack.heads))
         file.exact(f"{scope}/pre_norm", np.int8(stack.pre_norm))
@@ -101,7 +101,7 @@ class _Writer:
         if stack.softcap:
             file.exact(f"{scope}/final_logit_softcapping", np.float32(stack.softcap))
         if scope == "encoder":
-            file.exact("encoder/embeddings_merge", np.int8(added in stack.tensors))  # add
+            file.exact("encoder/embeddings_merge", np.int8(added in stack.tensors))  # 1 adds them
 
         small = self._read({r: w for r, w in stack.tensors.items() if r not in _TABLES})
         if self._samples:
@@ -134,7 +134,7 @@ class _Writer:
         return {role: tensor.read(self._checkpoint) for role, tensor in weights.items()}
 
     def tables(self) -> None:
-        """The matrices with a row for each token. Tied ones are stored once, fit to multiply."""
+        """Write the output matrix and embeddings. Tied ones are stored once, as the output."""
         stored: list[str] = []
         tables, checkpoint = self._outputs | self._embeddings, self._checkpoint
 
@@ -182,7 +182,7 @@ class _Writer:
 
 
 def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
-    """And the engine's config.json, which names some of its tokens."""
+    """Write the vocabulary, and CTranslate2's config.json, which names some of its tokens."""
     vocabulary = Vocabulary(tokenizer)
     size = plan.stack.tensors["embeddings"].shape[0]
     tokens = [
@@ -196,7 +196,7 @@ def _write_vocabulary(plan: Plan, tokenizer: Any, output: Path) -> None:
     }
     config["layer_norm_epsilon"] = plan.epsilon
     config["multi_query_attention"] = plan.stack.kv_heads != plan.stack.heads
-    # Without it, transformers takes any large tokenizer in this folder for a faulty Mistral one.
+    # Without a version, transformers mistakes any large tokenizer here for a faulty Mistral one.
     config["transformers_version"] = importlib.metadata.version("transformers")
     if plan.start_id is not None:
         config["decoder_start_token"] = tokens[plan.start_id]
@@ -212,7 +212,7 @@ def write(
     quantization: str,
     progress: bool,
 ) -> float | None:
-    """Write the engine's files. In int8 and int4, it returns the loss that it measured."""
+    """Write CTranslate2's files. For int8 and int4, return the measured loss."""
     encoder, stack = plan.encoder, plan.stack
     layers = len(stack.layers) + (len(encoder.layers) if encoder else 0)
     with (

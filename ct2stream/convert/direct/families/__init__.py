@@ -1,4 +1,4 @@
-"""What each `model_type` is: a function from a `Config` to a `Plan`, which reads no weights.
+"""For each `model_type`, a function that turns a `Config` into a `Plan`, and reads no weights.
 
 To add a family:
 
@@ -7,7 +7,7 @@ To add a family:
    `ignore` it or `require` one value of it: a field that nothing has read is refused by name.
    Tensors are named without a leading `model.` or `transformer.`, and one that plays no part goes
    in `Plan.unused`. Quantizing and smoothing follow from their roles, which writer.py lists.
-2. Add a tiny configuration to `CASES` in tests/convert/test_direct.py, with every setting off its
+2. Add a tiny configuration to `CASES` in tests/convert/test_direct.py, with no setting at its
    default.
 3. Add a row to converters/tiny_families.py, and run `python converters/check_families.py --write`.
 """

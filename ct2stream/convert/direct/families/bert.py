@@ -1,11 +1,11 @@
-"""BERT and its kin: encoders with a norm after the embeddings and after each sum."""
+"""BERT-style encoders, which have a norm after the embeddings and after each residual sum."""
 
 from dataclasses import replace
 
 from ct2stream.convert.direct.config import Config
 from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight, module, weight
 
-# The heads of pre-training, and those that `modules` reads.
+# The pre-training heads, and the classifiers, which modules.py reads.
 _UNUSED = r"(cls|lm_head|vocab_\w+|pooler|(pre_)?classifier)\..*|embeddings\.\w+_ids"
 # Each role's name, for the layer whose number fills the braces.
 _BERT = {
@@ -33,7 +33,7 @@ _DISTILBERT = {
 
 
 def _norm(role: str, name: str, width: int) -> dict[str, Weight]:
-    """Checkpoints that came from TensorFlow have the second names."""
+    """Checkpoints that came from TensorFlow name these gamma and beta."""
     return {
         role: weight(f"{name}.weight {name}.gamma", width),
         f"{role}_bias": weight(f"{name}.bias {name}.beta", width),
@@ -83,7 +83,7 @@ def roberta(config: Config) -> Plan:
 
 
 def mpnet(config: Config) -> Plan:
-    """It has T5's relative positions as well as learned ones. transformers fixes these numbers."""
+    """MPNet adds T5's relative positions to learned ones. transformers hard-codes these numbers."""
     config.require(relative_attention_num_buckets=32)
     plan = _like_bert(config, _MPNET, first_position=2)
     tensors = plan.stack.tensors
@@ -96,7 +96,7 @@ def mpnet(config: Config) -> Plan:
 
 
 def distilbert(config: Config) -> Plan:
-    # Sinusoids are stored as learned positions are.
+    # Sinusoidal positions are stored in the checkpoint, just like learned ones.
     config.ignore("sinusoidal_pos_embds|tie_weights_")
     config.require(layer_norm_eps=1e-12, hidden_act=config.activation("activation", "gelu"))
     config.defaults(

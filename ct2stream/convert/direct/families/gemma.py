@@ -1,5 +1,5 @@
-"""Gemma scales its embeddings and stores its norms less one. Since Gemma 2, it has twice the norms,
-and a window in some layers."""
+"""Gemma scales its embeddings, and adds 1 to its norms' weights. Since Gemma 2, it also has a norm
+after each block, and a sliding window in some layers."""
 
 from ct2stream.convert.direct.config import Config
 from ct2stream.convert.direct.declaration import Plan, module
@@ -75,11 +75,11 @@ def gemma3(config: Config) -> Plan:
 
 
 def gemma3_with_images(config: Config) -> Plan:
-    """The text part alone."""
+    """Only the text part is converted."""
     config.ignore("vision_config|mm_tokens_per_image")
     text = config.section("text_config")
     text.defaults(tie_word_embeddings=config.get("tie_word_embeddings", True))
-    text.require(final_logit_softcapping=None)  # transformers would pass over it
+    text.require(final_logit_softcapping=None)  # transformers would ignore it
     plan = gemma3(text)
     text.check_all_read()
     plan.unused += r"|(vision_tower|multi_modal_projector)\..*"

@@ -23,7 +23,7 @@ def granite3(config: Config) -> Plan:
 
 
 def granite4(config: Config) -> Plan:
-    """Its model_type also covers the forms that are not dense."""
+    """Models with Mamba layers or experts have the same model_type, and are refused."""
     config.defaults(max_position_embeddings=2048, num_local_experts=8)
     config.defaults(position_embedding_type="nope")
     kinds = config.get("layer_types", ["mamba"])

@@ -35,7 +35,7 @@ def like_llama(config: Config, biased: str = "", rope: Rope | None = None) -> Pl
         settings = rope_settings(config)
         settings.require(partial_rotary_factor=1)
         rope = read_rope(config, settings, size)
-    # Models carry these over from their kin. They count only in a family that reads them.
+    # Configurations copy these from related models. They matter only in a family that reads them.
     config.ignore("attention_bias|mlp_bias|sliding_window|max_window_layers")
     shapes = {
         "self_attn.q": (heads * size, width),
@@ -55,7 +55,7 @@ def like_llama(config: Config, biased: str = "", rope: Rope | None = None) -> Pl
             tensors |= module(role, f"{at}.{path}_proj", *shape, bias=role in biased.split())
         return Layer(tensors, size**-0.5, rope)
 
-    # A checkpoint that holds an output matrix is read as transformers reads it, tied or not.
+    # As in transformers, a stored output matrix is used even if the embeddings are said to be tied.
     tied = "embed_tokens.weight lm_head.weight" if config.get("tie_word_embeddings") else ""
     tensors = {
         "embeddings": weight(f"embed_tokens.weight {tied}", config.size("vocab_size"), width),

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: Llama with fused matrices, and RoPE that may turn only part of a head."""
+"""Phi-3 and Phi-4: Llama with fused matrices, and RoPE that may rotate only part of a head."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ def phi3(config: Config) -> Plan:
 
     stack, width, inner = plan.stack, config.size("hidden_size"), config.size("intermediate_size")
     rows = [count * size for count in (stack.heads, stack.kv_heads, stack.kv_heads)]
-    # The gain is on the channels that turn, and on no others.
+    # The gain applies only to the rotated channels, so it goes into the queries' weights.
     gains = np.tile(np.where(np.arange(size) < turning, rope.gain**2, 1), stack.heads)
     for i, layer in enumerate(stack.layers):
         q, k, v = weight(f"layers.{i}.self_attn.qkv_proj.weight", sum(rows), width).split(*rows)

@@ -1,6 +1,7 @@
 """A decoder that embeds, such as Qwen3-Embedding.
 
-The engine gives out a decoder's logits, but never its states. So the output matrix is the identity.
+CTranslate2 returns a decoder's logits but not its hidden states. So the output matrix is replaced
+by the identity, which makes the two equal.
 """
 
 from collections.abc import Callable

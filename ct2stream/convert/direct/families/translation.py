@@ -1,4 +1,4 @@
-"""BART, Marian (Opus-MT), and M2M100 with NLLB: the original transformer, in the same names."""
+"""BART, Marian (Opus-MT), and M2M100 with NLLB: the original transformer, with shared names."""
 
 from dataclasses import replace
 
@@ -10,11 +10,11 @@ from ct2stream.convert.direct.declaration import Layer, Plan, Stack, Weight, mod
 
 _TIED = "shared.weight decoder.embed_tokens.weight encoder.embed_tokens.weight lm_head.weight"
 _POSITIONS = "embed_positions.weight"
-_NEVER = -1e4  # as a logit, and within float16
+_NEVER = -1e4  # a logit that bans a token, and still fits in float16
 
 
 def _sinusoids(first: int, count: int, width: int, steps: int) -> Weight:
-    """The frequencies fall to 1/10,000 over this many steps."""
+    """Make a table of positions, whose frequencies fall to 1/10,000 over `steps` channels."""
     angles = np.outer(np.arange(first, first + count), 1e4 ** -(np.arange(width // 2) / steps))
     table: Array = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
     return weight(_POSITIONS, *table.shape, default=table)
@@ -70,7 +70,7 @@ def _logits_bias(config: Config) -> Weight:
 
 
 def _older_fields(config: Config, is_bart: bool) -> None:
-    """Left from when one class served BART and Marian alike."""
+    """Check the fields that remain from when transformers had one class for BART and Marian."""
     config.require(normalize_embedding=is_bart, static_position_embeddings=not is_bart)
     config.require(normalize_before=False, add_final_layer_norm=False)
     config.require(do_blenderbot_90_layernorm=False)
@@ -99,7 +99,7 @@ def marian(config: Config) -> Plan:
     _older_fields(config, is_bart=False)
     positions = _sinusoids(0, config.size("max_position_embeddings", 1024), width, width // 2)
     plan = _plan(config, positions, pre_norm=False)
-    # The padding token is no part of the trained model, and transformers bans it in generating.
+    # The model was trained without the padding token, and transformers never generates it.
     ban = np.where(np.arange(size) == config.get("pad_token_id"), _NEVER, 0)
     plan.stack.tensors["output_bias"] = _logits_bias(config).plus(ban)
     return plan
