@@ -20,10 +20,10 @@ Ended = tuple[int, Result[Parsed] | Error]
 
 
 class _ReadingMode:
-    """Whether a batch is read as a whole or by its rows. Each would take the other's text."""
+    """Whether a batch is read as a whole or row by row. Doing both would split its text."""
 
     def __init__(self) -> None:
-        self._chosen: dict[None, bool] = {}
+        self._chosen: dict[None, bool] = {}  # a dict, because `setdefault` is atomic
 
     def choose(self, whole: bool) -> None:
         if self._chosen.setdefault(None, whole) != whole:
@@ -34,7 +34,7 @@ class _ReadingMode:
 
 
 class BaseBatch(Generic[S]):
-    """What `Batch` and `SyncBatch` share: all but the waiting."""
+    """What `Batch` and `SyncBatch` share: everything that does not wait."""
 
     _stream_type: Callable[[Cursor, Handle], S]
 
@@ -130,7 +130,7 @@ class BaseBatch(Generic[S]):
         return outcomes
 
     def __del__(self) -> None:
-        # A stream that was handed out lives on for as long as its holder keeps it.
+        # Rows whose streams were handed out keep running until those streams are dropped.
         if len(self._feed.finished) < self._feed.size:
             self._handle.engine.later(partial(self._feed.keep_only, set(self._streams)))
 
@@ -183,7 +183,7 @@ class Batch(BaseBatch[Stream[Parsed]]):
     async def __aexit__(self, *exc_info: object) -> None:
         self.cancel()
 
-    if not TYPE_CHECKING:  # a type checker must go on refusing these
+    if not TYPE_CHECKING:  # hidden, so that a type checker still rejects these mistakes
 
         def __await__(self):
             raise TypeError(

@@ -8,7 +8,7 @@ from ct2stream.results import Usage
 
 
 class Error(Exception):
-    """Base of every ct2stream error. One that ends a request says which, and what it had used."""
+    """The base of ct2stream's errors. One that ends a request has its `request_id` and `usage`."""
 
     request_id: str | None = None
     usage: Usage | None = None
@@ -29,7 +29,7 @@ class PromptError(Error):
 class ContextLengthError(PromptError):
     """A prompt leaves no room for a reply.
 
-    For text so long that it was refused untokenized, `prompt_tokens` is an estimate.
+    If the text was so long that it was refused without tokenizing, `prompt_tokens` is an estimate.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class OverloadedError(Error):
 
 
 class GenerationError(Error):
-    """The engine failed while it ran a request."""
+    """Generation failed for this request."""
 
 
 class ClosedError(Error):
@@ -70,9 +70,9 @@ class ClosedError(Error):
 
 @contextmanager
 def about(argument: str | None) -> Iterator[None]:
-    """Give a refusal from this block an `argument` attribute, for the server to report as `param`.
+    """Set `argument` on an error raised in this block, which the server reports as `param`.
 
-    Of nested blocks, the innermost names the argument.
+    If blocks are nested, the innermost one names the argument.
     """
     try:
         yield
@@ -82,7 +82,7 @@ def about(argument: str | None) -> Iterator[None]:
 
 
 def of_request(error: Error, request_id: str | None, usage: Usage) -> Error:
-    """A copy that is one request's own, since the same error may end many."""
+    """Return a copy of the error for one request, since the same error may end many."""
     own = type(error).__new__(type(error), *error.args)
     vars(own).update(vars(error), request_id=request_id, usage=usage)
     own.__cause__, own.__context__ = error.__cause__, error.__context__

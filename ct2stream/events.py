@@ -1,15 +1,15 @@
-"""What `events()` yields: a reply taken apart into its answer, its reasoning and its tool calls."""
+"""What `events()` yields: the pieces of a reply's answer, reasoning and tool calls."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-# For each token, the likeliest ids at its place with their log-probs, likeliest first.
+# For each token, the likeliest ids at that position with their log-probs, the likeliest first.
 TopLogprobs = list[dict[int, float]]
 
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
-    """A piece of the answer. From a stream, it has the tokens since the event before it."""
+    """A piece of the answer. From a stream, it also has the tokens since the previous event."""
 
     text: str
     token_ids: list[int] = field(default_factory=list, compare=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""A loaded model: where requests are made."""
+"""A loaded model, and the methods that make requests."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -127,7 +127,7 @@ class BaseModel(Generic[S, B, T]):
 
     @property
     def healthy(self) -> bool:
-        """Whether it takes requests."""
+        """Whether the model accepts requests."""
         return not self.closed
 
     @property
@@ -240,7 +240,7 @@ class BaseModel(Generic[S, B, T]):
     def tokenize(
         self, text_or_messages: Messages, *, template_args: TemplateArgs = None, tools: Tools = None
     ) -> list[int]:
-        """The ids that the engine would be given. They are worked out on the calling thread."""
+        """The token ids that the model would be given, worked out on the calling thread."""
         prompt = _text_or_chat(text_or_messages, template_args, tools)
         return self._engine.inputs.prompts.ids(prompt)
 
@@ -267,10 +267,10 @@ class BaseModel(Generic[S, B, T]):
         return self._engine.stats()
 
     def on_result(self, callback: Callable[[Result | Error], object]) -> Callable[[], object]:
-        """Have `callback` told how each request ends. Call what this returns to stop that.
+        """Call `callback` with each `Result` or `Error`. Returns an unsubscribe function.
 
-        It runs on the thread that ends the request, often the engine's, so it must not block.
-        What it raises is logged, `SystemExit` included.
+        It runs on the thread that ends the request, often CTranslate2's, so it must not block.
+        Anything that it raises is logged, even `SystemExit`.
         """
         if not callable(callback):
             raise TypeError(f"on_result takes a function, not {type(callback).__name__}")
@@ -290,8 +290,8 @@ class BaseModel(Generic[S, B, T]):
     def _corpus(self) -> NgramCorpus:
         if self._engine.inputs.corpus is None:
             raise ValueError(
-                "This model has no use for corpora. They need a decoder with continuous batching, "
-                "and speculate=True or its default."
+                "This model cannot draft from corpora. That needs a decoder with continuous "
+                "batching, and speculate=True or its default."
             )
         return self._engine.inputs.corpus
 
@@ -327,7 +327,7 @@ class BaseModel(Generic[S, B, T]):
         for item in given:
             if not isinstance(item, str | list):
                 raise TypeError(
-                    "Each of continuations must be a string or a list of token ids, not "
+                    "Each of the continuations must be a string or a list of token ids, not "
                     f"{type(item).__name__}"
                 )
         return self._scoring(prompt, given, options, Scorer.scores, top_logprobs=top)
@@ -337,9 +337,7 @@ class BaseModel(Generic[S, B, T]):
     ) -> Waiting[dict[Any, float]]:
         spelled = check_choices("labels", labels)
         if not all(map(str.strip, spelled)):
-            raise ValueError(
-                "One of labels is blank, so nearly any text would count as it. Name it."
-            )
+            raise ValueError("A label is blank, so nearly any text would match it. Give it a name.")
 
         def ranked(scorer: Scorer) -> dict[Any, float]:
             pairs = zip(spelled.values(), scorer.probabilities(), strict=True)
@@ -365,7 +363,7 @@ class BaseModel(Generic[S, B, T]):
             case None | [str(), *_]:
                 raise TypeError(
                     "prompt must be one text, a list of token ids or a list of messages. For "
-                    "several prompts, make a call for each: calls at one time share their steps."
+                    "several prompts, make a call for each: concurrent calls are batched."
                 )
         given: Any = {**options, "top_logprobs": top_logprobs}
         shaping = (given.pop(name, None) for name in ("template_args", "tools", "truncate"))
@@ -395,7 +393,7 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
     _batch_type = Batch
     _translation_type = Translation
 
-    if TYPE_CHECKING:  # the same methods, whose results get the type of `parsed` from the options
+    if TYPE_CHECKING:  # the same methods again, typed so that the options set the type of `parsed`
 
         def generate(
             self,
@@ -432,9 +430,9 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
         max_tokens: int | None = None,
         cache_salt: str | None = None,
     ) -> bool:
-        """Cache a prefix of later prompts ahead of need, and say whether it fitted.
+        """Cache a prefix of later prompts in advance, and return whether it fitted in the cache.
 
-        The other arguments are those that the later request will have.
+        Pass the same other arguments that the later request will have.
         """
         asked = text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
         with self._prefill(*asked) as (signal, poll):
@@ -458,7 +456,7 @@ class Model(BaseModel[Stream, Batch, Translation], AsyncClosing):
         labels: Iterable[Parsed] | TypeForm[Parsed],
         **options: Unpack[ScoreOptions],
     ) -> dict[Parsed, float]:
-        """Each label's probability as what follows the prompt, the likeliest first.
+        """The probability that each label follows the prompt, with the likeliest first.
 
         Labels are strings, an `Enum` or a `Literal`. After messages, a label is the answer.
         """

@@ -1,4 +1,4 @@
-"""The options of a request: their one declaration, and their checks."""
+"""Declares the options of a request, and checks their values."""
 
 import difflib
 import math
@@ -69,7 +69,7 @@ class ScoreOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """The settings that hold for a whole engine call. The default is plain greedy decoding."""
+    """The settings that apply to a whole CTranslate2 call. The default is greedy decoding."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -169,7 +169,7 @@ def _check(name: str, value: Any, vocabulary_size: int) -> Any:
 
 
 def check_options(options: Mapping[str, Any], vocabulary_size: int) -> dict[str, Any]:
-    """The options that are set. Raises TypeError or ValueError."""
+    """Return the checked options that are not None. Raises TypeError or ValueError."""
     values = {}
     for name, value in options.items():
         if name not in Options.__annotations__:

@@ -30,10 +30,10 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """Seconds from the making of a request to each event; None if it never came.
+    """Seconds from the creation of a request to each event, or None if it never happened.
 
-    Text that a constraint forces can come before `started`. If it forces the whole reply, the three
-    are equal.
+    Text that a constraint forces can arrive before `started`. If the whole reply is forced, all
+    three are equal.
     """
 
     started: float | None
@@ -85,7 +85,7 @@ class Flaw:
 
 @dataclass(frozen=True, slots=True)
 class TranslationResult:
-    """A translated document; or if it was cancelled, its start."""
+    """A translated document. If it was cancelled, `text` is the part translated so far."""
 
     text: str
     finish_reason: Literal["stop", "cancelled"]

@@ -27,9 +27,10 @@ def only_reader(lock: threading.Lock) -> Iterator[None]:
 
 
 class Cursor:
-    """A place in a request's output. Its polls never wait, and return None at the end.
+    """A position in a request's output. Its methods never wait, and return None at the end.
 
-    `claim` is called before each read through the request's own stream, and may refuse it.
+    A stream calls `claim` before each read. It raises an error if the stream's batch is being read
+    too.
     """
 
     __slots__ = ("_events", "_seen", "_tokens", "claim", "lock", "output", "place", "request")
@@ -39,11 +40,11 @@ class Cursor:
         self.lock = threading.Lock()
         self.place = 0
         self._seen = 0  # the pieces between `place` and here are empty
-        self._events: deque[Event] = deque()  # the rest of the last piece's
+        self._events: deque[Event] = deque()  # the last piece's undelivered events
         self._tokens = 0  # where the tokens of the next TextDelta start
 
     def take(self) -> Chunk | None:
-        """The next piece, if one is there."""
+        """Return the next non-empty piece, if one is ready."""
         output, start = self.output, self.place
         for index in range(max(start, self._seen), 0 if output.cancelled else len(output.pieces)):
             if text := output.pieces[index]:
@@ -116,13 +117,13 @@ class Cursor:
 
 
 class BaseStream:
-    """What `Stream` and `SyncStream` share: all but the waiting."""
+    """What `Stream` and `SyncStream` share: everything that does not wait."""
 
     def __init__(self, cursor: Cursor, handle: Handle) -> None:
         self._cursor, self._output, self._handle = cursor, cursor.output, handle
 
     def __repr__(self) -> str:
-        """It shows none of the text, which may be private and end up in a log."""
+        """Leave out the text, which may be private and could end up in a log."""
         state = self._cursor.request.state
         return f"<{type(self).__name__} {state}, tokens={len(self._output.token_ids)}>"
 
@@ -151,7 +152,7 @@ class BaseStream:
 
 
 class AsyncView(Generic[T]):
-    """Not an async generator: one of those is finished for good by a timeout around a read."""
+    """An async iterator that survives a timeout around a read, which would end a generator."""
 
     def __init__(self, read: Callable[[], Awaitable[T | None]]) -> None:
         self._read = read
@@ -191,11 +192,11 @@ class Stream(BaseStream, Generic[Parsed]):
         return AsyncView(lambda: self._read(self._cursor.chunk))
 
     def events(self) -> AsyncIterator[Event]:
-        """The reply taken apart: its answer, its reasoning and its tool calls, as they come."""
+        """The reply's answer, reasoning and tool calls, as separate events."""
         return AsyncView(lambda: self._read(self._cursor.event))
 
     def steps(self) -> AsyncIterator[Any]:
-        """The engine's `GenerationStepResult`s, unaltered."""
+        """CTranslate2's own `GenerationStepResult`s, unaltered."""
         poll = self._want_steps()
         return AsyncView(lambda: self._read(poll))
 
@@ -216,7 +217,7 @@ class Stream(BaseStream, Generic[Parsed]):
     async def __aexit__(self, *exc_info: object) -> None:
         self.cancel()
 
-    if not TYPE_CHECKING:  # a type checker must go on refusing these
+    if not TYPE_CHECKING:  # hidden, so that a type checker still rejects these mistakes
 
         def __await__(self):
             raise TypeError(
@@ -224,7 +225,7 @@ class Stream(BaseStream, Generic[Parsed]):
                 "`result = await model.chat(...).result()`."
             )
 
-        # `for` falls back on this. With __iter__, libraries would take it for a plain iterable.
+        # `for` falls back on this. Defining __iter__ would make libraries treat it as an iterable.
         def __getitem__(self, _):
             raise TypeError(
                 "This stream is async. Write `async for text in stream`, or use `load_sync` for "

@@ -43,11 +43,11 @@ class SyncStream(BaseStream, Generic[Parsed]):
         return iter(lambda: self._read(self._cursor.chunk), None)
 
     def events(self) -> Iterator[Event]:
-        """The reply taken apart: its answer, its reasoning and its tool calls, as they come."""
+        """The reply's answer, reasoning and tool calls, as separate events."""
         return iter(lambda: self._read(self._cursor.event), None)
 
     def steps(self) -> Iterator[Any]:
-        """The engine's `GenerationStepResult`s, unaltered."""
+        """CTranslate2's own `GenerationStepResult`s, unaltered."""
         poll = self._want_steps()
         return iter(lambda: self._read(poll), None)
 
@@ -122,7 +122,7 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
     _batch_type = SyncBatch
     _translation_type = SyncTranslation
 
-    if TYPE_CHECKING:  # the same methods, whose results get the type of `parsed` from the options
+    if TYPE_CHECKING:  # the same methods again, typed so that the options set the type of `parsed`
 
         def generate(
             self,
@@ -159,7 +159,7 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         max_tokens: int | None = None,
         cache_salt: str | None = None,
     ) -> bool:
-        """Cache a prefix of later prompts ahead of need, and say whether it fitted."""
+        """Cache a prefix of later prompts in advance, and return whether it fitted in the cache."""
         asked = text_or_messages, template_args, tools, truncate, max_tokens, cache_salt
         with self._prefill(*asked) as (signal, poll):
             return signal.block(poll)
@@ -182,7 +182,7 @@ class SyncModel(BaseModel[SyncStream, SyncBatch, SyncTranslation], SyncClosing):
         labels: Iterable[Parsed] | TypeForm[Parsed],
         **options: Unpack[ScoreOptions],
     ) -> dict[Parsed, float]:
-        """Each label's probability as what follows the prompt, the likeliest first."""
+        """The probability that each label follows the prompt, with the likeliest first."""
         with self._classify(prompt, labels, options) as (signal, poll):
             return signal.block(poll)
 

@@ -37,7 +37,7 @@ class Signal:
 
     def __init__(self) -> None:
         self._wakers: list[Callable[[], object]] = []
-        self.process = os.getpid()  # of the threads that notify it
+        self.process = os.getpid()  # the process whose threads notify it
 
     @property
     def inherited(self) -> bool:
@@ -66,8 +66,8 @@ class Signal:
         return value
 
     def block(self, poll: Poll[T]) -> T:
-        """`wait`, for a thread."""
-        # Not an Event: Ctrl-C could leave its inner lock held, and whoever notifies would hang.
+        """Like `wait`, but it blocks the calling thread."""
+        # With an Event, Ctrl-C could leave its inner lock held, and `notify` would then hang.
         asleep = threading.Lock()
 
         def wake() -> None:
@@ -86,7 +86,7 @@ class Signal:
 
 
 def cancels_on_interrupt(method: Method) -> Method:
-    """For a method that blocks. A traceback keeps its object alive, out of the user's reach."""
+    """Cancel on Ctrl-C. The traceback keeps the object alive, so `__del__` would not do it."""
 
     @wraps(method)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +102,7 @@ def cancels_on_interrupt(method: Method) -> Method:
 class _Mailbox:
     """Runs functions on an event loop, from any thread, with one wake-up for many.
 
-    anyio.from_thread waits for the loop to answer, which would let a busy loop stall the engine.
+    anyio.from_thread waits for the loop to answer, which would let a busy loop stall a step.
     """
 
     _local = threading.local()
@@ -111,7 +111,7 @@ class _Mailbox:
         self._loop = loop
         native = isinstance(loop, asyncio.AbstractEventLoop)
         self._schedule = loop.call_soon_threadsafe if native else loop.run_sync_soon
-        # One entry a function, so that a loop which is stopped or closed collects no more.
+        # A dict holds each function once, so it cannot grow while the loop is stopped or closed.
         self._posted: dict[Callable[[], None], None] = {}
         self._scheduled = False
 
@@ -145,7 +145,7 @@ class Outcome:
         self.value: Any = PENDING
 
     def set(self, value: object) -> None:
-        """Keep the first value given. An exception is raised to those who wait."""
+        """Keep the first value that is set. If it is an exception, waiting raises it."""
         if self.value is PENDING:
             self.value = value
         self._signal.notify()

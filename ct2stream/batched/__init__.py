@@ -1,1 +1,1 @@
-"""The runner for everything else: each call writes whole replies, on one of a few workers."""
+"""The runner for use without paged attention. Each call writes whole replies, on one worker."""

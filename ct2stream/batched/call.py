@@ -1,4 +1,4 @@
-"""One `generate_batch`: its callback routes each step to the queue of its `batch_id`."""
+"""One call of `generate_batch`. Its callback routes each step to a request by `batch_id`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +12,10 @@ from ct2stream.errors import GenerationError
 
 
 class Call:
-    """It is made on the runner's thread, and runs on another.
+    """It is created on the runner's thread, and runs on another.
 
-    `on_start` is told of its first token, and `on_leave` of each row that CTranslate2 lets go of.
+    `on_start` is called at its first token, and `on_leave` for each row that CTranslate2 lets go
+    of.
     """
 
     def __init__(
@@ -26,10 +27,10 @@ class Call:
         on_start: Callable[["Call"], None],
         on_leave: Callable[["Call", Row], None],
     ) -> None:
-        # As a row ends, a Translator moves the KV caches of those after it. Short ones end first.
+        # When a row ends, a Translator moves the KV caches of later rows, so short rows go last.
         self.rows, self.device = rows if backend.is_decoder else rows[::-1], device
-        self.live = set(rows)  # as far as the runner has been told
-        self.preempted = False  # its rows are to leave at their next tokens
+        self.live = set(rows)  # the rows that the runner has not yet seen leave
+        self.preempted = False  # if set, each row leaves at its next token
         self._backend, self._on_start, self._on_leave = backend, on_start, on_leave
         self._arguments = self._describe(cache_static)
         self._step, self._threads = -1, 0
@@ -39,7 +40,7 @@ class Call:
 
     @property
     def bytes(self) -> int:
-        """What it has reserved. The logits of a row that has left are kept until the call ends."""
+        """The memory reserved. A row's logits are kept until the call ends, even if it has left."""
         return sum(row.bytes for row in (self.rows if self._arguments.logits else self.live))
 
     def run(self) -> None:
@@ -55,11 +56,11 @@ class Call:
         raise NotImplementedError
 
     def _on_step(self, step: Any) -> bool:
-        """Say whether the row leaves."""
+        """Handle one row's token, and return whether the row leaves the call."""
         raise NotImplementedError
 
     def _enter(self, step: Any) -> None:
-        """Each callback starts with this."""
+        """At the first callback of each step, fetch the logits and adjust the thread count."""
         if step.step == self._step:
             return
         if self._step < 0:
@@ -67,7 +68,7 @@ class Call:
         self._step = step.step
         if self._arguments.logits:  # only a step's first callback has them
             self._storage = step.logits
-            # The rows that are still being fed come first, then those with callbacks, in order.
+            # Skip the rows that are still in their prompts. The rest are in callback order.
             self._logits = iter(self._backend.array(self._storage)[self._being_fed() :])
         engines = self._backend.engines
         if engines.openmp:
@@ -77,7 +78,7 @@ class Call:
                 self._threads = threads
 
     def _being_fed(self) -> int:
-        """How many rows have yet to reach the end of their prompts, and so have no callback."""
+        """Return how many rows are still being fed their prompts, and so get no callback."""
         if not self._backend.is_decoder:
             return 0
         return sum(row.length - self.rows[0].length > self._step for row in self.rows)
@@ -91,14 +92,14 @@ class Call:
             )
 
     def _let_go(self) -> None:
-        """Of one of CTranslate2's rows."""
+        """Count one of CTranslate2's rows as ended."""
         self._remaining -= 1
-        if not self._remaining:  # this worker's next prefill has the threads that it is left
+        if not self._remaining:  # reset the thread count, which the worker's next prefill will use
             self._backend.engines.rest()
 
 
 class ReplyCall(Call):
-    """It writes a reply for each row."""
+    """A call that generates a reply for each row."""
 
     def _describe(self, cache_static: bool) -> Arguments:
         # A Translator streams the tokens that a reply is made to start with. A Generator does not.
@@ -135,7 +136,7 @@ class ReplyCall(Call):
             self._enter(step)
             logits = next(self._logits) if self._arguments.logits else None
             leaves = not self._deliver(row, step, logits) or step.is_last
-        except BaseException as error:  # one that escaped would fail every row
+        except BaseException as error:  # if it escaped, it would fail every row
             row.sequence.request.fail(failure(error))
             leaves = True
         row.sequence.request.announce()
@@ -145,12 +146,12 @@ class ReplyCall(Call):
         return leaves
 
     def _deliver(self, row: Row, step: Any, logits: Any) -> bool:
-        """Say whether the row stays. It cannot if its token had to be replaced."""
+        """Commit the row's token, and return whether it stays. A replaced token means a restart."""
         sequence, token = row.sequence, step.token_id
         if sequence.done or sequence.prefill:
             return False
         if echo := self._echoes[step.batch_id]:
-            # A model with no start token takes the first of these as its start, unseen.
+            # A Translator streams its forced tokens, except the first if it has no start token.
             if token in echo and not step.is_last:
                 del echo[: echo.index(token) + 1]
                 return True
@@ -167,10 +168,10 @@ class ReplyCall(Call):
         else:
             choice = sequence.rules.accept(token)._replace(logprob=step.log_prob)
         kept = choice.token == token
-        # Such a step holds every row's logits, so it is kept only for a reader that has asked.
+        # A step with logits holds those of every row, so keep it only if `steps()` was called.
         shown = kept and (sequence.request.output.wants_steps or not self._arguments.logits)
         goes_on = sequence.commit(choice, step if shown else None)
-        if goes_on and step.is_last:  # it has used the memory that it reserved, and will restart
+        if goes_on and step.is_last:  # it has used up its reserved memory, and will restart
             sequence.rules.take_over_penalties()
         if goes_on and not kept:
             sequence.force()

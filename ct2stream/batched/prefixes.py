@@ -1,7 +1,7 @@
-"""The books of CTranslate2's own cache of `static_prompt`s. Pure.
+"""Tracks what is in CTranslate2's own cache of `static_prompt`s. Pure.
 
-It builds an entry from its first token, and can neither extend nor evict one. So entries are made
-only for `prefill`, and for a prefix that a second prompt shares, until the budget is spent.
+CTranslate2 computes each entry from scratch, and can neither extend nor evict one. So an entry is
+made only for `prefill` or for a prefix that a second prompt repeats, until the budget is spent.
 """
 
 from collections import OrderedDict
@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from ct2stream.core.sequence import Sequence
 
 _SHORTEST = 32  # tokens; a shorter prefix saves too little
-_REMEMBERED = 8192  # prefixes of recent prompts
+_REMEMBERED = 8192  # how many recent prefixes are remembered, to notice a repeat
 _TAIL = 2  # tokens that must follow an entry, or CTranslate2 streams the other rows' prompts
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
     tokens: tuple[int, ...]
-    devices: set[int] = field(default_factory=set)  # that have built it
+    devices: set[int] = field(default_factory=set)  # the devices that have computed it
 
 
 class StaticPrompts:
@@ -26,15 +26,15 @@ class StaticPrompts:
     def __init__(self, overhead: int) -> None:
         self._overhead = overhead
         self.capacity: float = 0
-        self.entries = self.size = 0  # that are built
-        self._promised = 0
+        self.entries = self.size = 0  # of the entries that are computed
+        self._promised = 0  # the size of all entries, computed or not
         self._by_key: dict[bytes, Entry] = {}
         self._lengths: set[int] = set()
         self._seen: OrderedDict[bytes, None] = OrderedDict()
-        self._stored: set[tuple[tuple[int, ...], int]] = set()  # on each device, under any salt
+        self._stored: set[tuple[tuple[int, ...], int]] = set()  # (tokens, device), under any salt
 
     def observe(self, sequence: Sequence) -> None:
-        """Promise an entry if it is due. The next call that matches it builds it."""
+        """Reserve an entry if this prompt calls for one. The next matching call computes it."""
         if sequence.prefill:
             self._promise(sequence, len(sequence.tokens), self.capacity)
             return
@@ -46,7 +46,7 @@ class StaticPrompts:
             self._seen.move_to_end(key)
         while len(self._seen) > _REMEMBERED:
             self._seen.popitem(last=False)
-        # A conversation would otherwise take an entry for each turn, and leave none for `prefill`.
+        # Wait for the prefix to double, or a conversation would take an entry for every turn.
         entry = self.match(sequence)
         if repeated and (entry is None or repeated >= 2 * len(entry.tokens)):
             self._promise(sequence, repeated, self.capacity / 2)
@@ -58,9 +58,9 @@ class StaticPrompts:
         return next(filter(None, found), None)
 
     def may_use_engine_cache(self, entry: Entry, device: int) -> bool:
-        """CTranslate2 knows no salts, so an entry that it has under another is computed once more.
+        """False if CTranslate2, which knows no salts, has these tokens only under another salt.
 
-        Otherwise the time taken would show that someone else had sent these tokens.
+        They are then computed again, or the latency would reveal that someone else had sent them.
         """
         return device in entry.devices or (entry.tokens, device) not in self._stored
 

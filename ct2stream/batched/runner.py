@@ -1,4 +1,4 @@
-"""Starting calls. A row cannot join one that runs, so a newcomer takes a spare worker."""
+"""Starts calls. A row cannot join a running call, so a new request takes a spare worker."""
 
 import math
 import time
@@ -20,9 +20,9 @@ from ct2stream.core.executor import Executor
 from ct2stream.core.runner import Runner, failure
 from ct2stream.core.sequence import Sequence
 
-# Arrivals gather until they pause for this long: with a core to spare, and with none.
+# New requests are gathered until there is a pause in arrivals, a longer one if the cores are busy.
 _GATHER_SECONDS, _BUSY_GATHER_SECONDS, _LONGEST_GATHER = 0.003, 0.03, 0.08
-_WINDOW = 8  # batches' worth of the sequences that wait, among which a row looks for its like
+_WINDOW = 8  # how many batches of waiting sequences are searched for rows that can share a call
 
 
 class BatchedRunner(Runner):
@@ -33,10 +33,10 @@ class BatchedRunner(Runner):
         self.memory = 0.0
         self._idle = [Executor("ct2stream-call") for _ in range(self._backend.workers)]
         self._threads = list(self._idle)
-        # One owner leaves some workers for newcomers. Bulk work only fills the cores.
+        # One owner must leave workers for others, and bulk work gets at most one for each core.
         self._calls_each = max(1, self._backend.workers - 2)
         self._bulk_calls_each = max(1, min(self._backend.cores, self._backend.workers - 1))
-        self._rows: dict[Sequence, Row] = {}  # of those that wait
+        self._rows: dict[Sequence, Row] = {}  # for the waiting sequences
         self._gather_until = self._gather_limit = 0.0
 
     def cached(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class BatchedRunner(Runner):
         self._gather_until = min(now + pause, self._gather_limit)
 
     def _uses_cache(self, sequence: Sequence) -> bool:
-        """In int8, a cached prefix could change a seeded reply's wording."""
+        """A seeded reply skips the cache, because in int8 a cached prefix could change it."""
         seeded = sequence.request.settings.seed is not None
         return bool(self.prefixes.capacity) and not seeded and not needs_own_call(sequence)
 
@@ -114,7 +114,7 @@ class BatchedRunner(Runner):
         return sorted(rows, key=lambda row: not row.has_preempted)
 
     def _first_to_fit(self, window: list[Row], free: float) -> Row | None:
-        """Only a short row overtakes one that waits for memory."""
+        """Return the row to start next. Only a short row may overtake one that waits for memory."""
         running = [row.length for call in self.calls for row in call.live]
         if window[0].bytes <= free or always_runs(window[0].length, running):
             return window[0]
@@ -157,7 +157,7 @@ class BatchedRunner(Runner):
         self.calls[call].post(partial(self._run, call))
 
     def _run(self, call: Call) -> None:
-        """On the call's own thread."""
+        """Make the call. This runs on the call's own thread."""
         error: BaseException | None = None
         try:
             with shared_cores().long_call() if self.engines.on_cpu else nullcontext():
@@ -167,7 +167,7 @@ class BatchedRunner(Runner):
         self._post(partial(self._finish, call, error))
 
     def _note_prefix(self, call: Call) -> None:
-        """The call has come to its first token, so its static prompt is cached."""
+        """Record that the call has reached its first token, so its static prompt is cached."""
         row = call.rows[0]
         if row.static:
             self.prefixes.built(row.static, call.device)
@@ -187,7 +187,7 @@ class BatchedRunner(Runner):
         self._idle.append(self.calls.pop(call))
         for row in list(call.live):
             sequence = row.sequence
-            # Whose fault it was shows when each runs alone, with no cache.
+            # After an error, retry each row alone and uncached, to find the one at fault.
             suspect = len(call.rows) > 1 or (row.static is not None and not sequence.prefill)
             begun = len(sequence.tokens) > row.length
             if not (error and suspect and (row.resumable or not begun)) and not sequence.done:

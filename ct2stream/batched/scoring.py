@@ -1,7 +1,7 @@
-"""A call that scores one sequence's continuations, by making its rows write them.
+"""A call that scores one sequence's continuations, by forcing its rows to generate them.
 
-CTranslate2's own `score_batch` would read the prompt again for each, hold all of a text's logits at
-once, and not say how a token ranks.
+CTranslate2's own `score_batch` would compute the prompt again for each continuation, hold all of a
+text's logits at once, and not report a token's rank.
 """
 
 from typing import Any
@@ -17,26 +17,26 @@ from ct2stream.scoring.scorer import Scorer
 
 
 def needs_own_call(sequence: Sequence) -> bool:
-    """Single tokens, as most labels are, need only the logits of an ordinary row's first step."""
+    """False for single tokens, like most labels, which an ordinary row's first step can score."""
     return sequence.scorer is not None and sequence.scorer.longest > 1
 
 
 def make_scoring_row(
     sequence: Sequence, scorer: Scorer, config: ModelConfig, memory: float, most: int
 ) -> Row:
-    """For up to `most` of its unfinished continuations, which have been scored equally far."""
+    """Plan a call for up to `most` unfinished continuations, all scored up to the same token."""
     first, ids = next(iter(scorer.pending.items()))
     done = ids[: len(scorer.scored[first])]
     length = scorer.start + len(done)
-    room = LOGITS_BYTES // logits_bytes(config)  # for so many tokens' logits
+    room = LOGITS_BYTES // logits_bytes(config)  # how many tokens' logits a call may hold
 
-    # Those that differ only in their last tokens need the same logits, and so share a row.
+    # Continuations that differ only in their last token need the same logits, so they share a row.
     paths: dict[tuple[int, ...], list[int]] = {}
     steps = size = 0
     for index, ids in scorer.pending.items():
         if len(scorer.scored[index]) != len(done) or ids[: len(done)] != done:
             continue
-        # An encoder-decoder is fed its reply a token at a time, so it gains nothing by a restart.
+        # An encoder-decoder would have to repeat every step after a restart, so it never restarts.
         end = min(len(ids), len(done) + room) if config.kind == "decoder" else len(ids)
         if (path := tuple(ids[len(done) : end - 1])) not in paths:
             count = len(path) + 1
@@ -51,7 +51,7 @@ def make_scoring_row(
 
 
 class ScoringCall(Call):
-    """Its one `Row` stands for a row of CTranslate2's for each of its `paths`."""
+    """It has a single `Row`, which becomes one CTranslate2 row for each of its `paths`."""
 
     def run(self) -> None:
         super().run()
@@ -59,7 +59,7 @@ class ScoringCall(Call):
         row.sequence.reached = row.length
         if not self._scorer.pending:
             row.sequence.request.finish("stop")
-        if self._step >= 0:  # or else the runner fails it, and does not try for ever
+        if self._step >= 0:  # a call that made no progress is failed, not retried for ever
             self._on_leave(self, row)
 
     def _describe(self, cache_static: bool) -> Arguments:
@@ -67,12 +67,12 @@ class ScoringCall(Call):
         sequence, is_decoder = row.sequence, self._backend.is_decoder
         assert sequence.scorer is not None
         self._scorer, self._paths = sequence.scorer, list(row.paths.items())
-        self._done = row.length - self._scorer.start  # tokens of each continuation
+        self._done = row.length - self._scorer.start  # tokens already scored in each continuation
         prompt, first = sequence.tokens[: self._scorer.start], self._paths[0][1][0]
         before = sequence.hidden + self._scorer.continuations[first][: self._done]
         if is_decoder:
             prompt, before = prompt + before, []
-        self._before = before  # each of these has a step too, which is not scored
+        self._before = before  # each of these takes a step too, but is not scored
         replies = [[*before, *path] for path, _ in self._paths]
         return Arguments(
             [prompt] * len(replies),
@@ -89,7 +89,7 @@ class ScoringCall(Call):
     def _on_step(self, step: Any) -> bool:
         sequence, (path, indexes) = self.rows[0].sequence, self._paths[step.batch_id]
         if self._step < 0 and self._before and step.token_id != self._before[0]:
-            del self._before[0]  # a model with no start token has taken it as its start, unseen
+            del self._before[0]  # a model with no start token does not stream this one
         offset = step.step - len(self._before)
         try:
             self._enter(step)

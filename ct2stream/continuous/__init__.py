@@ -1,1 +1,1 @@
-"""The runner for decoders with the accelerator: each call is one step, for every request."""
+"""The runner for decoders with the accelerator. Each call is one step, shared by all requests."""

@@ -1,6 +1,6 @@
-"""A smaller model that guesses at replies, in steps of its own between those of the main model.
+"""A smaller model that drafts replies, in its own steps between those of the main model.
 
-Its KV cache follows a sequence only while drafts are worth making, and catches up when they are.
+It computes a sequence's tokens only while drafting is worthwhile, so it may have to catch up first.
 """
 
 import logging
@@ -24,18 +24,18 @@ from ct2stream.sampling.distribution import Scores
 
 logger = logging.getLogger("ct2stream")
 
-_CATCHING_UP = 256  # tokens between two of the main model's steps
+_CATCHING_UP = 256  # the most tokens that it catches up on between two of the main model's steps
 
 
 @dataclass(slots=True)
 class _Draft:
     segment: Segment
     drafter: Drafter
-    chance: float = 1  # that all of it so far is accepted
+    chance: float = 1  # the probability that the whole draft so far is accepted
 
 
 def _token_time(cost: float, drafts: int) -> float:
-    """Of making a guess for one of so many drafts, and of checking it, as a `Budget` counts."""
+    """Return the time to draft and check one token, when `drafts` replies share each step."""
     return cost * (BASE_TIME / drafts + 1) + 1
 
 
@@ -52,12 +52,12 @@ def load_draft_model(folder: ModelFolder, main: ModelFolder, cores: int) -> "Dra
 
 
 class DraftModel:
-    """Both models have the ids below `size`. `cost` is that of a step, against the main model's."""
+    """Both models share the ids below `size`. `cost` is its time for a step over the main's."""
 
     def __init__(self, folder: ModelFolder, size: int, cost: float, cores: int) -> None:
         self._size, self._cost = size, cost
         self._context_length = folder.review.context_length(None, None)
-        self.memory: float = 0  # bytes, for the pages of running sequences
+        self.memory: float = 0  # the limit on running sequences' pages, in bytes
         self.engines = open_engines(
             folder.path,
             kind="decoder",
@@ -76,7 +76,7 @@ class DraftModel:
             self.pool.retire(self._tables.pop(sequence), sequence)
 
     def draft(self, segments: list[Segment], budget: Budget) -> None:
-        """Add to each reply's draft while that is worth a step, and read along with a `prefill`."""
+        """Extend each reply's draft while that pays, and cache the tokens of any `prefill`."""
         try:
             for sequence, end, *_ in segments:
                 if sequence.prefill and end <= self._context_length:
@@ -92,14 +92,14 @@ class DraftModel:
                 sequence.drafter = None
 
     def _caught_up(self, segments: list[Segment], budget: Budget) -> list[_Draft]:
-        """The drafts that are worth starting, and whose sequences one step can finish reading."""
+        """Return the drafts that are worth making and can start now. The others catch up a bit."""
         drafts = [_Draft(s, s.sequence.drafter) for s in segments if s.sequence.drafter]
         ready, left = [], _CATCHING_UP
         for draft in self._worth_a_step(drafts, budget):
             sequence, end, *_ = draft.segment
             self._take_from_cache(sequence)
             unread = end - self._tables[sequence].length
-            # Drafts save about half of a reply's time, which a short one must not spend on this.
+            # Drafts save about half of a reply's time. Skip it if catching up would cost more.
             if self._cost * unread > sequence.request.remaining * BASE_TIME / 2:
                 continue
             if not self._has_memory_for(sequence):
@@ -112,14 +112,14 @@ class DraftModel:
         return ready
 
     def _read(self, sequence: Sequence, end: int, most: int, budget: Budget) -> None:
-        """So many more of its tokens, up to `end`, with no guess."""
+        """Compute up to `most` more of the sequence's tokens, as far as `end`, without drafting."""
         table = self._tables[sequence]
         if ids := sequence.tokens[table.length : min(end, table.length + most)]:
             self._run([self._span(table, table.length, ids, 0)], budget)
             self.pool.advance(table, table.length + len(ids), sequence.bulk)
 
     def _take_from_cache(self, sequence: Sequence) -> None:
-        """Give it a table with all that the cache has, which another may just have read."""
+        """Give the sequence a table, with any prefix that is cached by now."""
         if sequence not in self._tables:
             self._tables[sequence] = self.pool.new_table(sequence.keys)
         table, length = self._tables[sequence], len(sequence.tokens)
@@ -142,7 +142,7 @@ class DraftModel:
         ]
 
     def _guess(self, drafts: list[_Draft], budget: Budget) -> list[_Draft]:
-        """One step. Returns the drafts that it has added to."""
+        """Run one step, and return the drafts that grew by a token."""
         spans = []
         for draft in drafts:
             sequence, end, *_, guesses = draft.segment
@@ -154,7 +154,7 @@ class DraftModel:
         longer = []
         for draft, (token, chance) in zip(drafts, self._run(spans, budget), strict=True):
             sequence, end, *_, guesses = draft.segment
-            if not guesses:  # those are never cached, since they may be wrong
+            if not guesses:  # cache only the real tokens, since guesses may be wrong
                 self.pool.advance(self._tables[sequence], end, sequence.bulk)
                 draft.drafter.guesses.clear()
             draft.drafter.guesses.append(token)
@@ -165,11 +165,11 @@ class DraftModel:
         return longer
 
     def _span(self, table: PageTable, start: int, ids: list[int], outputs: int) -> Span:
-        """Replace the ids that only the main model has, which can only spoil a guess."""
+        """Replace any id that only the main model has. At worst, that spoils a guess."""
         return self.pool.span(table, start, [i if i < self._size else 0 for i in ids], outputs)
 
     def _run(self, spans: list[Span], budget: Budget) -> list[tuple[int, float]]:
-        """Returns the likeliest token of each output, and its probability."""
+        """Return the likeliest token for each output, with its probability."""
         guessed: list[tuple[int, float]] = []
 
         def choose(logits: Scores) -> list[tuple[int, float]]:

@@ -1,7 +1,8 @@
-"""The KV cache, in pages that sequences share. Pure.
+"""The paged KV cache and the prefix cache. Pure.
 
-A page is held by the sequences that attend to it. When the last lets go, it stays in the prefix
-cache if any key leads to it, until it is the least recently used and its room is needed.
+A page is held by the sequences that attend to it. When the last of them releases it, it becomes
+idle if it has a key in the prefix cache, and is freed if not. `_evict` frees idle pages in the
+order of `PagePool.idle`, and `_let_go` decides that order.
 """
 
 from collections import Counter, OrderedDict
@@ -27,17 +28,17 @@ class Page:
         self.holders = 0
         self.reused = False  # by a sequence other than the one that wrote it
         self.filled = 0  # how many of its positions are computed
-        self.keys: dict[bytes, bytes] = {}  # that lead to it, each with the digest it starts with
+        self.keys: dict[bytes, bytes] = {}  # its cache keys, each with its leading digest
 
 
 @dataclass(eq=False, slots=True)
 class PageTable:
-    """One sequence's pages: for each group of layers, by number, those that it attends to."""
+    """The pages that one sequence attends to, by group of layers and then by page number."""
 
     keys: PrefixKeys
     groups: list[dict[int, Page]] = field(default_factory=list)
-    length: int = 0  # the tokens that are computed
-    forks: dict[int, "PageTable"] = field(default_factory=dict)  # which go on from its end
+    length: int = 0  # how many tokens are computed
+    forks: dict[int, "PageTable"] = field(default_factory=dict)  # for scored continuations
 
     def addresses(self, end: int) -> list[int]:
         numbers = range(pages_for(end))
@@ -49,28 +50,29 @@ class PageTable:
 
 
 class PagePool:
-    """Sizes are in bytes."""
+    """Allocates, shares and evicts pages. All sizes are in bytes."""
 
     def __init__(self, layout: PageLayout) -> None:
         self._windows, self._sizes = layout.windows, layout.page_bytes
         self.token_bytes = layout.token_bytes
-        self.capacity: float = 0  # for idle pages
+        self.capacity: float = 0  # the limit on idle pages
         self.held_bytes = self.idle_bytes = 0
-        self.idle: OrderedDict[Page, None] = OrderedDict()  # least recently used first
+        self.idle: OrderedDict[Page, None] = OrderedDict()  # the next to be evicted is first
         self._index: list[dict[bytes, Page]] = [{} for _ in self._windows]
-        self._digests: Counter[bytes] = Counter()  # of what comes before the pages in the index
+        # Counts the keys that start with each digest, so that a search can skip whole pages.
+        self._digests: Counter[bytes] = Counter()
 
     def new_table(self, keys: PrefixKeys) -> PageTable:
         return PageTable(keys, [{} for _ in self._windows])
 
     def fits(self, length: int) -> bool:
-        """Whether the prefix cache could hold all that is needed to go on from so many tokens."""
+        """Whether the prefix cache could hold the pages needed to continue from `length` tokens."""
         sizes = enumerate(self._sizes)
         needed = sum(size * len(self._attended(group, length - 1, length)) for group, size in sizes)
         return needed <= self.capacity
 
     def lacking(self, table: PageTable, length: int) -> int:
-        """What a table must grow by, at its largest, on its way to so many tokens."""
+        """Return the most bytes that the table will have to add on its way to `length` tokens."""
         total = 0
         table = max([table, *table.forks.values()], key=lambda one: one.length)
         for pages, window, size in zip(table.groups, self._windows, self._sizes, strict=True):
@@ -79,7 +81,7 @@ class PagePool:
         return total
 
     def reuse(self, table: PageTable, length: int) -> None:
-        """Skip what the cache has of so many tokens, all but the last, which must give logits."""
+        """Take the longest cached prefix, except token `length`, which must run to give logits."""
         keys, end = table.keys, self._longest_prefix(table, length)
         if (cached := min(end, length - 1)) <= table.length:
             return
@@ -89,14 +91,14 @@ class PagePool:
                 for number in self._attended(group, cached, cached):
                     page = self._index[group][keys.key(min(end, (number + 1) * PAGE))]
                     pages[number] = self._share(page, min(PAGE, cached - number * PAGE))
-        except MemoryError:  # for a copy; if computing fails too, that is its own step's failure
+        except MemoryError:  # no memory to copy a page, so compute the tokens instead
             self.release(found)
         else:
             self.release(table)
             table.groups, table.length = found.groups, cached
 
     def fork(self, table: PageTable, name: int) -> PageTable:
-        """The table's fork of this name, which is made if it has none."""
+        """Return the table's fork with this name, creating it if necessary."""
         if name not in table.forks:
             fork = self.new_table(table.keys)
             try:
@@ -110,7 +112,7 @@ class PagePool:
         return table.forks[name]
 
     def extend(self, table: PageTable, end: int) -> None:
-        """Give it pages for the positions before `end`."""
+        """Allocate the pages that the table lacks for the positions before `end`."""
         for group, pages in enumerate(table.groups):
             for number in range(table.length // PAGE, pages_for(end)):
                 if number not in pages:
@@ -122,7 +124,7 @@ class PagePool:
         return Span(start, ids, outputs, table.addresses(start + len(ids)))
 
     def advance(self, table: PageTable, end: int, expendable: bool) -> None:
-        """It is computed up to `end`. Others may now use that, and a window leaves pages behind."""
+        """Record that the table is computed up to `end`, and add its new prefixes to the cache."""
         start = table.length
         for pages in table.groups:
             for number in range(start // PAGE, pages_for(end)):
@@ -132,7 +134,7 @@ class PagePool:
         self.move(table, end, expendable)
 
     def move(self, table: PageTable, end: int, expendable: bool = False) -> None:
-        """`advance`, but nothing becomes of use to others."""
+        """Set the table's length without caching, and release pages behind a sliding window."""
         start, table.length = table.length, end
         for group, pages in enumerate(table.groups):
             behind = range(self._first(group, start), self._first(group, end))
@@ -140,18 +142,18 @@ class PagePool:
         self._evict()
 
     def publish(self, table: PageTable, end: int) -> None:
-        """Let later sequences start from its first `end` tokens."""
+        """Cache the table's first `end` tokens, so that later sequences can start from them."""
         key, number = table.keys.key(end), (end - 1) // PAGE
         for index, pages in zip(self._index, table.groups, strict=True):
             if self.capacity and number in pages:
-                if key in index:  # a copy that is in use takes the place of an older one
+                if key in index:  # this page is in use, so it replaces the older copy
                     self._withdraw(index[key], key)
                 index[key], pages[number].keys[key] = pages[number], table.keys.before(number)
                 self._digests[table.keys.before(number)] += 1
 
     def retire(self, table: PageTable, sequence: Sequence) -> None:
-        """The sequence has ended, or is pre-empted. What it has computed stays in the cache."""
-        # Where a prompt was cut off is no end that its sender chose.
+        """Release the pages of an ended or pre-empted sequence, leaving them in the cache."""
+        # A prefix must not end in the middle of an unfinished prompt. `core/prefixes.py` says why.
         if table.length > sequence.request.prompt_tokens:
             self.publish(table, table.length)
         self.release(table, expendable=sequence.bulk and sequence.done)
@@ -169,7 +171,7 @@ class PagePool:
         self._evict()
 
     def _first(self, group: int, position: int) -> int:
-        """The first page that the token at this position attends to."""
+        """Return the number of the first page that the token at this position attends to."""
         window = self._windows[group]
         return max(0, position + 1 - window) // PAGE if window else 0
 
@@ -194,7 +196,7 @@ class PagePool:
         )
 
     def _share(self, page: Page, count: int) -> Page:
-        """For a sequence that has its first `count` positions, and will write those that follow."""
+        """Hold a page for its first `count` tokens, copying it if a write could disturb others."""
         page.reused = True
         if count == PAGE or (count == page.filled and not page.holders):
             return self._hold(page)
@@ -211,9 +213,10 @@ class PagePool:
         return page
 
     def _let_go(self, pages: list[Page], expendable: bool) -> None:
-        """The last are evicted before the first, as they are of no use without those.
+        """Release pages. Later pages are evicted first, as they are useless without earlier ones.
 
-        If they are `expendable`, those that nobody has reused are evicted before any others.
+        The pages of a bulk job are `expendable`: unless they were reused, they go before all
+        others.
         """
         for page in reversed(pages):
             page.holders -= 1

@@ -1,4 +1,4 @@
-"""Running the scheduler's steps. Each is one `generate_batch`, whose callback feeds the queues."""
+"""Runs the scheduler's steps. Each is one `generate_batch`, whose callback feeds the queues."""
 
 import math
 import time
@@ -49,7 +49,7 @@ class ContinuousRunner(Runner):
             self.draft_model.engines.close()
 
     def _set_memory(self, running: float, cached: float) -> None:
-        """A draft model's pages hold the same tokens, so it gets its share of both limits."""
+        """Split both limits with the draft model, in proportion to the size of a token in each."""
         share = 1.0
         if self.draft_model:
             own, other = self.pool.token_bytes, self.draft_model.pool.token_bytes
@@ -108,7 +108,7 @@ class ContinuousRunner(Runner):
         except Exception as error:
             step.turn.close()
             if (len(segments) > 1 or segments[0].draft) and not step.has_logits:
-                for segment in segments:  # whose fault it is shows when each runs alone
+                for segment in segments:  # retry each alone, so that only the one at fault fails
                     self._run([segment._replace(draft=[])])
             else:
                 for sequence, *_ in segments:
@@ -127,7 +127,7 @@ class ContinuousRunner(Runner):
         return self.pool.span(table, table.length, ids, outputs)
 
     def _settle_stretch(self, stretch: scoring.Stretch) -> None:
-        """A branch's pages are never cached: they would push out more useful ones."""
+        """Record a computed stretch. Branches are not cached, as they would evict better pages."""
         sequence, scorer, table, ids, _, branch = stretch
         if branch is None:
             self.scheduler.advance(sequence, table.length + len(ids))
@@ -153,16 +153,16 @@ class ContinuousRunner(Runner):
 
 
 def _is_for_draft_model(segment: Segment) -> bool:
-    """Lookup costs nothing, so a draft model guesses only where it is the likelier to be right."""
+    """Prompt lookup is free, so the draft model is used only where it is likelier to be right."""
     drafter = segment.sequence.drafter
     return drafter.acceptance > drafter.lookup_chance if drafter else segment.sequence.prefill
 
 
 class _Step:
-    """What CTranslate2's worker does in a step. The call has a row for each token's logits."""
+    """The callbacks that CTranslate2's worker runs in a step. Each row is one token's logits."""
 
     def __init__(self, segments: list[Segment]) -> None:
-        # Each row's sequence, and the token that its draft guesses it will choose.
+        # For each row: its sequence, and the drafted token that the row checks, if any.
         self._rows = [
             (segment.sequence, guess)
             for segment in segments
@@ -170,15 +170,15 @@ class _Step:
             for guess in [*segment.draft, None]
         ]
         self.scored = any(sequence.request.settings.logprobs for sequence, _ in self._rows)
-        self.choices: list[Choice | Error | None] = []  # None for a row that does not count
+        self.choices: list[Choice | Error | None] = []  # None where the row is discarded
         self._undelivered = zip(self._rows, self.choices, strict=False)
-        self.accepted = dict.fromkeys((segment.sequence for segment in segments), 0)  # of drafts
+        self.accepted = dict.fromkeys((segment.sequence for segment in segments), 0)  # drafted
         self.stretches: list[scoring.Stretch] = []  # their rows come after those of the replies
         self.has_logits = False
-        self.turn = ExitStack()  # at the cores
+        self.turn = ExitStack()  # holds this step's turn at the cores until the logits are ready
 
     def choose(self, logits: Scores) -> list[tuple[int, float]]:
-        """A row counts only if its sequence has chosen the very tokens that were drafted so far."""
+        """Choose each row's token. After a wrong draft token, discard the rest of that draft."""
         self.turn.close()
         self.has_logits = True
         stopped: set[Sequence] = set()
@@ -201,7 +201,7 @@ class _Step:
         ]
 
     def _choose(self, sequence: Sequence, logits: Scores) -> Choice | Error:
-        """A failure waits for its turn, since the reply may end with one of the rows before it."""
+        """Return an error instead of raising it, since an earlier row may yet end the reply."""
         request, rules = sequence.request, sequence.rules
         banned = request.end_ids if rules.count < request.min_tokens else ()
         try:
@@ -212,7 +212,8 @@ class _Step:
     def on_step(self, result: Any) -> bool:
         """Send a `GenerationStepResult` to its request's queue, and end its row.
 
-        Results come in the order of the logits. Their `batch_id`s are shuffled by a sort.
+        Results arrive in the order of the logits. `batch_id` is of no use, as CTranslate2 sorts the
+        rows.
         """
         if row := next(self._undelivered, None):
             (sequence, guess), choice = row
@@ -228,6 +229,6 @@ class _Step:
                     request.drafts_rejected -= 1
                 try:
                     sequence.commit(choice, None if choice.forced else result)
-                except BaseException as error:  # one that escaped would fail every row
+                except BaseException as error:  # if it escaped, it would fail every row
                     request.fail(failure(error))
         return True

@@ -1,7 +1,7 @@
-"""Which sequences run, and which of their tokens the next step computes. Pure.
+"""Decides which sequences run, and which of their tokens the next step computes. Pure.
 
-Every reply gets its next token, and prompts take turns at what is left of the step. Pre-emption
-only frees a sequence's pages, and puts it back in the line.
+Every reply gets its next token, and prompts take turns at the rest of the step's budget.
+Pre-emption just frees a sequence's pages and puts it back in the queue.
 """
 
 from collections import Counter
@@ -16,20 +16,20 @@ from ct2stream.core.sequence import Sequence
 from ct2stream.core.totals import Totals
 from ct2stream.core.waiting_queue import WaitingQueue
 
-# The tokens of a step. While a prompt is read, that is the gap between a reply's tokens.
+# The tokens in a step. During a prefill, this sets the delay between the tokens of other replies.
 BUDGET = 128
 _BUDGET_WITH_NO_REPLIES = 256
-_FORCED = 8  # of the tokens that a grammar has forced on a reply, how many it may put in any step
+_FORCED = 8  # how many grammar-forced tokens a reply may add to a step, even a full one
 _LONGEST_DRAFT = 32
-_TURN = PAGE  # tokens; and the least that prompts get of any step
+_TURN = PAGE  # the tokens in one prompt's turn, and the least that prompts get of any step
 
 
 class Segment(NamedTuple):
     sequence: Sequence
-    end: int  # its tokens are computed up to here
-    chooses: bool  # whether those are all, and a token is to follow
-    max_draft: int  # tokens
-    draft: list[int]  # guesses at what follows, which the runner adds, and are computed too
+    end: int  # the step computes its tokens up to here
+    chooses: bool  # whether that is all of them, so that the step chooses the next token
+    max_draft: int  # the most draft tokens that may be added
+    draft: list[int]  # guessed next tokens, which the runner adds and the step computes too
 
 
 class Scheduler:
@@ -37,14 +37,14 @@ class Scheduler:
         self, waiting: WaitingQueue, pool: PagePool, max_running: int, totals: Totals
     ) -> None:
         self.running: dict[Sequence, PageTable] = {}
-        self.memory: float = 0  # bytes, for the pages of those
+        self.memory: float = 0  # the limit on running sequences' pages, in bytes
         self._waiting, self._pool, self._max_running = waiting, pool, max_running
         self._totals = totals
         self._prefilling = WaitingQueue()  # running, but still being prefilled or scored
-        self._overtaker: Sequence | None = None  # it started ahead of the first in the line
+        self._overtaker: Sequence | None = None  # a short one that started out of turn
 
     def schedule(self, now: float) -> list[Segment]:
-        while self._excess() > 0 and (victims := _not_alone_of_their_kind(list(self.running))):
+        while self._excess() > 0 and (victims := _preemptible(list(self.running))):
             victim = max(victims, key=_expendability)
             self._preempt(victim, now, resumes=victim is not self._overtaker)
         self._admit(now)
@@ -54,7 +54,7 @@ class Scheduler:
         left = BUDGET if replies else _BUDGET_WITH_NO_REPLIES
         left -= sum(min(len(s.tokens) - start, _FORCED) for s, start in replies.items())
         ends = self._plan_prefills(max(left, _TURN), now)
-        # Drafts, and any more forced tokens, get only what nobody else wants.
+        # Drafts, and forced tokens beyond `_FORCED`, get only the budget that nothing else needs.
         spare = 0 if ends else max(0, left) // max(1, len(replies))
         segments = [_reply_segment(sequence, start, spare) for sequence, start in replies.items()]
         for sequence, end in ends.items():
@@ -63,7 +63,7 @@ class Scheduler:
         return segments
 
     def advance(self, sequence: Sequence, end: int) -> None:
-        """A step has computed it up to `end`."""
+        """Record that a step has computed the sequence up to `end`."""
         self._pool.advance(self.running[sequence], end, expendable=sequence.bulk)
         sequence.reached = max(sequence.reached, end)
 
@@ -79,19 +79,19 @@ class Scheduler:
         for served in sorted(self.running, key=lambda sequence: places[sequence.owner]):
             self._waiting.send_back(served, now)
         while (sequence := self._waiting.first()) and self._start(sequence, now):
-            if not sequence.reached:  # one that resumes has left the same one waiting
+            if not sequence.reached:  # a new request has started, so the queue has moved on
                 self._overtaker = None
-        # The first of each priority may take another's place, wherever it stands in the line.
+        # The first of each priority may pre-empt another, wherever it stands in the queue.
         for front in self._waiting.fronts()[1:]:
             if len(self.running) >= self._max_running:
                 self._start(front, now)
-        # A short one need not wait behind one that waits for memory. More would starve that one.
+        # One short sequence at a time may overtake one that waits for memory. More could starve it.
         short = next(filter(_is_short, islice(self._waiting, self._max_running)), None)
         if short and not self._overtaker and self._start(short, now):
             self._overtaker = short
 
     def _start(self, sequence: Sequence, now: float) -> bool:
-        """Let it run if there is room, or if others must yield theirs to it."""
+        """Start a sequence if there is room or pre-emption can make room. Return whether it did."""
         others, sequence.rank = list(self.running), self._waiting.rank(sequence, now)
         if len(others) >= self._max_running and not _yielding_to(sequence, others):
             return False
@@ -108,7 +108,7 @@ class Scheduler:
         return True
 
     def _victims_for(self, newcomer: Sequence, others: list[Sequence]) -> list[Sequence] | None:
-        """Those that must make room for it; or None, if all that would yield are not enough."""
+        """Return the sequences to pre-empt for it, or None if that cannot make enough room."""
         victims, staying, excess = [], list(others), self._excess()
         while len(staying) >= self._max_running or (
             excess > 0 and not always_runs(newcomer.extent, [s.extent for s in staying])
@@ -122,7 +122,7 @@ class Scheduler:
         return victims
 
     def _excess(self) -> float:
-        """The bytes that the running sequences would take over the limit, once they are read."""
+        """Return the bytes by which the running sequences will exceed the limit, once prefilled."""
         lacking = (self._pool.lacking(table, s.extent) for s, table in self.running.items())
         return self._pool.held_bytes + sum(lacking) - self.memory
 
@@ -132,17 +132,17 @@ class Scheduler:
         self._totals.add(preemptions=1)
 
     def _plan_prefills(self, left: int, now: float) -> dict[Sequence, int]:
-        """How far each prompt is to be read in this step."""
+        """Share `left` tokens among the prompts, and return where each will end in this step."""
         ends: dict[Sequence, int] = {}
         coming: set[bytes] = set()  # the prefixes that this step will cache
-        unfinished = []  # which want no more of this step
+        unfinished = []  # sequences that are done with this step, but need another
         while left and (sequence := self._prefilling.first()):
             table, keys, length = self.running[sequence], sequence.keys, len(sequence.tokens)
             if sequence.scorer and table.length == length:
                 length += branch_tokens(sequence, sequence.scorer)
             elif sequence not in ends:
                 self._pool.reuse(table, known := sequence.known)
-                # In the next step it can skip what another is about to read.
+                # If this step computes the same tokens for another sequence, wait and reuse them.
                 following = keys.ends(table.length, min(known, table.length + PAGE))
                 if table.length < known - 1 and not coming.isdisjoint(map(keys.key, following)):
                     self._prefilling.remove(sequence)
@@ -164,7 +164,7 @@ class Scheduler:
 
 
 def _yielding_to(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
-    """Those that are less urgent, or whose owner has more than its share of the places."""
+    """Return those that are less urgent, or whose owner has more than its share of the slots."""
     places = Counter(sequence.owner for sequence in running)
     share = places[newcomer.owner] + 1
     return [
@@ -175,14 +175,14 @@ def _yielding_to(newcomer: Sequence, running: list[Sequence]) -> list[Sequence]:
     ]
 
 
-def _not_alone_of_their_kind(running: list[Sequence]) -> list[Sequence]:
-    """A lone short sequence and a lone long one keep running, whatever they need."""
+def _preemptible(running: list[Sequence]) -> list[Sequence]:
+    """Leave out a lone short sequence and a lone long one, which may exceed the memory limit."""
     kinds = Counter(map(_is_short, running))
     return [sequence for sequence in running if kinds[_is_short(sequence)] > 1]
 
 
 def _expendability(sequence: Sequence) -> tuple[float, int]:
-    """The least urgent goes first, and of those the newest."""
+    """The least urgent sequence is pre-empted first, and among equals the newest."""
     return sequence.priority, sequence.request.id
 
 

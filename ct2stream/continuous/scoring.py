@@ -1,7 +1,7 @@
-"""A scored sequence's part in a step. Pure.
+"""Plans a scored sequence's part of a step. Pure.
 
-Its tokens are the trunk: the prompt, and whatever all its continuations start with. Once that is
-read, the rest of each continuation is a branch, with a fork of the trunk's pages.
+The sequence's tokens are the trunk: the prompt, plus any tokens that all continuations start with.
+Once the trunk is computed, the rest of each continuation is a branch, with a fork of its pages.
 """
 
 from itertools import islice
@@ -12,7 +12,7 @@ from ct2stream.core.sequence import Sequence
 from ct2stream.sampling.distribution import Scores
 from ct2stream.scoring.scorer import Scorer
 
-_FORK = 8  # tokens that a branch counts as at least, which bounds the pages that a step copies
+_FORK = 8  # a branch counts as at least this many tokens, which limits the page copies in a step
 _MOST_BRANCHES = 32  # in a step
 
 
@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
     scorer: Scorer
     table: PageTable
     ids: list[int]
-    outputs: int  # how many of the last of them need logits
+    outputs: int  # logits are needed for this many of the last ids
     branch: int | None
 
     def record(self, logits: Scores) -> None:
@@ -35,14 +35,14 @@ class Stretch(NamedTuple):
 
 
 def branch_tokens(sequence: Sequence, scorer: Scorer) -> int:
-    """The most that its branches could take of a step."""
+    """Return the most tokens of a step's budget that the sequence's branches could use."""
     shared = len(sequence.tokens) - scorer.start
     branches = islice(scorer.pending.values(), _MOST_BRANCHES)
     return sum(max(_FORK, len(ids) - 1 - shared) for ids in branches)
 
 
 def plan(sequence: Sequence, trunk: PageTable, pool: PagePool, end: int) -> list[Stretch]:
-    """What to compute. An `end` past the trunk's is so many tokens of branches."""
+    """Return what to compute. Any excess of `end` over the trunk is the branches' budget."""
     scorer = sequence.scorer
     assert scorer is not None
     if trunk.length < len(sequence.tokens):

@@ -1,17 +1,17 @@
-"""The limits that a caller can set, and the memory that they come to on this machine."""
+"""The limits that a caller can set, and their defaults on this machine."""
 
 from dataclasses import dataclass
 
 from ct2stream.options import check_integer, check_number
 
 MB = 2**20
-SHORT = 256  # tokens
-_GPU_BATCH_MB = 4096  # CTranslate2 cannot say what is free
+SHORT = 256  # the most tokens in a request that counts as short
+_GPU_BATCH_MB = 4096  # a fixed default, since CTranslate2 cannot report a GPU's free memory
 LEAST_CACHE_MB, _MOST_CACHE_MB = 1024, 4096
 
 
 def always_runs(length: int, running: list[int]) -> bool:
-    """One short request and one long one may run, whatever memory they need."""
+    """Whether a request is exempt from the memory limit, as one short and one long one are."""
     if length <= SHORT:
         return all(other > SHORT for other in running)
     return len(running) <= 1 and all(other <= SHORT for other in running)
@@ -32,7 +32,7 @@ class Bounds:
                 check_number(name, getattr(self, name))
 
     def memory(self, on_cpu: bool, free: float, models: int = 1) -> tuple[float, float]:
-        """Bytes for running requests and for the prefix cache. Models divide the defaults."""
+        """Return the bytes for running requests and for the cache. `models` share the defaults."""
         batch = free / 2 / MB if on_cpu else _GPU_BATCH_MB
         cache = min(max(free / 8 / MB if on_cpu else 0, LEAST_CACHE_MB), _MOST_CACHE_MB)
         return (

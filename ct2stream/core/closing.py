@@ -1,4 +1,4 @@
-"""Closing a model or an encoder, by a call or at the end of a block."""
+"""Closing a model or an encoder, explicitly or at the end of a `with` block."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -7,7 +7,7 @@ import anyio
 from ct2stream.options import check_number
 from ct2stream.waiting import Outcome
 
-# How long an interrupted block waits for the engine, which may be inside a long prefill.
+# The seconds that a cancelled block waits for CTranslate2, which may be in a long prefill.
 _INTERRUPTED_WAIT = 0.5
 
 
@@ -35,7 +35,7 @@ class AsyncClosing(_Closing):
             with anyio.move_on_after(_INTERRUPTED_WAIT, shield=True):
                 await closed.wait()
 
-    if not TYPE_CHECKING:  # a type checker must go on refusing this
+    if not TYPE_CHECKING:  # hidden, so that a type checker still rejects this mistake
 
         def __enter__(self):
             loader = "load_encoder_sync" if hasattr(self, "embed") else "load_sync"

@@ -1,4 +1,4 @@
-"""The process's cores, as its models share them."""
+"""How the models in one process share its cores."""
 
 import math
 import os
@@ -10,30 +10,30 @@ from contextlib import contextmanager
 
 from ct2stream.host import Neighbours, usable_cores
 
-_TOLERATED = 0.35  # of a core, that other programs may take before it counts as theirs
+_TOLERATED = 0.35  # the fraction of a core that other programs may use before we leave it to them
 
 
 class Cores:
-    """Steps and encoders' calls are short, and take turns. Longer calls divide the cores."""
+    """Steps and encoder calls are short, so they take turns. Long calls divide the cores."""
 
     def __init__(self) -> None:
         self._count = usable_cores()
         self._taken = self._long_calls = 0
-        self._line: deque[object] = deque()
+        self._waiters: deque[object] = deque()
         self._changed = threading.Condition()
         self._neighbours = Neighbours()
-        self.last_step = -math.inf  # when any model last began to make a token
+        self.last_step = -math.inf  # when any model last began a step
 
     @contextmanager
     def turn(self, threads: int) -> Iterator[None]:
-        """Wait, in order of arrival, until there are cores for so many threads."""
+        """Wait, in order of arrival, until this many cores are free, and hold them."""
         threads, place = min(threads, self._count), object()
         with self._changed:
-            self._line.append(place)
+            self._waiters.append(place)
             self._changed.wait_for(
-                lambda: self._line[0] is place and self._taken + threads <= self._count
+                lambda: self._waiters[0] is place and self._taken + threads <= self._count
             )
-            self._line.popleft()
+            self._waiters.popleft()
             self._taken += threads
             self._changed.notify_all()
         try:
@@ -54,9 +54,9 @@ class Cores:
                 self._long_calls -= 1
 
     def begin_step(self, most: int) -> int:
-        """Returns the threads that it should have, whether or not it is part of a long call.
+        """Return how many threads a step should use, up to `most`.
 
-        Other programs keep their cores, since a call's threads all wait for the slowest.
+        Cores that other programs are using do not count, since a step waits for its slowest thread.
         """
         self.last_step = time.monotonic()
         ours = min(max(most, self._count), self._neighbours.free_cores() + _TOLERATED)

@@ -1,4 +1,4 @@
-"""What lies behind a model: it admits requests, keeps count of them, and shuts down."""
+"""The object behind a `Model`. It admits requests, tracks them, and ends them at shutdown."""
 
 import logging
 import threading
@@ -25,9 +25,9 @@ from ct2stream.prompts.prompts import size_of
 from ct2stream.results import Result, Stats
 from ct2stream.sampling.settings import Settings, resolve
 
-_LONG_PROMPT = 32_768  # characters; longer ones are tokenized where they delay no short one
-_CONTAINER = 16  # a list or a dict takes about as long as this many characters
-_PREFILL_PRIORITY = 0.1  # so `prefill` lets requests go first for a second
+_LONG_PROMPT = 32_768  # characters; longer prompts go to the slow thread, not to delay others
+_CONTAINER = 16  # a list or a dict costs about as much as this many characters
+_PREFILL_PRIORITY = 0.1  # so `prefill` lets other requests go first for up to a second
 
 Listener = Callable[[Result | Error], object]
 
@@ -43,8 +43,8 @@ class Engine(Lifetime):
         self.runner, self.inputs, self.description = runner, inputs, description
         self.config, self.totals, self._bounds = runner.config, runner.totals, runner.bounds
         self.listeners: dict[object, Listener] = {}
-        self._live: set[Work] = set()
-        self._queued: set[Work] = set()
+        self._live: set[Work] = set()  # admitted, and not yet ended
+        self._queued: set[Work] = set()  # not yet started; these count against max_queue
         self._prefills: set[Request] = set()
         self._windows: WeakValueDictionary[object, Window] = WeakValueDictionary()
         self._quick, self._slow = Executor("ct2stream-prompts"), Executor("ct2stream-batches")
@@ -71,7 +71,7 @@ class Engine(Lifetime):
         return request
 
     def admit(self, work: Work) -> bool:
-        """Give it a place in the queue, or else fail it."""
+        """Give the work a place in the queue and return True, or fail it if the queue is full."""
         with self._lock:
             self.check_open()
             full = len(self._queued) >= self._bounds.max_queue
@@ -95,7 +95,7 @@ class Engine(Lifetime):
         return feed
 
     def window(self, settings: Settings) -> Window:
-        """For a batch or a document. Work with the same `request_id` has the same one."""
+        """Return a window for a batch or a document. Work with one `request_id` shares a window."""
         window = Window(self._bounds, self.in_bulk)
         if not settings.request_id:
             return window
@@ -109,7 +109,7 @@ class Engine(Lifetime):
         window: Window | None = None,
         compiles: bool = False,
     ) -> None:
-        """Tokenize requests and hand them to the runner. Those of large work have its window."""
+        """Tokenize requests and hand them to the runner. A batch or document gives its window."""
         bulk = bool(window and window.bulk)
         if window:
             window.enter([request for request, _ in requests])
@@ -120,7 +120,7 @@ class Engine(Lifetime):
             except NotCached:
                 self._compiler.post(partial(self.enqueue, requests[index:], window, True))
                 break
-            if window and request.done:  # it may have ended before it entered
+            if window and request.done:  # it may have ended, and left, before it entered
                 window.leave(request)
             if sequence is not None:
                 settings = request.settings
@@ -134,7 +134,7 @@ class Engine(Lifetime):
         self._queued.discard(request)
 
     def produced(self, request: Request) -> None:
-        """Only a batch needs to know: a stream waits on its output."""
+        """Do nothing, since a stream waits on its output queue directly."""
 
     def ended(self, request: Work) -> None:
         self._live.discard(request)
@@ -158,7 +158,7 @@ class Engine(Lifetime):
                 logging.getLogger("ct2stream").exception("A callback of on_result failed")
 
     def prefill(self, prompt: Any, max_tokens: int | None, cache_salt: str | None) -> Request:
-        """Cache a prefix. It has fitted if all of the result's prompt tokens are cached."""
+        """Start to cache a prefix. If it fits, all of the result's prompt tokens are cached."""
 
         def enqueue() -> None:
             sequence = self.inputs.prepare_prefill(request, prompt)
@@ -170,7 +170,7 @@ class Engine(Lifetime):
                 request.cancel()
 
         request = Request(Settings(Sampling(), max_tokens, cache_salt=cache_salt), self, self)
-        self.check_open()  # first with no lock, which a forked child may never get
+        self.check_open()  # before taking the lock, which may be held for ever in a forked child
         with self._lock:
             self.check_open()
             self._prefills.add(request)
@@ -185,7 +185,7 @@ class Engine(Lifetime):
         feeds = [item for item in self._live.copy() if isinstance(item, Feed)]
         return self.totals.stats(
             waiting=len(self._queued) + sum(feed.waiting for feed in feeds),
-            # One that was cancelled or closed still runs until the engine lets go of its row.
+            # A cancelled request counts as running until CTranslate2 has let go of its row.
             running=sum(not request.complete for request in self.runner.started.copy()),
             prefix_cache_entries=entries,
             prefix_cache_mb=size / MB,
@@ -218,7 +218,7 @@ class Engine(Lifetime):
 
 
 class Handle:
-    """Held by a model and its streams. Once none of them is left, the engine closes."""
+    """A model and its streams hold this. The engine closes when the last of them is dropped."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine

@@ -1,4 +1,4 @@
-"""A thread that runs functions in turn. Unlike an executor's, it does not hold up exit."""
+"""A thread that runs functions in order. Unlike a ThreadPoolExecutor, it does not delay exit."""
 
 import logging
 import queue
@@ -9,7 +9,7 @@ from collections.abc import Callable
 class Executor:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.post = self._jobs.put  # safe even in a finalizer
+        self.post = self._jobs.put  # reentrant, so `__del__` may call it
         self._stopping = False
         self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
         self._thread.start()
@@ -20,7 +20,7 @@ class Executor:
                 job()
             except BaseException:
                 logging.getLogger("ct2stream").exception("A background job failed")
-            del job
+            del job  # or it would keep its request alive while this thread waits
 
     def stop(self) -> None:
         self._stopping = True

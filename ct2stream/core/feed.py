@@ -13,7 +13,7 @@ from ct2stream.waiting import Signal
 
 
 class Feed:
-    """Owns the requests of a batch, and makes each only when it is first needed."""
+    """Owns the requests of a batch, and creates each one only when it is first needed."""
 
     def __init__(
         self,
@@ -33,15 +33,15 @@ class Feed:
         self._requests: dict[int, Request] = {}
         self._is_fresh: set[int] = set()
         self._unfed: Sequence[int] = range(self.size)
-        self._wanted = self.size  # less the rows that were dropped before they were made
+        self._wanted = self.size  # the rows that will end, which leaves out those never created
         self._dequeued = self._settled = 0
-        self._verdict: Callable[[Request], None] | None = None
-        # Requests call in while they hold their own locks, so none is called under this one.
+        self._end_row: Callable[[Request], None] | None = None  # set by a cancel or a failure
+        # Requests call in while holding their own locks, so never end one while holding this.
         self._mutex = threading.RLock()
 
     @property
     def _lock(self) -> AbstractContextManager[object]:
-        """In a forked child, the thread that holds it may be gone."""
+        """A forked child takes no lock, since the thread that held it may not exist there."""
         return nullcontext() if self.signal.inherited else self._mutex
 
     @property
@@ -56,9 +56,9 @@ class Feed:
             request = self._requests[index] = self._make(self, index)
             request.output.keeps_steps = self.size <= self._window.size
             request.output.signal.process = self.signal.process
-            verdict = self._verdict
-        if verdict is not None:
-            verdict(request)
+            end_row = self._end_row
+        if end_row is not None:
+            end_row(request)
         return request
 
     def start(self) -> None:
@@ -73,7 +73,7 @@ class Feed:
 
     def _feed(self) -> None:
         with self._lock:
-            if self._verdict is not None:
+            if self._end_row is not None:
                 return
             room = self._window.size
             indexes, self._unfed = self._unfed[:room], self._unfed[room:]
@@ -115,8 +115,8 @@ class Feed:
             return index
 
     def settle_one(self) -> bool:
-        """After a cancel or a failure, end one more row that was never made, if any is left."""
-        while self._verdict is not None and self._settled < self.size:
+        """After a cancel or a failure, create and end one more row, and return whether it did."""
+        while self._end_row is not None and self._settled < self.size:
             index, self._settled = self._settled, self._settled + 1
             if index not in self._requests:
                 self.request(index)
@@ -130,17 +130,17 @@ class Feed:
     def fail(self, error: Error) -> None:
         self._end_all(lambda request: request.fail(error))
 
-    def _end_all(self, verdict: Callable[[Request], None]) -> None:
+    def _end_all(self, end_row: Callable[[Request], None]) -> None:
         with self._lock:
-            self._verdict = self._verdict or verdict
+            self._end_row = self._end_row or end_row
             requests = list(self._requests.values())
         for request in requests:
-            verdict(request)
+            end_row(request)
         self._end()
         self.signal.notify()
 
     def keep_only(self, indexes: set[int]) -> None:
-        """Cancel the other rows, or never make them: nobody can read them any more."""
+        """Cancel all other rows, or never create them, because nobody can read them any more."""
         with self._lock:
             kept = sorted(index for index in indexes if index in self._unfed)
             self._wanted -= len(self._unfed) - len(kept)

@@ -1,4 +1,4 @@
-"""From a caller's prompt to a sequence, off the caller's thread."""
+"""Turns a caller's prompt into a `Sequence`. This runs on background threads."""
 
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from ct2stream.scoring.continuations import (
 from ct2stream.scoring.scorer import Scorer
 from ct2stream.text.vocabulary import Vocabulary
 
-# The default max_tokens of a text that is continued, which may have no end. A chat has no default.
+# The default max_tokens for `generate`, whose text might never end. A chat may fill the context.
 _CONTINUATION = 512
 
 
@@ -49,15 +49,15 @@ def _as_prompt_error(error: BaseException) -> Error:
 class _Start(NamedTuple):
     """How a reply starts."""
 
-    before: list[int]  # the tokens that its text goes on from
-    hidden: list[int]
+    before: list[int]  # the tokens that the reply's text continues
+    hidden: list[int]  # forced tokens that are not shown, such as a language code
     target_prefix: list[int]
-    room: int
-    length: int  # of what the decoder has read before the reply
+    room: int  # how many tokens of reply fit in the context
+    length: int  # how many tokens the decoder has read before the reply
 
 
 class InputProcessor:
-    """For a decoder, whose reply goes on from its prompt."""
+    """Prepares requests for a decoder-only model, whose reply continues its prompt."""
 
     _has_source = False
 
@@ -91,9 +91,9 @@ class InputProcessor:
         self._checker.close()
 
     def prepare(self, request: Request, prompt: Any, compiles: bool) -> Sequence | None:
-        """Accept the request and return its sequence, or end it with the reason why not.
+        """Accept the request and return its sequence, or fail it and return None.
 
-        Only one thread `compiles`. On the others, a new grammar raises NotCached.
+        Only the compiler thread sets `compiles`. On any other, a new grammar raises NotCached.
         """
         try:
             if request.done:
@@ -108,7 +108,7 @@ class InputProcessor:
         return None
 
     def prepare_prefill(self, request: Request, prompt: Any) -> Sequence | None:
-        """The sequence that caches what a prompt which goes on from this one will start with."""
+        """Return a sequence of the tokens that later prompts will share with this one."""
         try:
             ids = self.prompts.prefix(prompt, self._reserve(request.settings, prompt))
         except BaseException as error:
@@ -132,7 +132,7 @@ class InputProcessor:
             raise ContextLengthError(length, self._config.context_length, subject=subject)
         request.scorer, request.max_tokens = scorer, 1
         request.prompt_tokens = len(ids) + sum(map(len, continuations))
-        # A continuation's last token is only predicted, and never read.
+        # A continuation's last token is only predicted, so the model never has to read it.
         read = [own[:-1] for own in continuations if own]
         if not read:
             request.finish("stop")
@@ -140,7 +140,7 @@ class InputProcessor:
             ids = ids + read[0][: common_length(min(read), max(read))]
         keys = self._keys(request, ids)
         keys.add_end(scorer.start)
-        rules = LogitsProcessor(Settings(Sampling(), top_logprobs=1))  # these ask for raw logits
+        rules = LogitsProcessor(Settings(Sampling(), top_logprobs=1))  # to be given the raw logits
         return Sequence(request, ids, keys, rules, hidden=start.hidden)
 
     @cached_property
@@ -160,7 +160,7 @@ class InputProcessor:
         return max(_CONTINUATION, settings.min_tokens or 0)
 
     def _reserve(self, settings: Settings, prompt: Any) -> int:
-        """The room that truncation leaves. A chat with no limit keeps most of its history."""
+        """Return the tokens that truncation leaves free. An unlimited chat keeps most history."""
         most = self._most_tokens(settings, prompt)
         if settings.max_tokens is None and isinstance(prompt, Chat):
             return max(most // 4, _CONTINUATION, settings.min_tokens or 0)
@@ -240,7 +240,7 @@ class InputProcessor:
         return insets
 
     def _drafter(self, settings: Settings, ids: list[int]) -> Drafter:
-        # No reply can follow a prediction past the end of the context.
+        # A reply cannot outrun the context, so the rest of a longer prediction is of no use.
         text = (settings.prediction or "")[: 16 * self._config.context_length]
         sources: list[DraftSource] = (
             [Lookup(self.prompts.fragment(text), grows=False)] if text else []
@@ -251,7 +251,7 @@ class InputProcessor:
 
 
 class SourceProcessor(InputProcessor):
-    """For an encoder-decoder, whose prompt is a source and whose reply starts afresh."""
+    """Prepares requests for an encoder-decoder, whose prompt goes to the encoder."""
 
     _has_source = True
 
@@ -277,8 +277,8 @@ class SourceProcessor(InputProcessor):
         if settings.target_prefix is None and self.prompts.lacks_target(ids, hidden):
             known = ", ".join(sorted(self.prompts.language_codes("target_lang")))
             raise PromptError(f"This model needs target_lang. Give one of: {known}.")
-        # mBART-50 has the language first in a source, and after the end token in a reply. The
-        # engine's converter may have taken it for mBART, whose reply starts with the language.
+        # mBART-50 puts the language first in a source, and after the end token in a reply.
+        # CTranslate2's converter may have mistaken it for mBART, whose reply has no such end token.
         before, after = self.prompts.encoder.before, self.prompts.encoder.after
         is_mbart50 = not (
             self._config.has_start_token or self.prompts.language_ids.isdisjoint(before)
@@ -290,7 +290,7 @@ class SourceProcessor(InputProcessor):
         if len(target_prefix) > min(room, most):
             raise PromptError(
                 f"target_prefix takes {len(target_prefix)} tokens, more than the "
-                f"{min(room, most)} of the reply. Shorten it, or allow more."
+                f"{min(room, most)} of the reply. Shorten it, or raise max_tokens."
             )
         return _Start([], hidden, target_prefix, room, len(hidden) + 1)
 

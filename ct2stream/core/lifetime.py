@@ -1,4 +1,4 @@
-"""How a loaded model ends: when it is closed or dropped, at exit, and in a forked child."""
+"""How a loaded model shuts down: when it is closed or dropped, at exit, and in a forked child."""
 
 import atexit
 import os
@@ -19,7 +19,7 @@ def overloaded(max_queue: int) -> OverloadedError:
 
 
 class Lifetime:
-    """A subclass starts this last, once there is something to shut down."""
+    """A subclass calls `__init__` last, because from then on the model can be shut down."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -27,14 +27,14 @@ class Lifetime:
         self._closing = threading.Lock()
         self._closed = Outcome()
         self._process = os.getpid()
-        # For finalizers, which may run at any point of any thread and so can take no lock.
+        # `__del__` may run at any point in any thread, so it cannot lock. It posts work here.
         self._finalizers = Executor("ct2stream-finalizers")
         self.later = self._finalizers.post
         _open.add(self)
         _share_memory()
 
     def share_memory(self, models: Callable[[], list["Lifetime"]]) -> None:
-        """A model has been loaded or closed. `models` lists those that are open."""
+        """Adjust the memory limits when any model loads or closes. `models` lists the open ones."""
 
     def _is_busy(self) -> bool:
         raise NotImplementedError
@@ -59,10 +59,10 @@ class Lifetime:
 
     def close(self, drain: float = 0) -> Outcome:
         """Refuse new requests at once, and shut down in the background."""
-        if self._inherited:  # the threads and the engine are the parent's to end
+        if self._inherited:  # only the parent process can stop the threads and CTranslate2
             self._closed.set(None)
         elif self._set_deadline(drain):
-            with suppress(RuntimeError):  # the interpreter is exiting, and will see to it
+            with suppress(RuntimeError):  # the interpreter is exiting, so `_close_all` will do it
                 threading.Thread(
                     target=self._shut_down, name="ct2stream-close", daemon=True
                 ).start()
@@ -105,7 +105,7 @@ def _share_memory() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    # An interpreter that exits while the engine holds a Python callback aborts.
+    # The process aborts if the interpreter exits while CTranslate2 holds a Python callback.
     try:
         for engine in _open.copy():
             engine.close_now()

@@ -1,4 +1,4 @@
-"""One request's queue: the engine's thread writes, and any one reader reads."""
+"""One request's output. CTranslate2's thread writes it, and one reader at a time reads it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,11 @@ from ct2stream.waiting import Signal
 
 
 class OutputQueue:
-    """The lists only grow, `pieces` last, and then `outcome` is set, so a reader needs no lock.
+    """Readers need no lock: the lists only grow, `pieces` grows last, and `outcome` is set after.
 
-    `pieces[i]` is the text that became ready with `token_ids[i]`, which is often none. Text that
-    was held to the end may add one piece more. `events[i]` is set where a piece is not simply a
-    TextDelta.
+    `pieces[i]` is the text that became ready with `token_ids[i]`, and is often empty. Text that was
+    held back until the end may add one more piece. `events[i]` is set only where a piece is
+    something other than one TextDelta.
     """
 
     def __init__(self, logprobs: bool, top_logprobs: bool) -> None:
@@ -24,8 +24,8 @@ class OutputQueue:
         self.top_logprobs: TopLogprobs | None = [] if top_logprobs else None
         self.pieces: list[str] = []
         self.events: dict[int, Sequence[Event]] = {}
-        self.held: int | None = None  # the events of this piece and later ones await the outcome
-        self.steps: list[Any] = []  # shorter than token_ids once one is missing
+        self.held: int | None = None  # events from this piece on wait for tool calls' validation
+        self.steps: list[Any] = []  # stops growing at the first token that has no step
         self.outcome: Result | Error | None = None
         self.accepted = False
         self.cancelled = False
@@ -50,18 +50,18 @@ class OutputQueue:
 
     @property
     def released(self) -> int:
-        """How many pieces' events may be read."""
+        """The number of pieces whose events may be read."""
         count = len(self.pieces)
         return count if self.held is None or self.outcome is not None else self.held
 
     def withdraw_calls(self) -> None:
-        """Those that were held, so that nobody acts on one that was not found valid."""
+        """Remove the tool calls that were held back, so that nobody runs an unvalidated call."""
         for index, events in list(self.events.items()):
             if self.held is not None and index >= self.held:
                 self.events[index] = [event for event in events if not isinstance(event, ToolCall)]
 
     def chunk(self, text: str, start: int = 0, end: int | None = None) -> Chunk:
-        """`text` with what is known of a range of tokens."""
+        """Return `text` together with the ids and log-probs of a range of tokens."""
         return Chunk(
             text,
             self.token_ids[start:end],

@@ -1,4 +1,4 @@
-"""A request, from its making to its outcome. Any thread may end it."""
+"""A request, from its creation to its outcome. Any thread may end it."""
 
 import itertools
 import json
@@ -22,28 +22,28 @@ _ids = itertools.count()
 
 
 class Owner(Protocol):
-    """Hears of a request's progress, on any thread. No method may block."""
+    """An engine, a batch or a translation. Any thread may call it, and it must not block."""
 
     def dequeued(self, request: "Request") -> None:
-        """The request waits no longer: it has started, or it ended first. Said once."""
+        """Called once, when the request starts, or ends without having started."""
 
     def produced(self, request: "Request") -> None:
-        """There is a new piece."""
+        """Called when the request has new text or events."""
 
     def ended(self, request: "Request") -> None:
-        """Its output's `outcome` is set. Said once."""
+        """Called once, after the outcome is set."""
 
 
 class Reporter(Protocol):
-    """The model, which serves a batch's requests as it does the others."""
+    """The model's engine, which hears of every request, whoever its owner is."""
 
     totals: Totals
 
     def report(self, request: "Request", outcome: Result | Error) -> None:
-        """Said once, before any reader can know."""
+        """Called once, before any reader can see the outcome."""
 
     def aside(self, function: Callable[[], object]) -> None:
-        """Run this soon, on a thread that no running request waits for."""
+        """Run a function soon, on a thread where it delays no running request."""
 
 
 class Request:
@@ -56,12 +56,12 @@ class Request:
         self.prompt_tokens = self.dropped_messages = self.dropped_tokens = 0
         self.min_tokens = self.max_tokens = 0
         self.end_ids: frozenset[int] = frozenset()
-        self.hides_ends = False  # shown, one would spoil a constraint's match, or a file's middle
+        self.hides_ends = False  # an end token's text would break a constraint or an infill
         self.postconditions: Mapping[str | None, Postcondition] = {}
         self.validation: Validation | None = None
         self.scorer: Scorer | None = None
         self.cached_tokens = self.drafts_accepted = self.drafts_rejected = 0
-        self.complete = False  # the reply has reached its own end
+        self.complete = False  # the reply ended by itself, and was not cancelled or failed
         self._reporter = reporter
         self._owner: Owner | None = owner
         self._lock = threading.RLock()
@@ -73,7 +73,7 @@ class Request:
 
     @property
     def done(self) -> bool:
-        """Whether it takes no more tokens."""
+        """Whether it takes no more tokens. Its outcome may still be waiting for validation."""
         return self.complete or self.output.outcome is not None or self.output.cancelled
 
     @property
@@ -112,12 +112,12 @@ class Request:
         step: Any = None,
         last: bool = False,
     ) -> bool:
-        """Take a token for good, and say if the request is over. If not, `announce` must follow."""
+        """Add a token, and return whether the request has ended. If not, call `announce` next."""
         with self._lock:
             reply = self._reply
             if self.done or reply is None:
                 return True
-            # What a grammar forces in the queue says nothing of how soon the model answers.
+            # Tokens that a grammar forces before the request starts do not count as its first.
             if self._first_token is None and self._started is not None:
                 self._first_token = time.perf_counter() - self._created
             ends = token_id in self.end_ids
@@ -134,7 +134,7 @@ class Request:
         return False
 
     def announce(self) -> None:
-        """Wake the reader for what has been committed."""
+        """Wake the reader, if the tokens committed since the last call gave it anything."""
         news, self._has_news, owner = self._has_news, False, self._owner
         if news or self.output.wants_steps:
             self.output.signal.notify()
@@ -142,7 +142,8 @@ class Request:
             owner.produced(self)
 
     def finish(self, reason: FinishReason, last: Output = ("", None)) -> None:
-        if self._owner is None:  # with no lock: its listeners may be cancelling the one who asks
+        # Check before locking. Two requests' `on_result` callbacks may be cancelling each other.
+        if self._owner is None:
             return
         with self._lock:
             if self.complete or self.output.outcome is not None:
@@ -151,7 +152,7 @@ class Request:
             reply = self._flush(last, cut=reason != "stop")
             result = self._result(reason, reply)
             constraint = self.settings.constraint
-            # pydantic runs the caller's own code, and jsonschema the caller's patterns.
+            # Validation can be slow, since it runs the caller's own code or regular expressions.
             slow = constraint and isinstance(constraint.value, type)
             if self.complete and (slow or self.postconditions):
                 self._reporter.aside(lambda: self._end(self._checked(result)))
@@ -159,7 +160,7 @@ class Request:
                 self._end(self._checked(result) if self.complete else result)
 
     def _checked(self, result: Result) -> Result | Error:
-        """The result with its value, if it fits what its grammar could not hold it to."""
+        """Validate what the grammar could not enforce. Return the parsed result, or the error."""
         constraint = self.settings.constraint if result.finish_reason == "stop" else None
         texts: list[tuple[str | None, str]] = [(None, result.text)] if constraint else []
         try:
@@ -175,7 +176,7 @@ class Request:
 
     def cancel(self) -> None:
         self.output.cancelled = True
-        if not self.output.signal.inherited:  # or the lock may be held for ever
+        if not self.output.signal.inherited:  # in a forked child, the lock may be held for ever
             self.finish("cancelled")
             self.output.signal.notify()
 
@@ -188,14 +189,14 @@ class Request:
                     self._end(error)
 
     def _add_piece(self, text: str, events: Sequence[Event] | None) -> None:
-        """A call that has yet to be validated holds back the events from there on."""
+        """Add a piece. A tool call that needs validation holds back all events from here on."""
         calls = (event for event in events or () if isinstance(event, ToolCall))
         if self.output.held is None and any(call.name in self.postconditions for call in calls):
             self.output.held = len(self.output.pieces)
         self.output.add_piece(text, events)
 
     def _flush(self, last: Output, cut: bool) -> Reply | None:
-        """Hand over the text that was held for a boundary or a stop string."""
+        """Release the text that was held back for a boundary or a possible stop string."""
         reply, self._reply = self._reply, None
         if reply is not None:
             rest = reply.flush(cut)
@@ -211,7 +212,7 @@ class Request:
             if reply
             else (None, None, [], {"role": "assistant", "content": ""})
         )
-        if reason == "cancelled" and self.output.held is not None:  # they were never validated
+        if reason == "cancelled" and self.output.held is not None:  # never validated
             calls, message = [], {k: v for k, v in message.items() if k != "tool_calls"}
         if stop_string and reason == "length":
             reason = "stop"

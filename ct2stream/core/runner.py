@@ -1,4 +1,4 @@
-"""What every runner has: a thread, and a way for other threads to tell it things."""
+"""The base of both runners: one thread, with an inbox that other threads post to."""
 
 import logging
 import math
@@ -19,16 +19,16 @@ from ct2stream.core.waiting_queue import WaitingQueue
 from ct2stream.errors import Error, GenerationError
 from ct2stream.host import free_memory, return_freed_memory
 
-TIDY_SECONDS = 2.0  # from when there was work until freed memory is given back
+TIDY_SECONDS = 2.0  # how long after a piece of work freed memory is returned to the system
 
 
 class Runner:
-    """Only its thread changes it. Other threads post functions for that thread to run."""
+    """Only the runner's thread changes its state. Other threads post functions for it to run."""
 
     def __init__(self, engines: Engines, config: ModelConfig, bounds: Bounds) -> None:
         self.engines, self.config, self.bounds = engines, config, bounds
         self.totals, self.waiting = Totals(), WaitingQueue()
-        self.started: set[Request] = set()  # until they have ended and CTranslate2 has let go
+        self.started: set[Request] = set()  # each stays until it ends and CTranslate2 lets go of it
         self._sequences: dict[Request, Sequence] = {}
         # Not a SimpleQueue: before Python 3.13, its get can miss its timeout and wait for ever.
         self._inbox: deque[Callable[[], object]] = deque()
@@ -37,14 +37,14 @@ class Runner:
         self._thread = threading.Thread(target=self._loop, name="ct2stream-runner", daemon=True)
 
     def _advance(self) -> float:
-        """Do what is due, and return the seconds until more is."""
+        """Do the work that is due, and return the seconds until more will be."""
         raise NotImplementedError
 
     def _set_memory(self, running: float, cached: float) -> None:
         raise NotImplementedError
 
     def cached(self) -> tuple[int, int]:
-        """The entries of the prefix cache, and their bytes. Any thread may ask."""
+        """Return the prefix cache's number of entries and its bytes. Any thread may call this."""
         raise NotImplementedError
 
     def start(self) -> None:
@@ -58,11 +58,11 @@ class Runner:
         self._post(partial(self._abort, request))
 
     def resize(self, memory: Callable[[], tuple[float, float]]) -> None:
-        """`memory` gives the bytes for running requests and for the prefix cache."""
+        """Set new limits. `memory` returns the bytes for running requests and for the cache."""
         self._post(lambda: self._set_memory(*memory()))
 
     def stop(self) -> None:
-        """Wait for CTranslate2 to let go of the requests, which must have been ended first."""
+        """Stop the thread, once CTranslate2 has let go of the requests. End them all first."""
         self._stopping = True
         self._post(lambda: None)
         self._thread.join()
@@ -90,7 +90,7 @@ class Runner:
             except BaseException as error:  # every stream must end, whatever went wrong
                 logging.getLogger("ct2stream").exception("The scheduler failed")
                 for request in list(self._sequences):
-                    with suppress(Exception):  # it has ended even so
+                    with suppress(Exception):  # `fail` ends the request even if it raises
                         request.fail(failure(error))
                 wait = math.inf
 
@@ -107,7 +107,7 @@ class Runner:
             self._forget(sequence)
 
     def _begin(self, sequence: Sequence, cached: int, end: int) -> None:
-        """It is about to be computed up to `end`, all but the first `cached` tokens."""
+        """Update the counts for a sequence that is about to be computed from `cached` to `end`."""
         request, reached = sequence.request, sequence.reached
         self.totals.add(recomputed_tokens=max(0, min(end, reached) - cached))
         if sequence.prefill:
@@ -128,6 +128,6 @@ class Runner:
 def failure(cause: BaseException) -> Error:
     if isinstance(cause, Error):
         return cause.with_traceback(None)  # its frames may hold CTranslate2's logits
-    error = GenerationError(f"The engine failed: {str(cause) or repr(cause)}")
+    error = GenerationError(f"Generation failed: {str(cause) or repr(cause)}")
     error.__cause__ = cause
     return error

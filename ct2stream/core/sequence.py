@@ -1,4 +1,4 @@
-"""A tokenized request, as a runner knows it."""
+"""A tokenized request, as a runner sees it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,28 +9,28 @@ from ct2stream.draft.drafter import Drafter
 from ct2stream.sampling.logits_processor import Choice, LogitsProcessor
 from ct2stream.scoring.scorer import Scorer
 
-# One level of priority is a head start of this long, so a request that has waited gets its turn.
+# One level of priority is worth this many seconds of waiting, so no request starves.
 SECONDS_PER_PRIORITY = 10.0
-_MOST_PREEMPTIONS = 3  # for more urgent requests; after those it stays, so that it does end
+_MOST_PREEMPTIONS = 3  # by more urgent requests; after that it keeps running, so that it can finish
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It is let go of with the request's end, while a stream may hold the request for long."""
+    """It is freed when its request ends, whereas a stream may keep the `Request` for long."""
 
     request: Request
     tokens: list[int]  # the prompt, and then the reply so far
     keys: PrefixKeys
     rules: LogitsProcessor
     drafter: Drafter | None = None
-    # What an encoder-decoder's reply is made to start with: language tokens, then visible text.
+    # An encoder-decoder's reply is forced to start with these: language tokens, then visible text.
     hidden: list[int] = field(default_factory=list)
     target_prefix: list[int] = field(default_factory=list)
-    prefill: bool = False  # it is only to be cached
-    bulk: bool = False
-    owner: object = None  # the sequences of one owner take their turns as one
+    prefill: bool = False  # it comes from `Model.prefill`, so it is only cached and has no reply
+    bulk: bool = False  # it belongs to a job that is larger than one window
+    owner: object = None  # sequences with the same owner share one place in the queue
     priority: float = 0
-    rank: float = 0  # its priority, less what it had earned by waiting when it started
+    rank: float = 0  # its priority when it started, lowered by the time that it had waited
     preemptions: int = 0
     reached: int = 0  # the most tokens that have been in its KV cache
 
@@ -40,17 +40,17 @@ class Sequence:
 
     @property
     def scorer(self) -> Scorer | None:
-        """If it is to be scored, and has no reply."""
+        """Set if the sequence is scored, in which case it has no reply."""
         return self.request.scorer
 
     @property
     def extent(self) -> int:
-        """How many tokens its KV cache must hold, as far as is known."""
+        """How many tokens its KV cache must hold, not counting those yet to be generated."""
         return self.scorer.start + self.scorer.longest - 1 if self.scorer else len(self.tokens)
 
     @property
     def known(self) -> int:
-        """How many of its tokens come before the first that it needs the logits for."""
+        """How many of its tokens come before the first one that must be chosen or scored."""
         if not self.scorer:
             return len(self.tokens)
         first = next(iter(self.scorer.pending))
@@ -58,7 +58,7 @@ class Sequence:
 
     @property
     def min_remaining(self) -> int:
-        """How many more tokens must come before an end token may."""
+        """How many more tokens must be generated before an end token is allowed."""
         return max(0, self.request.min_tokens - len(self.request.output.token_ids))
 
     def yields_to(self, other: "Sequence") -> bool:
@@ -66,14 +66,14 @@ class Sequence:
         return self.rank > other.priority and self.preemptions < _MOST_PREEMPTIONS
 
     def commit(self, choice: Choice, step: Any = None) -> bool:
-        """Add a token that the rules have accepted, and say whether the reply goes on."""
+        """Add a token that the rules have accepted, and return whether the reply goes on."""
         self.tokens.append(choice.token)
         if self.drafter:
             self.drafter.push(choice.token)
         return not self.request.commit(choice.token, choice.logprob, choice.top, step, choice.last)
 
     def force(self) -> None:
-        """Commit what the grammar leaves no choice in: it costs the model no step."""
+        """Commit the tokens that the grammar forces, which saves a step for each."""
         if self.rules.finished:
             self.request.finish("stop")
             return

@@ -1,4 +1,4 @@
-"""Counters that many threads add to, under the names that `Stats` gives them."""
+"""Counters that many threads add to. Each is named after its field in `Stats`."""
 
 import threading
 from collections import Counter

@@ -1,7 +1,7 @@
-"""The sequences that wait, most urgent first. Pure.
+"""The queue of waiting sequences, most urgent first. Pure.
 
-The sequences of one owner, such as a batch, have one place in the line between them, and go to the
-back each time that one is served. So however many they are, they delay the others by one turn.
+All the sequences of one owner, such as a batch, share one place in the queue, which moves to the
+back whenever one of them is served. So even a huge batch delays other requests by only one turn.
 """
 
 from collections import OrderedDict
@@ -14,12 +14,12 @@ from ct2stream.core.sequence import SECONDS_PER_PRIORITY, Sequence
 
 @dataclass(slots=True)
 class _Place:
-    since: float
+    since: float  # when the owner began to wait, or was last served
     sequences: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
 
 
 class WaitingQueue:
-    """No change to it, and no look at its front, takes longer as more sequences wait."""
+    """Adding, removing and finding the first take no longer as the queue grows."""
 
     def __init__(self) -> None:
         self._levels: dict[float, OrderedDict[object, _Place]] = {}  # by priority
@@ -36,7 +36,7 @@ class WaitingQueue:
         return chain.from_iterable(self._by_priority())
 
     def add(self, sequence: Sequence, now: float, resumes: bool = False) -> None:
-        """One that `resumes` goes to the front."""
+        """Add a sequence at the back of its priority, or at the front if it `resumes`."""
         level = self._levels.setdefault(sequence.priority, OrderedDict())
         place = level.setdefault(sequence.owner, _Place(now))
         place.sequences[sequence] = None
@@ -56,18 +56,18 @@ class WaitingQueue:
             del self._levels[sequence.priority]
 
     def rank(self, sequence: Sequence, now: float) -> float:
-        """Its priority, less what it has earned by waiting."""
+        """Return its priority, lowered by the time that it has waited. Lower is more urgent."""
         waited = now - self._levels[sequence.priority][sequence.owner].since
         return sequence.priority - waited / SECONDS_PER_PRIORITY
 
     def take(self, sequence: Sequence, now: float) -> None:
-        """It starts, and keeps its rank."""
+        """Remove a sequence that is starting, and record its rank at this moment."""
         sequence.rank = self.rank(sequence, now)
         self.remove(sequence)
         self.send_back(sequence, now)
 
     def send_back(self, sequence: Sequence, now: float) -> None:
-        """Its owner is being served, so those of its sequences that wait go to the back."""
+        """Move the place of this sequence's owner to the back, because it is being served."""
         if place := self._place(sequence):
             place.since = now
             self._levels[sequence.priority].move_to_end(sequence.owner)
@@ -76,11 +76,11 @@ class WaitingQueue:
         return next(iter(self), None)
 
     def fronts(self) -> list[Sequence]:
-        """The first of each priority, in the line's order."""
+        """Return the first sequence of each priority, in the queue's order."""
         return [next(sequences) for sequences in self._by_priority()]
 
     def _by_priority(self) -> Iterator[Iterator[Sequence]]:
-        """The sequences of each priority, in the line's order."""
+        """Yield the sequences of each priority, starting with the priority that is served next."""
         for _, level in sorted(self._levels.items(), key=self._urgency):
             yield (sequence for place in level.values() for sequence in place.sequences)
 

@@ -1,4 +1,4 @@
-"""Large work enters the queue a window at a time: a batch, a document, or an encoder's job."""
+"""Admits a large job to the queue one window at a time: a batch, a document or encoder inputs."""
 
 import threading
 from collections import deque
@@ -6,21 +6,21 @@ from collections.abc import Callable, Collection, Hashable
 
 from ct2stream.core.bounds import Bounds
 
-_BATCHES = 4
+_BATCHES = 4  # a window holds this many times `max_batch_size` items
 
 
 class Window:
-    """Whenever fewer than `size` items wait, up to `size` more are prepared.
+    """Whenever fewer than `size` items are waiting, it has up to `size` more prepared.
 
-    So large work holds little memory, and never has the thread that prepares it for long. All the
-    work with one `request_id` shares a window, and takes turns at it.
+    So a large job uses little memory, and never occupies the tokenizing thread for long. Jobs with
+    the same `request_id` share one window, and take turns.
     """
 
     def __init__(self, bounds: Bounds, post: Callable[[Callable[[], object]], object]) -> None:
         """`post` runs a function on the thread that prepares items."""
         self.size = _BATCHES * bounds.max_batch_size
         self._post = post
-        self._counts: dict[Hashable, int] = {}  # the items of each work that has not ended
+        self._counts: dict[Hashable, int] = {}  # how many items each unfinished job has
         self._total = 0
         self._waiting: set[Hashable] = set()
         self._asking: deque[Callable[[], object]] = deque()
@@ -29,17 +29,17 @@ class Window:
 
     @property
     def bulk(self) -> bool:
-        """Work that does not fit in one window gives way to other work."""
+        """Whether the jobs exceed one window, which makes them less urgent than other work."""
         return self._total > self.size
 
     def count(self, work: Hashable, items: int) -> None:
-        """It is now known to have so many in all."""
+        """Record the total number of items that a job is now known to have."""
         with self._lock:
             self._total += items - self._counts.get(work, 0)
             self._counts[work] = items
 
     def forget(self, work: Hashable) -> None:
-        """It has ended."""
+        """Stop counting a job that has ended."""
         with self._lock:
             self._total -= self._counts.pop(work, 0)
 
@@ -54,7 +54,7 @@ class Window:
             self._waiting.update(items)
 
     def leave(self, item: Hashable) -> None:
-        """It has started or ended, whether or not it ever entered."""
+        """Note that an item has started or ended. It need not have entered."""
         with self._lock:
             self._waiting.discard(item)
             self._go_on()

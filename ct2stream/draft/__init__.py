@@ -1,1 +1,1 @@
-"""Guessing what a reply will say next, and judging how much of a guess is worth checking."""
+"""Speculative decoding: guessing a reply's next tokens, and deciding how many to check."""

@@ -1,14 +1,14 @@
-"""A suffix automaton over token ids: it finds the longest suffix of a stream in a text."""
+"""A suffix automaton over token ids. It finds the longest suffix of a reply that is in a text."""
 
 from array import array
 from collections.abc import Iterable
 
-SEPARATOR = -1  # ends a document; no stream holds it, so no match spans it
+SEPARATOR = -1  # ends a document; no reply contains it, so no match spans two documents
 _NO_TOKEN = -2
 
 
 class Automaton:
-    """Most states have one edge, which lies in flat arrays. Only the others need a dict."""
+    """Most states have one edge, which is stored in flat arrays. Any more go in a dict."""
 
     def __init__(self) -> None:
         self.text = array("i")
@@ -21,7 +21,7 @@ class Automaton:
         self._last = 0
 
     def _edge(self, state: int, token: int) -> int:
-        """Where `token` leads; 0 if nowhere, as no edge leads to the root."""
+        """Return the state that `token` leads to, or 0 for none, as no edge leads to the root."""
         if self._token[state] == token:
             return self._target[state]
         more = self._more.get(state)
@@ -70,7 +70,7 @@ class Automaton:
             state = link[state]
 
     def advance(self, state: int, matched: int, token: int) -> tuple[int, int]:
-        """The state and the match length after one more token of a stream."""
+        """Return the state and the length of the match after one more token."""
         # If the text has grown since the last token, the match may belong to a clone now.
         while state and matched <= self._length[self._link[state]]:
             state = self._link[state]
@@ -82,7 +82,7 @@ class Automaton:
         return target, matched + 1
 
     def continuation(self, state: int, limit: int) -> list[int]:
-        """What follows the first occurrence of a match, as far as its document goes."""
+        """Return the tokens after the first occurrence of a match, up to its document's end."""
         start = self._end[state]
         tokens = self.text[start : start + limit].tolist()
         return tokens[: tokens.index(SEPARATOR)] if SEPARATOR in tokens else tokens

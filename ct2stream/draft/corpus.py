@@ -1,4 +1,4 @@
-"""Known text, as token ids, from which continuations are proposed."""
+"""Corpora of token ids, from which drafts are taken."""
 
 import threading
 from array import array
@@ -19,10 +19,10 @@ def _checked(document: Iterable[int]) -> "array[int]":
 
 
 class NgramCorpus:
-    """Named corpora under one token budget. Thread-safe; it does no I/O.
+    """Named corpora of token ids that share one limit on their size. It is thread-safe.
 
-    With `learn_tokens`, it also keeps up to that many tokens of the latest replies. Leave that
-    off where users must not learn of each other: a reply that repeats another's comes sooner.
+    With `learn_tokens`, it also keeps up to that many tokens of the latest replies. Leave that off
+    if users must not learn about each other, because a reply that repeats another arrives sooner.
     """
 
     def __init__(self, max_tokens: int = 1_000_000, *, learn_tokens: int = 0) -> None:
@@ -79,13 +79,13 @@ class NgramCorpus:
                 self._learned[-1].add(ids)
 
     def matcher(self) -> "Matcher":
-        """Start to follow one stream of tokens, against the corpora held now."""
+        """Return a `Matcher` that follows one reply through the current corpora."""
         named = [automaton for automaton, _ in self._named.values()]
         return Matcher(named + self._learned, self._lock)
 
 
 class Matcher:
-    """One request's place in each corpus. A token costs constant amortized time a corpus."""
+    """One reply's position in each corpus. A token takes constant amortized time per corpus."""
 
     def __init__(self, automata: list[Automaton], lock: threading.Lock) -> None:
         self._places = [(automaton, 0, 0) for automaton in automata]
@@ -100,7 +100,7 @@ class Matcher:
 
     @property
     def length(self) -> int:
-        """How many of the latest tokens were found together."""
+        """The length of the longest match that ends with the latest token."""
         return max((matched for _, _, matched in self._places), default=0)
 
     def propose(self, limit: int) -> list[int]:

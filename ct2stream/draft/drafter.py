@@ -1,4 +1,4 @@
-"""One request's drafts, and how often each kind has been right."""
+"""Drafts for one request, and estimates of how often each kind of draft is right."""
 
 import math
 from collections import deque
@@ -10,20 +10,20 @@ from ct2stream.draft.lookup import Lookup
 
 DraftSource = Lookup | Matcher
 
-_FIRST_TRUST = 0.25  # so a match of four tokens is as likely to go on as not
+_FIRST_TRUST = 0.25  # so at first a match of four tokens has an even chance of continuing
 FIRST_ACCEPTANCE = 0.7
-# How far each token moves an estimate. Unused, a draft model slowly regains its chance.
+# Learning rates. An unused draft model's estimate slowly recovers, so that it is tried again.
 _TRUST_STEP, _ACCEPTANCE_STEP, _RECOVERY_STEP = 0.5, 0.1, 0.003
 
 
 class Drafter:
-    """It follows the reply through its `sources`. It learns from every guess, drafted or not."""
+    """Follows a reply through its `sources`, and learns from their guesses, used or not."""
 
     def __init__(self, sources: Sequence[DraftSource], vocabulary_size: int) -> None:
         self._sources, self._vocabulary_size = sources, vocabulary_size
-        self._trust = _FIRST_TRUST  # the odds that a match goes on, for each token of it
-        self.guesses: deque[int] = deque()  # a draft model's, of the next tokens
-        self.acceptance = FIRST_ACCEPTANCE  # of those
+        self._trust = _FIRST_TRUST  # times a match's length, the odds that it continues
+        self.guesses: deque[int] = deque()  # the draft model's guesses at the next tokens
+        self.acceptance = FIRST_ACCEPTANCE  # how often those are right
 
     def push(self, token_id: int) -> None:
         if (source := self._best_source()) and (guess := source.propose(1)):
@@ -42,12 +42,12 @@ class Drafter:
 
     @property
     def lookup_chance(self) -> float:
-        """That the first token which `look_up` finds is right."""
+        """The probability that the first token from `look_up` is right."""
         source = self._best_source()
         return self._chance(source.length) if source else 0
 
     def look_up(self, most: int, budget: Budget) -> list[int]:
-        """What followed the longest match, as far as that is worth its place in the step."""
+        """Return the tokens that followed the longest match, as many as are worth checking."""
         draft: list[int] = []
         if source := self._best_source():
             chance = 1.0
@@ -63,6 +63,6 @@ class Drafter:
         return max(self._sources, key=lambda source: source.length, default=None)
 
     def _chance(self, matched: int) -> float:
-        """The longer a reply has followed a source, the likelier it is to go on doing so."""
+        """Return the probability that a match continues, which grows with its length."""
         odds = self._trust * matched
         return odds / (1 + odds)

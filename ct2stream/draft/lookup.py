@@ -1,22 +1,22 @@
-"""Prompt lookup: finding the end of a reply in a text of its own request."""
+"""Prompt lookup: finding a reply's latest tokens in its own prompt or prediction."""
 
 from collections.abc import Iterable
 
-_LONGEST_SEARCH = 16  # tokens; a match that is followed grows past that
+_LONGEST_SEARCH = 16  # tokens; a match can then grow longer as the reply follows it
 
 
 class Lookup:
-    """It follows a reply as a corpus's `Matcher` does, but needs no index to be built first.
+    """Follows a reply as a corpus's `Matcher` does, but needs no index.
 
-    Each token is one character, so that a search is a string's.
+    Each token is stored as one character, so that `str.find` can do the searching.
     """
 
     def __init__(self, tokens: Iterable[int], *, grows: bool) -> None:
-        """A text that `grows` is the prompt, and takes in the reply. Any other is a prediction."""
+        """A prompt `grows`, as the reply is appended to it. A prediction does not."""
         self._text, self._grows = "".join(map(chr, tokens)), grows
         self._latest = self._text[-_LONGEST_SEARCH:] if grows else ""
-        self._place = len(self._text) if grows else 0  # of what follows the match
-        self.length = 0 if grows else 3  # a prediction is believed from its start
+        self._place = len(self._text) if grows else 0  # where the match ends
+        self.length = 0 if grows else 3  # assume that a reply starts like its prediction
 
     def push(self, token_id: int) -> None:
         token = chr(token_id)
@@ -30,7 +30,7 @@ class Lookup:
             self._text += token
 
     def _search(self) -> None:
-        """For the longest match. Of several, take the next after the last, as an edit goes on."""
+        """Find the longest match. Prefer the next one after the last, since edits move forward."""
         after, self.length = self._place, 0
         for length in range(1, len(self._latest) + 1):
             wanted = self._latest[-length:]

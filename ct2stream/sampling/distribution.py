@@ -1,4 +1,4 @@
-"""The distribution that a request's options make of some logits, and drawing from it."""
+"""Turns logits into the distribution that a request's options ask for, and draws from it."""
 
 import math
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from ct2stream.options import Sampling
 
 Scores = NDArray[np.float32]
 
-_NEGLIGIBLE = 1e-12  # beside the likeliest token
-_SAMPLED = 16  # one score in so many is enough to rule most tokens out of the top k
+_NEGLIGIBLE = 1e-12  # tokens this much less likely than the best are dropped
+_SAMPLED = 16  # looking at every 16th score is enough to rule most tokens out of the top k
 
 
 class Distribution(NamedTuple):
@@ -36,7 +36,7 @@ class Distribution(NamedTuple):
 
 
 def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Distribution:
-    """After the temperature, min_p, top_k and top_p, in that order."""
+    """Apply the temperature, min_p, top_k and top_p, in that order."""
     best, top_k = float(scores.max()), sampling.top_k
     floor = best + sampling.temperature * math.log(max(min_p, _NEGLIGIBLE))
     if 0 < top_k < len(some := scores[::_SAMPLED]):
@@ -49,7 +49,7 @@ def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Distri
     weights = np.exp((scores - best) / sampling.temperature)
     if sampling.top_p < 1:
         total = weights.sum(dtype=np.float64)
-        # Lighter tokens cannot reach top_p even together, and sorting them would take long.
+        # Sorting is slow, so first drop tokens so unlikely that together they are outside top_p.
         heavy = np.flatnonzero(weights >= (1 - sampling.top_p) * total / len(weights))
         ranked = heavy[np.argsort(-weights[heavy])]
         count = np.searchsorted(weights[ranked].cumsum(dtype=np.float64), sampling.top_p * total)
@@ -58,7 +58,7 @@ def distribution(scores: Scores, sampling: Sampling, min_p: float = 0) -> Distri
 
 
 def check_finite(best: float) -> None:
-    """Of some logits, given the largest."""
+    """Raise an error unless `best`, the largest of some logits, is finite."""
     if not math.isfinite(best):
         raise GenerationError("The model's logits are not finite. Check its weights.")
 
@@ -70,7 +70,7 @@ def log_softmax(scores: Scores) -> Scores:
 
 
 def likeliest(logprobs: Scores, count: int) -> dict[int, float]:
-    """So many tokens with their log-probs, the likeliest first."""
+    """Return the `count` likeliest tokens with their log-probs, the likeliest first."""
     if not (count := min(count, len(logprobs))):
         return {}
     ids = np.argpartition(logprobs, -count)[-count:]
@@ -80,7 +80,7 @@ def likeliest(logprobs: Scores, count: int) -> dict[int, float]:
 def couple(token: int, drawn_from: Scores, wanted: Scores, random: np.random.Generator) -> int:
     """Turn a draw from one distribution into a draw from `wanted`: a maximal coupling.
 
-    The token is kept with probability min(1, wanted / drawn), and else one is drawn from the
+    The token is kept with probability min(1, wanted / drawn), or else one is drawn from the
     difference of the two. That is exact, and no exact method changes the token less often.
     """
     if random.random() * drawn_from[token] < wanted[token]:

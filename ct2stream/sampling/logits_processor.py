@@ -1,4 +1,4 @@
-"""One request's rules on tokens: its sampling options, penalties, biases, grammar and seed."""
+"""Chooses one request's tokens, by its sampling options, penalties, biases, grammar and seed."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
@@ -20,28 +20,29 @@ from ct2stream.sampling.distribution import (
 from ct2stream.sampling.settings import Settings
 
 _BAN = -100  # the lowest logit_bias
-# Below any real logit and above a grammar's mask, so that a grammar outranks every ban.
+# This is below any real logit but above a grammar's mask, so a grammar can overrule any ban.
 _BANNED = -1e30
 
 
 class Choice(NamedTuple):
-    """Log-probs are as CTranslate2 reports them: before any mask, bias or temperature."""
+    """A chosen token. As in CTranslate2, log-probs come before any mask, bias or temperature."""
 
     token: int
     logprob: float | None = None
     top: dict[int, float] | None = None
     last: bool = False  # the grammar allows nothing after it
-    forced: bool = False  # the grammar left no choice in it
+    forced: bool = False  # the grammar allowed no other token
 
 
 class LogitsProcessor:
     """Each token of the reply passes through `draw`, `correct`, `accept` or `accept_forced`.
 
-    The continuous runner has it draw. In the batched runner CTranslate2 draws, with `sampling` and
-    without the `suppressed` tokens, and if that `needs_logits` to check, it corrects.
+    The continuous runner calls `draw`. In the batched runner, CTranslate2 draws, using `sampling`
+    and never choosing the `suppressed` tokens. If `needs_logits` is set, `correct` then checks its
+    choice.
 
-    An option that is `inherited` from the model means what it does in transformers: a penalty
-    counts the `prompt` too, and min_p comes after top_p.
+    An option that is inherited from the model means what it does in transformers: a penalty counts
+    the `prompt` too, and min_p comes after top_p.
     """
 
     def __init__(
@@ -62,12 +63,13 @@ class LogitsProcessor:
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array([b if b > _BAN else _BANNED for b in bias.values()], np.float32)
         self.constrained = matcher is not None
-        self._forced: deque[int] | None = None  # after the last token chosen; None until asked
+        self._forced: deque[int] | None = None  # the next forced tokens; None until looked up
 
         self._random = np.random.default_rng(0 if sampling.greedy else settings.seed)
         self._counts: Counter[int] = Counter()  # of the reply's tokens
-        self.count = 0  # of them all
-        # For the two penalties: the tokens that they have seen, and the n-grams by their starts.
+        self.count = 0  # the length of the reply
+        # These are for repetition_penalty and no_repeat_ngram_size. `_ngrams` maps the start of
+        # each n-gram to the tokens that have followed it.
         penalizes_prompt = "repetition_penalty" in inherited and sampling.repetition_penalty != 1
         self._seen = np.unique(np.array(list(prompt) if penalizes_prompt else [], np.intp))
         self._tokens: list[int] = []
@@ -86,7 +88,7 @@ class LogitsProcessor:
             self.take_over_penalties()
 
     def take_over_penalties(self) -> None:
-        """CTranslate2's own penalties know only the tokens that were chosen in the same call."""
+        """Apply the penalties here, since CTranslate2's see only the tokens of its current call."""
         self.sampling = replace(self._asked, repetition_penalty=1.0, no_repeat_ngram_size=0)
         self.needs_logits |= self._asked.penalized
 
@@ -95,7 +97,7 @@ class LogitsProcessor:
         return self._matcher is not None and self._matcher.finished
 
     def accept_forced(self) -> Choice | None:
-        """Take the next token, if it must come whatever the model thinks, and needs no log-prob."""
+        """Accept the next token if the grammar forces it, unless its log-prob is wanted."""
         if self._matcher is None or self._logprobs:
             return None
         forced = deque(self._matcher.forced()) if self._forced is None else self._forced
@@ -104,7 +106,7 @@ class LogitsProcessor:
         return choice
 
     def draw(self, logits: Scores, banned: Collection[int] = (), scored: bool = False) -> Choice:
-        """Choose from the model's own logits, which it may change. `scored` asks for a log-prob."""
+        """Choose a token from raw logits, which may be modified. `scored` asks for its log-prob."""
         if banned or self._banned:
             logits[[*banned, *self._banned]] = _BANNED
         scores = self._penalize_repeats(logits) if self._asked.penalized else logits
@@ -116,14 +118,14 @@ class LogitsProcessor:
         return self.accept(token, scores if scored or self._logprobs else None)
 
     def correct(self, token: int, logits: Scores) -> Choice:
-        """The right token, which is CTranslate2's whenever it can be: any other costs a restart.
+        """Apply the rules to CTranslate2's choice, keeping it if possible to avoid a restart.
 
         `logits` are those that it drew `token` from, after its own penalties and bans.
         """
         sampling, matcher = self.sampling, self._matcher
         scores = logits if sampling == self._asked else self._penalize_repeats(logits)
         only_masked = scores is logits and not self._adjusts and not self._min_p
-        # A mask only makes the tokens that it allows likelier, unless it moves top_p's cut.
+        # A token that the mask allows is already a fair draw, unless the mask moves top_p's cutoff.
         if not only_masked or (matcher and (sampling.top_p < 1 or not matcher.allows(token))):
             allowed = self._adjust(scores)
             if sampling.greedy:
@@ -155,7 +157,7 @@ class LogitsProcessor:
         return distribution(scores, self._asked, self._min_p)
 
     def _adjust(self, scores: Scores) -> Scores:
-        """After the biases, the frequency and presence penalties, and the grammar."""
+        """Apply the biases, the frequency and presence penalties, and the grammar's mask."""
         if not (self._adjusts or len(self._biased) or self._matcher):
             return scores
         scores = np.maximum(scores, _BANNED)
@@ -181,6 +183,6 @@ class LogitsProcessor:
             self._tokens.append(token)
 
     def _ngram_start(self) -> tuple[int, ...]:
-        """The tokens that the next would complete an n-gram with."""
+        """Return the last n - 1 tokens, which the next token would make into an n-gram."""
         start = len(self._tokens) + 1 - self._asked.no_repeat_ngram_size
         return tuple(self._tokens[max(0, start) :])

@@ -11,16 +11,16 @@ from ct2stream.errors import about
 from ct2stream.options import Sampling, check_options
 from ct2stream.text.boundaries import Boundary
 
-# The engine multiplies by 1 / temperature, which overflows half precision long before zero.
+# Any lower temperature is greedy. CTranslate2 multiplies by its inverse, which overflows float16.
 _COLDEST = 1e-3
-_GPU_TOP_P_CLASSES = 8192  # the most tokens that top-p can weigh there
+_GPU_TOP_P_CLASSES = 8192  # the most tokens that CTranslate2's top-p can consider on a GPU
 _ON_LOGITS = ("logit_bias", "frequency_penalty", "presence_penalty", "min_p", "top_logprobs")
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     sampling: Sampling
-    max_tokens: int | None = None  # the default depends on the prompt, as does min_tokens'
+    max_tokens: int | None = None  # None for the default, which depends on the prompt
     min_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
@@ -43,7 +43,7 @@ class Settings:
     ignore_eos: bool = False
     cache_salt: str | None = None
     request_id: str | None = None
-    inherited: frozenset[str] = frozenset()  # the options that have the model's own values
+    inherited: frozenset[str] = frozenset()  # the options whose values are the model's defaults
 
     @property
     def needs_grammar(self) -> bool:
@@ -60,7 +60,7 @@ def resolve(
     toolset: Toolset | None = None,
     on_cpu: bool = True,
 ) -> Settings:
-    """Raises TypeError or ValueError."""
+    """Check a request's options, and fill in the defaults. Raises TypeError or ValueError."""
     given, own = check_options(options, len(config.tokens)), config.defaults.options
     values = {**own, **given, "inherited": frozenset(own.keys() - given.keys())}
     shapes = {
@@ -75,7 +75,7 @@ def resolve(
             raise ValueError("top_logprobs needs logprobs: leave logprobs out, or make it True")
         values.setdefault("logprobs", True)
 
-    # All ways to say "greedy" become one, so that they share calls.
+    # Give all greedy requests the same settings, so that they can share calls.
     if values["temperature"] < _COLDEST or values["top_k"] == 1:
         values.update(temperature=1.0, top_p=1.0, top_k=1, seed=None, min_p=0)
     elif values["top_k"] >= len(config.tokens):

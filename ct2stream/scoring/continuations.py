@@ -1,4 +1,4 @@
-"""Tokenizing a prompt and its continuations, each as it would be in the text that they make."""
+"""Tokenizes each continuation as it would be tokenized when joined to its prompt."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ from ct2stream.errors import PromptError
 from ct2stream.prompts.prompts import Chat, Plain, Prompts, common_length, continues
 from ct2stream.text.vocabulary import Vocabulary
 
-# The end of a prompt, which holds all that a continuation could merge with.
+# How much of a prompt's end is tokenized again. A continuation cannot merge with more than this.
 _TAIL_TOKENS, _TAIL_CHARACTERS = 32, 512
-_PLACEHOLDER = "a"  # for an answer, to see what the template puts before one
+_PLACEHOLDER = "a"  # a dummy answer, which reveals what the template puts before an answer
 
 
 class Continued(NamedTuple):
-    """What `score` and `classify` are asked. A continuation is a text or token ids."""
+    """The input of `score` or `classify`. Each continuation is a text or a list of token ids."""
 
     prompt: Chat | Plain
     continuations: list[Any]
@@ -24,13 +24,13 @@ class Continued(NamedTuple):
 class Tokenized(NamedTuple):
     prompt: list[int]
     continuations: list[list[int]]
-    leads: list[int]  # as a `Scorer` takes them
+    leads: list[int]  # see `Scorer`
     dropped_messages: int = 0
     dropped_tokens: int = 0
 
 
 class Continuations:
-    """For a decoder. `start_id` stands in for an empty prompt."""
+    """Tokenizes for a decoder-only model. `start_id` stands in for an empty prompt."""
 
     def __init__(self, prompts: Prompts, vocabulary: Vocabulary, start_id: int) -> None:
         self._prompts, self._vocabulary, self._start_id = prompts, vocabulary, start_id
@@ -49,7 +49,7 @@ class Continuations:
             longest = spare + max(map(len, alone), default=0)
             ids, *dropped = self._prompts.prepare(prompt, longest, whole=True)
 
-        joined = []  # for each, how many of the prompt's tokens stay, and what follows those
+        joined = []  # for each continuation: how many prompt tokens stay, and the tokens after them
         tail = self._tail(prompt, ids, is_cut=any(dropped))
         old, stem = self._prompts.encoder.encode(tail), tail.removesuffix(placeholder)
         for item, own in zip(asked.continuations, alone, strict=True):
@@ -70,7 +70,7 @@ class Continuations:
         )
 
     def _tail(self, prompt: Chat | Plain, ids: list[int], is_cut: bool) -> str:
-        """The text at a prompt's end. Its ids lack a space there if the tokenizer strips that."""
+        """Return the text at the prompt's end, with any space that the tokenizer would strip."""
         match prompt:
             case Plain(str(text), truncate) if not (is_cut and truncate == "end"):
                 return text[-_TAIL_CHARACTERS:]
@@ -79,12 +79,11 @@ class Continuations:
         return self._vocabulary.decode(own[-_TAIL_TOKENS:])
 
     def _join(self, ids: list[int], old: list[int], longer: str) -> tuple[int, list[int]] | None:
-        """How many of the last `ids` change if their text goes on as `longer`, and into what.
+        """Return how many of the last `ids` merge with a continuation, and what replaces them.
 
-        `old` are the tokens of that text's end, which `longer` takes the place of.
-
-        None if they are not the tokens that the tokenizer would have made of their text, or if
-        all of them would change, which would leave nothing to predict the first from.
+        `old` is the tokenized end of the prompt, and `longer` is the text of that end plus the
+        continuation. Return None if `ids` were tokenized differently, or if all of them would
+        change, which would leave nothing to predict the first token from.
         """
         new = self._prompts.encoder.encode(longer)
         same = common_length(old, new)
@@ -95,7 +94,7 @@ class Continuations:
 
 
 def own_ids(prompts: Prompts, continuation: Any) -> list[int]:
-    """As a reply that starts afresh."""
+    """Tokenize a continuation by itself, without its prompt."""
     is_text = isinstance(continuation, str)
     return prompts.fragment(continuation) if is_text else prompts.ids(continuation)
 
@@ -111,7 +110,7 @@ def check_distinct(labels: list[str], tokenized: list[list[int]]) -> None:
 
 
 def _answered(chat: Chat) -> Chat:
-    """A template may put a space, or an empty block of reasoning, before an answer."""
+    """Add a dummy answer, since a template may put a space or empty reasoning before one."""
     answer = {"role": "assistant", "content": _PLACEHOLDER}
     return replace(
         chat,

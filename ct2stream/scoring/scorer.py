@@ -1,4 +1,4 @@
-"""One request's continuations, and their log-probs as a runner finds them."""
+"""One request's continuations, and their log-probs as a runner computes them."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,8 @@ class ScoredToken(NamedTuple):
 class Scorer:
     """The `continuations` follow the first `start` tokens of their sequence.
 
-    Each begins with so many `leads`: tokens of the prompt that another one has merged with.
+    If one continuation merges with the prompt's last tokens, `start` moves back, and the others
+    begin with those prompt tokens. `leads` says how many of them each continuation begins with.
     """
 
     def __init__(
@@ -28,11 +29,11 @@ class Scorer:
         self.start, self.continuations, self._leads, self._top = start, continuations, leads, top
         self.scored: list[list[ScoredToken]] = [[] for _ in continuations]
         self.longest = max(map(len, continuations), default=0)
-        # The unfinished ones, by their indexes.
+        # The continuations that are not yet fully scored, by index.
         self.pending = {index: ids for index, ids in enumerate(continuations) if ids}
 
     def record(self, indexes: Iterable[int], offset: int, logits: Scores) -> None:
-        """Take the logits for the token at `offset` in these continuations, if it is still due."""
+        """Score the token at `offset` in these continuations, wherever it is the next one due."""
         check_finite(logits.max())
         logprobs = log_softmax(logits)
         top = likeliest(logprobs, self._top or 0)
@@ -45,21 +46,22 @@ class Scorer:
                     del self.pending[index]
 
     def scores(self) -> list[Score]:
-        """Each is of its own tokens, so that it does not depend on the others."""
+        """Return the scores without their leads, so that no score depends on the others."""
         return [
             self._score(ids[lead:], tokens[lead:])
             for ids, tokens, lead in zip(self.continuations, self.scored, self._leads, strict=True)
         ]
 
     def probabilities(self) -> list[float]:
-        """For each, the chance that it is the longest of them that the text goes on with.
+        """Return each continuation's probability, scaled so that they add up to 1.
 
-        So "1" does not get the chance of "10" too. They are scaled to add up to 1.
+        Where one is a prefix of another, the longer one's is subtracted, so "1" does not include
+        "10".
         """
         logprobs = np.array([sum(token.logprob for token in tokens) for tokens in self.scored])
         whole = np.exp(logprobs - logprobs.max())
         own = whole.copy()
-        starts: list[int] = []  # those that the one in hand may start with, shortest first
+        starts: list[int] = []  # candidates for a prefix of the current one, shortest first
         for index in sorted(range(len(own)), key=self.continuations.__getitem__):
             while starts and not self._starts_with(index, starts[-1]):
                 starts.pop()

@@ -1,4 +1,4 @@
-"""Models that speak a script, for the tests of an app. They need no weights and no download."""
+"""Models that reply from a script, for testing an app. They need no weights and no download."""
 
 import threading
 from collections.abc import Iterable
@@ -101,7 +101,7 @@ class SyncScriptedModel(_Recording[SyncStream, SyncBatch], SyncModel):
 def scripted(
     replies: Iterable[Reply], *, delay: float = 0, context_length: int = _CONTEXT_LENGTH
 ) -> ScriptedModel:
-    """A `Model` that gives each request the next of `replies`, with `delay` seconds for a token.
+    """A `Model` that gives each request the next of `replies`, taking `delay` seconds per token.
 
     A reply is a text, a call like `{"name": ..., "arguments": {...}}`, one of ct2stream's errors,
     or a list of these.

@@ -1,4 +1,4 @@
-"""An engine that checks and decodes each request as ever, but takes its tokens from a script."""
+"""An engine that checks and decodes requests as usual, but takes their tokens from a script."""
 
 import math
 import threading
@@ -25,7 +25,7 @@ from ct2stream.testing.script import ScriptLine
 from ct2stream.testing.tokenizer import WordTokenizer
 from ct2stream.text.vocabulary import Vocabulary
 
-# What a runner reads of a Generator that it never calls.
+# A stand-in for a Generator. The runner reads these attributes, and never calls it.
 _IDLE = SimpleNamespace(num_generators=1, num_active_batches=0)
 
 
@@ -35,7 +35,7 @@ class Cue(NamedTuple):
 
 
 class _Inputs(InputProcessor):
-    """It sets each request's grammar aside, to check the script and not to steer it."""
+    """Keeps each request's grammar apart, so that it checks the script but forces no tokens."""
 
     last_matcher: GrammarMatcher | None = None
 
@@ -77,7 +77,7 @@ class ScriptedEngine(Engine):
                 speak()
 
     def _score(self, request: Request, asked: Continued, line: ScriptLine) -> None:
-        """The scripted reply is certain, and so is any start of it that is no label."""
+        """Give probability 1 to the scripted reply, and for `score`, to any prefix of it."""
         scorer, decode = request.scorer, self.inputs.vocabulary.decode
         assert scorer is not None
         for index, given in enumerate(asked.continuations):
@@ -119,7 +119,7 @@ class ScriptedEngine(Engine):
 
 
 def _follow(matcher: GrammarMatcher, token: int, vocabulary: Vocabulary, line: ScriptLine) -> None:
-    """A grammar may need a word in smaller tokens, as where a quote is a part of it."""
+    """Advance the grammar by a token. It may need smaller ones, as when a word holds a quote."""
     if matcher.allows(token):
         return matcher.commit(token)
     rest = b"" if token in vocabulary.special else vocabulary.bytes(token)

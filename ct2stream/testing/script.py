@@ -14,7 +14,7 @@ Reply = Part | Sequence[Part]
 
 class ScriptLine(NamedTuple):
     text: str
-    error: Error | None = None  # that comes after the text
+    error: Error | None = None  # raised after the text
     calls: bool = False
 
 

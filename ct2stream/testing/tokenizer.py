@@ -16,7 +16,7 @@ _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 class WordTokenizer:
     """Each word of `texts` is a token, and so is each byte of any other word."""
 
-    chat_template = " ".join([_START, _END, *_TAGS])  # all that is read of it is its markers
+    chat_template = " ".join([_START, _END, *_TAGS])  # only searched for markers, never rendered
 
     def __init__(self, texts: Iterable[str]) -> None:
         splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
