@@ -3,10 +3,8 @@
 import os
 import re
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,7 +85,6 @@ class ChatSession:
         self._retries = self._dropped = 0
         # A bad flag, or a model with no template, is better told before anything is typed.
         self._check(self._now)
-        self._prefill()
 
     def label(self) -> str:
         """ct2stream runs no tool, so after a call it is the user who says what came back."""
@@ -127,7 +124,6 @@ class ChatSession:
         self._now, self._failed = conversation, None
         if news:
             self._tell(news)
-            self._prefill()
 
     def _tell(self, news: str) -> None:
         if self._interactive:
@@ -168,28 +164,17 @@ class ChatSession:
             show_messages(loaded.messages)
         self._change(loaded, f"\nLoaded {path}. /undo brings back the conversation before it.")
 
-    def _options_for(self, conversation: ChatHistory, *only: str) -> Any:
-        options = self._options | {"tools": conversation.extra.get("tools") or None}
-        return {name: value for name, value in options.items() if not only or name in only}
+    def _options_for(self, conversation: ChatHistory) -> Any:
+        return self._options | {"tools": conversation.extra.get("tools") or None}
 
     def _check(self, conversation: ChatHistory) -> None:
-        self._model.chat_batch([], **self._options_for(conversation))
+        """Raise if the options are bad, or if the chat template cannot render the messages."""
+        options = self._options_for(conversation)
+        self._model.chat_batch([], **options)
         if len(conversation.messages) == len(conversation.system):
             conversation = conversation.adding({"role": "user", "content": "Hi"})
-        options = self._options_for(conversation, "tools", "template_args")
-        self._model.count_tokens(conversation.messages, **options)
-
-    def _prefill(self) -> None:
-        """While the user types. After a reply, the model does this by itself."""
-        messages = self._now.messages
-        options = self._options_for(self._now, "tools", "template_args", "max_tokens")
-
-        def prefill() -> None:
-            with suppress(ct2stream.Error):  # the next turn only takes longer
-                self._model.prefill(messages, truncate="oldest", **options)
-
-        if messages and self._interactive:
-            threading.Thread(target=prefill, daemon=True).start()
+        tools, template_args = options["tools"], options.get("template_args")
+        self._model.count_tokens(conversation.messages, tools=tools, template_args=template_args)
 
     def _say(self, text: str) -> None:
         message = {"role": "user", "content": text}

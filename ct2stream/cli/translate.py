@@ -25,6 +25,7 @@ _MARKUP = re.compile(
     r'|\A.*?(?:[a-zA-Z"][,;]"?\w|\d[,;]"?[a-zA-Z])',
     re.MULTILINE,
 )
+_BAR = "{percentage:3.0f}% |{bar}| {elapsed}<{remaining}"
 _FLAWS = {
     "length": "its translation was cut off",
     "empty": "its translation came back empty, so it is left as it was",
@@ -63,7 +64,12 @@ def run(args: Namespace) -> int:
             beam_size=args.beam_size,
             **arguments.request_options(args),
         )
-        _show(translation)
+        # On a terminal the text itself shows the progress. With None, tqdm checks standard error.
+        hidden = True if sys.stdout.isatty() else None
+        with tqdm(total=1, disable=hidden, leave=False, bar_format=_BAR) as bar:
+            for piece in translation:
+                write(piece)
+                bar.update(translation.progress - bar.n)
         flaws = translation.result().flaws
     line, counted = 1, 0
     for flaw in flaws:
@@ -85,20 +91,3 @@ def _format_of(name: str, text: str) -> Any:
             f"markup, and only text and Markdown can be translated. {cure}"
         )
     return _FORMATS.get(suffix, "text")
-
-
-def _show(translation: ct2stream.SyncTranslation) -> None:
-    shape = "{percentage:3.0f}% |{bar}| {elapsed}<{remaining}"
-    held = ""
-    try:
-        with tqdm(total=1, disable=None, leave=False, bar_format=shape) as bar:
-            for piece in translation:
-                if not bar.disable and sys.stdout.isatty():  # the bar needs a line to itself
-                    lines, end, held = (held + piece).rpartition("\n")
-                    with bar.external_write_mode():
-                        write(lines + end)
-                else:
-                    write(piece)
-                bar.update(translation.progress - bar.n)
-    finally:
-        write(held)

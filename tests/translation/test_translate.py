@@ -212,11 +212,18 @@ async def test_tags_and_mentions_come_through(german):
     assert all(kept in result.text for kept in ("@everyone", "#help", "#123"))
 
 
-def test_the_command_shows_its_progress_on_a_terminal(babbler, tmp_path):
+def test_the_command_writes_no_control_character_to_a_terminal(babbler, tmp_path):
     (tmp_path / "a.txt").write_text("An object!\n\x1b[2J\n")
     terminal = on_terminal("translate", babbler, tmp_path / "a.txt", "--max-tokens", 3)
     shown = terminal.read()
-    assert "% |" in shown and "\x1b[2J" not in shown and "Traceback" not in shown
+    assert "\\x1b" in shown and "\x1b[2J" not in shown and "Traceback" not in shown
+
+
+def test_the_command_shows_a_bar_while_it_writes_to_a_file(babbler, tmp_path, capsys, monkeypatch):
+    (tmp_path / "a.txt").write_text("An object!")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    _, output, errors = call(capsys, "translate", babbler, tmp_path / "a.txt", "--max-tokens", 3)
+    assert "% |" in errors and "% |" not in output
 
 
 def test_libretranslates_requests(german, shared_model):
