@@ -1,4 +1,4 @@
-"""The `ct2stream` command. It uses the public API alone."""
+"""The `ct2stream` command. It uses only the public API."""
 
 import io
 import os
@@ -31,7 +31,7 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except KeyboardInterrupt:
         _leave_now(130)
-    except BrokenPipeError:  # as with `| head`
+    except BrokenPipeError:  # The reader has left, as `| head` does.
         _leave_now(141)
     except (ct2stream.Error, ValueError, TypeError, OSError, ModuleNotFoundError) as error:
         complain(error)
@@ -40,7 +40,7 @@ def main() -> NoReturn:
 
 
 def _leave_now(status: int) -> NoReturn:
-    """An orderly exit would wait for CTranslate2, which cannot be stopped inside a prefill."""
+    """A normal exit would wait for CTranslate2, which cannot be interrupted during a prefill."""
     with suppress(OSError):
         if sys.stdout.isatty():
             print()

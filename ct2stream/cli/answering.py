@@ -14,14 +14,21 @@ from tqdm import tqdm
 import ct2stream
 from ct2stream.cli import arguments, batch_lines, records
 from ct2stream.cli.entries import FileEntry, is_option
-from ct2stream.cli.labelling import Labeller, has_blank, option_of_replies
+from ct2stream.cli.labelling import Labeller, generation_option, has_blank
 from ct2stream.cli.output import Output
 from ct2stream.cli.prompt_file import PromptFile
 from ct2stream.cli.template import Template
 from ct2stream.cli.terminal import complain, error_line
 
 _LINES_IN_FLIGHT = 256
-_DECIDING_FLAGS = ("chat", "system", "revision", "quantization", "chat_template", "context_length")
+_FINGERPRINT_FLAGS = (
+    "chat",
+    "system",
+    "revision",
+    "quantization",
+    "chat_template",
+    "context_length",
+)
 
 
 def run(args: Namespace) -> int:
@@ -54,7 +61,7 @@ def _empty(name: str) -> ValueError:
 
 def _settings(args: Namespace) -> Any:
     model = os.path.realpath(args.model) if os.path.isdir(args.model) else args.model
-    flags = {name: getattr(args, name) for name in _DECIDING_FLAGS}
+    flags = {name: getattr(args, name) for name in _FINGERPRINT_FLAGS}
     return [model, flags, arguments.request_options(args)]
 
 
@@ -63,11 +70,11 @@ def _labels(args: Namespace) -> bool:
     if args.choices is None:
         return False
     if has_blank(args.choices):
-        complain("--choices has a blank one, so each is generated. Remove it to get probabilities.")
+        complain("--choices has a blank label, so there are no probabilities. Remove the blank.")
         return False
     if len(args.choices) == 1:
-        complain("--choices has one label, which every entry gets. Part several with commas.")
-    if name := option_of_replies(arguments.request_options(args)):
+        complain("--choices has one label, so every entry gets it. Separate labels with commas.")
+    if name := generation_option(arguments.request_options(args)):
         flag = "--" + name.replace("_", "-")
         complain(f"With {flag}, each choice is generated. Leave it out to get probabilities.")
     return name is None
@@ -76,7 +83,7 @@ def _labels(args: Namespace) -> bool:
 def _read(
     args: Namespace, entry: FileEntry, lines: batch_lines.BodyReader
 ) -> tuple[bool, Any, dict[str, Any]]:
-    """Whether it is a chat, its prompt and its options. What an entry says overrides the flags."""
+    """Return (is_chat, prompt, options). An entry's own options override the flags."""
     if entry.problem:
         raise ValueError(entry.problem)
     if entry.request:
@@ -97,8 +104,8 @@ def _read(
 def _warn_of_options(file: PromptFile) -> None:
     if names := list(filter(is_option, file.table.unused_columns if file.table else ())):
         note = (
-            f"A table's columns are copied, and set no option: {', '.join(names)}. To set one, "
-            "give its flag, or use JSON Lines."
+            f"A table's columns are only copied, and set no option: {', '.join(names)}. To set an "
+            "option, give its flag, or use JSON Lines."
         )
         tqdm.write(error_line(note), file=sys.stderr)
 
@@ -112,7 +119,7 @@ async def _answer_all(
     async def record_of(entry: FileEntry) -> records.Record:
         is_chat, prompt, options = _read(args, entry, lines)
         has_labels = options.get("choices") and not has_blank(options["choices"])
-        if labeller and prompt and has_labels and not option_of_replies(options):
+        if labeller and prompt and has_labels and not generation_option(options):
             return await labeller.label(arguments.messages(prompt) if is_chat else prompt, options)
         stream = (model.chat if is_chat else model.generate)(prompt, **options)
         return records.of_outcome(await stream.result())
@@ -137,10 +144,10 @@ async def _answer_all(
 
     async with ct2stream.load(args.model, **arguments.load_options(args)) as model:
         lines, labeller = batch_lines.BodyReader(model), Labeller(model) if labels else None
-        # A bad flag is one error, not one a line.
+        # An empty batch checks the flags, so that a bad one is not reported for every entry.
         start = model.chat_batch if args.chat else model.generate_batch
         start([], **arguments.request_options(args))
-        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which Ctrl-C would leak
+        tqdm.set_lock(threading.RLock())  # The default is a semaphore, which Ctrl-C would leak.
         done, last = output.rows if output else 0, None
         with tqdm(total=total, initial=done, unit="prompt", disable=None) as bar:
             async with asyncio.TaskGroup() as tasks:

@@ -10,7 +10,7 @@ from ct2stream.cli.terminal import describe, error_line
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_HELP = "a Hub id, a Hugging Face folder, or a converted model"
-Flags = dict[str, tuple[Callable[[str], Any] | None, str]]  # a type of None makes a switch
+Flags = dict[str, tuple[Callable[[str], Any] | None, str]]  # (type, help). None makes a switch.
 
 CHAT_OPTIONS = {"tools", "tool_choice", "parallel_tool_calls", "template_args"}
 REQUEST_OPTIONS = {*ct2stream.Options.__annotations__, *CHAT_OPTIONS, "truncate"}
@@ -75,17 +75,17 @@ LOADING: Flags = {
     **CONVERTING,
     "device": (str, "auto, cpu or cuda"),
     "device_index": (integers, "the GPUs to use, such as 0,1"),
-    "compute_type": (str, "what to compute in, if not the stored type"),
-    "tokenizer": (str, "a Hub id or folder, for a model that carries none"),
-    "context_length": (int, "if not the model's own"),
+    "compute_type": (str, "the type to compute in (default: the stored type)"),
+    "tokenizer": (str, "a Hub id or folder, for a model that has no tokenizer"),
+    "context_length": (int, "the most tokens in a prompt and its reply (default: the model's own)"),
     "chat_template": (text_file, "a Jinja template to use in place of the model's"),
-    "reply_format": (str, "how it writes tool calls, such as hermes (default: as its template)"),
+    "reply_format": (str, "the format of tool calls, such as hermes (default: the template's)"),
     "threads": (int, "cores to use (default: all that are allowed)"),
-    "max_batch_size": (int, "rows in one engine call"),
-    "max_queue": (int, "requests that may wait"),
+    "max_batch_size": (int, "the most requests that run at once"),
+    "max_queue": (int, "the most requests that may wait"),
     "prefix_cache_mb": (float, "memory for shared prefixes; 0 turns the cache off"),
-    "batch_memory_mb": (float, "memory for the rows that run"),
-    "speculate": (bool, "draft from the prompt and from corpora (default: where it can)"),
+    "batch_memory_mb": (float, "memory for the running requests"),
+    "speculate": (bool, "draft tokens from the prompt and corpora (default: on if supported)"),
     "draft_model": (str, "a smaller model with the same tokenizer, to draft replies"),
 }
 SAMPLING: Flags = {
@@ -95,15 +95,15 @@ SAMPLING: Flags = {
     "top_p": (float, "sample from the likeliest tokens that have this much probability"),
     "top_k": (int, "sample from this many tokens; 0 is all"),
     "min_p": (float, "leave out tokens under this share of the likeliest one's probability"),
-    "frequency_penalty": (float, "above 0 discourages a token for each time that it came"),
-    "presence_penalty": (float, "above 0 discourages a token that came at all"),
+    "frequency_penalty": (float, "above 0 discourages a token more each time that it appears"),
+    "presence_penalty": (float, "above 0 discourages any token that has appeared"),
     "logit_bias": (biases, "add to these tokens' logits, such as 13=-100,198=2.5"),
     "repetition_penalty": (float, "above 1 discourages tokens that were generated already"),
     "no_repeat_ngram_size": (int, "never repeat a run of this many tokens"),
     "seed": (int, "makes sampling repeatable"),
     "stop_token_ids": (integers, "end at any of these ids, such as 13,198"),
     "ignore_eos": (None, "go on past the model's end tokens"),
-    "boundary": (str, "where pieces are cut: word, sentence or token"),
+    "boundary": (str, "the unit that is streamed: word, sentence or token"),
     "prediction": (str, "what the reply is likely to be"),
     "target_prefix": (str, "what an encoder-decoder's reply starts with"),
     "source_lang": (str, "the prompt's language, for a multilingual translation model"),
@@ -111,8 +111,8 @@ SAMPLING: Flags = {
 }
 CONSTRAINTS: Flags = {
     "json_schema": (json_or_file, "the reply is JSON that fits this schema"),
-    "regex": (str, "the reply matches this"),
-    "choices": (words, "the reply is one of these, which may also be a JSON array"),
+    "regex": (str, "the reply matches this regular expression"),
+    "choices": (words, "the reply is one of these; a JSON array works too"),
     "grammar": (text_file, "the reply follows this Lark grammar"),
 }
 CHATTING: Flags = {
@@ -132,7 +132,7 @@ class CommandParser(argparse.ArgumentParser):
         self.exit(2, error_line(f"{message} (see {self.prog} --help)") + "\n")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        # Parsing them intermixed calls back here, and loses a "--".
+        # parse_known_intermixed_args calls this method again, and it mishandles "--".
         if self._mixing or self._subparsers is not None or "--" in (args or ()):
             return super().parse_known_args(args, namespace)
         self._mixing = True
@@ -148,7 +148,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
         flag = "--" + name.replace("_", "-")
         if kind is None:
             group.add_argument(flag, action="store_true", help=about)
-        elif kind is bool:  # with neither flag it is None
+        elif kind is bool:  # This adds --no-FLAG too. With neither flag, the value is None.
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
         else:
             group.add_argument(flag, type=kind, metavar=_METAVARS.get(kind, "N"), help=about)
@@ -186,7 +186,7 @@ def messages(prompt: Any) -> list[Any]:
 
 
 def conversation(system: str | None, prompt: Any) -> Any:
-    """A user's message, or a list of messages, after `system` if there is one."""
-    if system is None or prompt == "":  # which is refused as an empty message
+    """Put the system message, if there is one, before a user's message or a list of messages."""
+    if system is None or prompt == "":  # The model refuses "" as an empty message.
         return prompt
     return [{"role": "system", "content": system}, *messages(prompt)]

@@ -27,7 +27,7 @@ def _as_value_error() -> Iterator[None]:
 
 
 def library_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Any other entry may spell these few options as OpenAI does."""
+    """Convert the few options that an ordinary entry may write in OpenAI's way."""
     names = ["max_completion_tokens", "response_format", "prediction"]
     if type(options.get("logprobs")) is int:
         names.append("logprobs")
@@ -49,18 +49,18 @@ class BodyReader:
         self._site = Site(model, "", {}, {}, None, False, Skipped())
 
     def read(self, url: Any, fields: dict[str, Any]) -> tuple[bool, Any, dict[str, Any]]:
-        """Whether it is a chat, its prompt, and the arguments that it sets. Raises ValueError."""
+        """Return (is_chat, prompt, options), or raise ValueError for a bad request."""
         with _as_value_error():
             body = _kind_of(url, fields).parse(fields)
             is_chat, prompts, arguments, n = body.call(self._site)
             arguments |= body.options()
         if isinstance(body, CompletionRequest) and (field := body.about_prompt):
-            raise ValueError(f"A file gives only replies, so its {field} needs `ct2stream serve`.")
+            raise ValueError(f"{field} is not supported in a file. Use `ct2stream serve` for it.")
         if n * len(prompts) != 1:
             raise ValueError("It must have one prompt, and n must be 1. Repeat the line for more.")
         for name in body.unknown():
             self._site.skip("the field", name)
-        # What it leaves to the protocol's defaults is for the flags to decide.
+        # The command's flags take the place of the protocol's defaults.
         unset = {"tool_choice", "parallel_tool_calls"} - body.model_fields_set
         if not arguments.get("template_args"):
             unset.add("template_args")

@@ -18,8 +18,8 @@ from ct2stream.cli.transcript import ReplyView, note, show_messages
 _HELP = """\
 /system TEXT  Set the system message. Alone it shows it, and "/system -" removes it.
 /retry        Ask again for the last reply.
-/save FILE    Save the conversation as JSON. /save! also replaces a file that holds another.
-/load FILE    Go on with a saved conversation.
+/save FILE    Save the conversation as JSON. /save! may overwrite another file.
+/load FILE    Resume a saved conversation.
 /clear        Start again, with the same system message.
 /undo         Take back the last turn, or what any of these commands did.
 /help         Show this.
@@ -27,8 +27,8 @@ _HELP = """\
 
 Enter sends, and Alt-Enter starts a new line. Ctrl-C stops a reply. Up recalls a message."""
 _COMMANDS = re.findall(r"^/\w+", _HELP, re.MULTILINE)
-_COMMAND = re.compile(r"(/[^\s/*]*)(?:\s+(.*))?", re.DOTALL)  # but not /usr/bin, // or /*
-_RETRY_TEMPERATURE = 0.7  # many models are greedy by default, and would say the same again
+_COMMAND = re.compile(r"(/[^\s/*]*)(?:\s+(.*))?", re.DOTALL)  # It skips /usr/bin, // and /*.
+_RETRY_TEMPERATURE = 0.7  # Many models are greedy by default, and would repeat the same reply.
 
 
 def add_commands(commands: Any) -> None:
@@ -67,7 +67,7 @@ def run(args: Namespace) -> int:
                 if not interactive:
                     raise
             except (ct2stream.Error, ValueError, TypeError, OSError) as error:
-                # A terminal that has gone gives OSErrors for ever, and they name no file.
+                # An OSError with no file name means that the terminal is gone, and would recur.
                 if not interactive or (isinstance(error, OSError) and not error.filename):
                     raise
                 complain(error)
@@ -81,13 +81,13 @@ class ChatSession:
         self._tools = {"tools": options["tools"]} if "tools" in options else {}
         self._now = ChatHistory([], self._tools).with_system(system)
         self._past: list[ChatHistory] = []
-        self._failed: Message | None = None  # what was sent last, if it got no reply
+        self._failed: Message | None = None  # This is the last message, if it got no reply.
         self._retries = self._dropped = 0
-        # A bad flag, or a model with no template, is better told before anything is typed.
+        # Report a bad flag or a missing chat template before the user types anything.
         self._check(self._now)
 
     def label(self) -> str:
-        """ct2stream runs no tool, so after a call it is the user who says what came back."""
+        """The input prompt. ct2stream runs no tools, so the user types the result of a call."""
         call = self._now.unanswered_call()
         return "> " if call is None else f"{call['function']['name']} returned> "
 
@@ -119,15 +119,15 @@ class ChatSession:
             case _ if line.strip():
                 self._say(line)
 
-    def _change(self, conversation: ChatHistory, news: str | None = None) -> None:
+    def _change(self, conversation: ChatHistory, notice: str | None = None) -> None:
         self._past.append(self._now)
         self._now, self._failed = conversation, None
-        if news:
-            self._tell(news)
+        if notice:
+            self._tell(notice)
 
-    def _tell(self, news: str) -> None:
+    def _tell(self, notice: str) -> None:
         if self._interactive:
-            note(news)
+            note(notice)
 
     def _system(self, text: str | None) -> None:
         if text is None:
@@ -138,7 +138,7 @@ class ChatSession:
         changed = self._now.with_system(None if text == "-" else text)
         self._check(changed)
         failed = self._failed
-        self._change(changed, f"The system message is {'gone' if text == '-' else 'set'}.")
+        self._change(changed, f"The system message is {'removed' if text == '-' else 'set'}.")
         self._failed = failed
 
     def _undo(self) -> None:
@@ -200,7 +200,7 @@ class ChatSession:
         self._reply(asked, changes)
 
     def _reply(self, asked: ChatHistory, changes: dict[str, Any]) -> None:
-        """Stream a reply. What was seen of one that is stopped, or that fails, is kept."""
+        """Stream a reply. If it is stopped or fails, keep the part that was shown."""
         view, result = ReplyView(), None
         options = self._options_for(asked) | changes
         # A pipe gets the text as the model wrote it, reasoning and all.

@@ -15,11 +15,11 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ChatHistory:
-    """A change makes a new one, so that it can be undone."""
+    """It is immutable, so that /undo only has to keep the earlier values."""
 
     messages: list[Message]
-    extra: dict[str, Any] = field(default_factory=dict)  # "tools", and whatever a file held
-    # The file that it was last saved to or loaded from, with what that held then.
+    extra: dict[str, Any] = field(default_factory=dict)  # "tools", and a loaded file's other keys
+    # The file that was last saved or loaded, and its contents at that time.
     file: tuple[Path, bytes] | None = None
 
     @property
@@ -43,11 +43,11 @@ class ChatHistory:
     def save(self, path: Path, force: bool) -> Self:
         path = path.resolve()
         if path.exists() and not path.is_file():
-            raise ValueError(f"{path} is not a file. Name one.")
+            raise ValueError(f"{path} is not a file. Name a file.")
         if path.exists() and not (force or self.file == (path, path.read_bytes())):
-            raise ValueError(f"{path} holds something else. Name another, or replace it: /save!")
+            raise ValueError(f"{path} holds something else. Use /save! to overwrite it.")
         document = {**self.extra, "messages": self.messages}
-        # That is also how JSON spells half a character, which UTF-8 cannot hold.
+        # UTF-8 cannot hold a lone surrogate. Its backslash escape is also valid JSON.
         data = json.dumps(document, ensure_ascii=False, indent=2).encode(errors="backslashreplace")
         _write_whole(path, data + b"\n")
         return replace(self, file=(path, data + b"\n"))
@@ -64,7 +64,7 @@ class ChatHistory:
 
 
 def _check_message(message: Any, name: str) -> None:
-    """As much as the chat itself reads. The model checks the rest."""
+    """Check only the fields that the chat itself reads. The model checks the rest."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{name} must be like {{"role": "user", "content": "Hi"}}.')
     calls = message.get("tool_calls") or []
@@ -76,9 +76,9 @@ def _check_message(message: Any, name: str) -> None:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """A full disk or Ctrl-C leaves the old file as it was.
+    """Write atomically, so that a full disk or Ctrl-C leaves the old file as it was.
 
-    The new one is private even if the old one was not, as that mode may have been only a default.
+    The new file is always private, because the old file's mode may have been only a default.
     """
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ct2stream-") as folder:

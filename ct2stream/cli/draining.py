@@ -1,4 +1,4 @@
-"""uvicorn, made to keep answering while it drains, and to leave on time."""
+"""A uvicorn server that keeps answering while it drains, and exits on time."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ import ct2stream
 from ct2stream.sse import STALL_SECONDS
 
 Models = Mapping[str, ct2stream.Model | ct2stream.Encoder]
-_LAST_WORDS_SECONDS = 0.5  # of the drain, for error events to reach the clients that it cuts off
+_FLUSH_SECONDS = 0.5  # The end of the drain is kept for sending errors to unfinished requests.
 
 
 class DrainingServer(uvicorn.Server):
@@ -40,7 +40,7 @@ class DrainingServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         (listener,) = sockets or []
-        # The app cannot see a client that leaves the end of a finished reply unread.
+        # The app cannot time out a client that stalls after its reply is finished, so TCP does.
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             limit = int(1000 * STALL_SECONDS)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
@@ -57,14 +57,14 @@ class DrainingServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open, so that /health can say 503 and /metrics can be read."""
         now = time.monotonic()
-        seconds = max((self._signalled or now) + self._drain - now, _LAST_WORDS_SECONDS)
+        seconds = max((self._signalled or now) + self._drain - now, _FLUSH_SECONDS)
         deadline = now + seconds
-        drain = seconds - _LAST_WORDS_SECONDS
+        drain = seconds - _FLUSH_SECONDS
         closing = asyncio.gather(*(model.aclose(drain) for model in self._models.values()))
         while self._busy() and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.02)
         closing.cancel()
-        # An orderly exit would wait for the engine, which cannot be stopped inside a prefill.
+        # A normal exit would wait for CTranslate2, which cannot be interrupted during a prefill.
         sys.stdout.flush()
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""Where a message is typed."""
+"""The line editor of the terminal chat."""
 
 import asyncio
 import re
@@ -12,12 +12,12 @@ from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-_PASTE_SECONDS = 0.02  # no hand types a key this soon after Enter
+_PASTE_SECONDS = 0.02  # Nobody types a key this soon after Enter.
 
 
 def open_editor(commands: Iterable[str]) -> PromptSession[str]:
     keys = KeyBindings()
-    typing = has_focus("DEFAULT_BUFFER")  # and not searching the history
+    typing = has_focus("DEFAULT_BUFFER")  # This is false during a search of the history.
 
     @keys.add("enter", filter=typing)
     def send(event: KeyPressEvent) -> None:
@@ -55,6 +55,6 @@ def open_editor(commands: Iterable[str]) -> PromptSession[str]:
         complete_style=CompleteStyle.READLINE_LIKE,
         input_processors=[TabsProcessor(char1=" ", char2=" ")],
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),  # replies may be going down a pipe
+        output=create_output(always_prefer_tty=True),  # Standard output may be a pipe.
     )
     return editor

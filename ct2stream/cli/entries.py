@@ -1,4 +1,4 @@
-"""What one JSON value in a file of prompts asks for."""
+"""One entry in a file of prompts, and how it is read from a JSON value."""
 
 import difflib
 from contextlib import suppress
@@ -11,9 +11,9 @@ from ct2stream.cli.template import Template
 from ct2stream.server.names import letters
 
 _OPTIONS = {*REQUEST_OPTIONS, "system", "max_completion_tokens", "response_format", "n"}
-_OPTIONS -= {"request_id"}  # in a file, it is the user's own key for the result
+_OPTIONS -= {"request_id"}  # In a file, this key is the user's data, and is copied to the result.
 _KEYS = {*_OPTIONS, "prompt", "messages", "id", "custom_id", "method", "url", "body"}
-# Other libraries' options. To take one for the user's data would be to ignore it in silence.
+# Other libraries' options are errors. Treating one as the user's data would silently ignore it.
 _FOREIGN = {
     "chat_template_kwargs": "template_args",
     "do_sample": "temperature",
@@ -25,10 +25,10 @@ _FOREIGN = {
     "stop_strings": "stop",
     "temp": "temperature",
 }
-_NEAR = 0.81  # "max_token" is a near miss, and "tokens", "source" and "topic" are data
+_NEAR = 0.81  # At this similarity "max_token" is a typo, but "tokens" and "topic" are data.
 _NUMBERS = {name: kind for name, (kind, _) in SAMPLING.items() if kind is int or kind is float}
 # Fields of OpenAI's requests that change nothing in a reply.
-_LABELS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier"}
+_IGNORED = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier"}
 
 
 @dataclass(slots=True)
@@ -39,14 +39,14 @@ class FileEntry:
     options: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)  # the user's own keys, for the output
     problem: str | None = None
-    # The url and body of a line in OpenAI's batch format. They alone decide its reply.
+    # The url and body of a line in OpenAI's batch format. Its reply depends only on these.
     request: tuple[Any, dict[str, Any]] | None = None
 
     @property
     def where(self) -> str:
         return " ".join(f"{unit} {number}" for unit, number in self.place.items())
 
-    def fill_through(self, template: Template, value: Any) -> None:
+    def fill_from_template(self, template: Template, value: Any) -> None:
         """The keys that the template names are data, whatever they are called."""
         self.extra = fields = value if isinstance(value, dict) else {"prompt": value}
         prompt, used = template.fill(fields), template.find(fields).values()
@@ -59,7 +59,7 @@ class FileEntry:
             self.extra |= {key: fields[key] for key in used}
 
     def fill(self, value: Any) -> None:
-        """Raises ValueError, but takes the extra keys first, so that an error has its id."""
+        """A bad value raises ValueError after `extra` is set, so that its record keeps its id."""
         if isinstance(value, list) and value and isinstance(value[0], dict):
             value = {"messages": value}
         fields = _respell(value) if isinstance(value, dict) else {"prompt": value}
@@ -68,9 +68,9 @@ class FileEntry:
         ):
             self.extra = {k: v for k, v in fields.items() if k not in ("method", "url", "body")}
             body = _respell(fields["body"])
-            body = {name: _plain(name, v) for name, v in body.items() if name not in _LABELS}
+            body = {name: _coerce(name, v) for name, v in body.items() if name not in _IGNORED}
             self.request = fields.get("url"), body
-            fields = dict(body)  # from here on, for its fingerprint and for the prompt's column
+            fields = dict(body)  # The rest serves only the fingerprint and the prompt's column.
             if "input" in fields:
                 fields["prompt"] = fields.pop("input")
         else:
@@ -89,7 +89,7 @@ class FileEntry:
         self.prompt = fields.pop("messages" if self.is_chat else "prompt")
         if "system" in fields:
             self.prompt, self.is_chat = conversation(fields.pop("system"), self.prompt), True
-        options = {name: _plain(name, value) for name, value in fields.items()}
+        options = {name: _coerce(name, value) for name, value in fields.items()}
         if options.pop("n", 1) != 1:
             raise ValueError("n must be 1. For several replies, repeat the prompt.")
         self.options = options
@@ -104,7 +104,7 @@ def is_option(key: str) -> bool:
 
 
 def _respell(fields: dict[str, Any]) -> dict[str, Any]:
-    """Read "Prompt", "max-tokens" and "maxTokens" as ours, unless ours is there too."""
+    """Rename keys such as "Prompt" and "maxTokens", unless the exact spelling is there too."""
     respelled = {}
     for key, value in fields.items():
         ours = _SPELLINGS.get(letters(key), key) if key[:1] != "_" else key
@@ -121,8 +121,8 @@ def _refuse_near_miss(key: str) -> None:
         )
 
 
-def _plain(name: str, value: Any) -> Any:
-    if isinstance(value, str) and name in _NUMBERS:  # as from a CSV file
+def _coerce(name: str, value: Any) -> Any:
+    if isinstance(value, str) and name in _NUMBERS:  # JSON that came from CSV quotes its numbers.
         with suppress(ValueError):
             value = _NUMBERS[name](value)
     # A data frame writes 20 as 20.0 when its column has gaps.

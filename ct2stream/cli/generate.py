@@ -24,10 +24,10 @@ def add_commands(commands: Any) -> None:
     add("--top-logprobs", metavar="N", type=int, help="add the N likeliest tokens; implies --json")
     add("--truncate", choices=["oldest", "end"], help="what to cut from a prompt that is too long")
     add("--input", metavar="FILE", help="a file of prompts, or - for standard input")
-    add("--format", choices=_FORMATS, help="of --input (default: a guess)")
+    add("--format", choices=_FORMATS, help="the format of --input (default: detected)")
     add("--template", metavar="TEXT", help="a prompt made of columns, as in 'Classify: {review}'")
     add("--output", metavar="FILE", help="write the results in order, as .jsonl, .csv or .tsv")
-    add("--resume", action="store_true", help="go on with an --output that was interrupted")
+    add("--resume", action="store_true", help="continue an --output file that was interrupted")
     arguments.add_request_flags(parser)
     arguments.add_flags(parser, "model", arguments.LOADING)
     parser.set_defaults(run=run)
@@ -38,16 +38,16 @@ def run(args: Namespace) -> int:
         raise ValueError("Give either prompts or --input FILE.")
     args.chat |= args.system is not None or arguments.needs_chat(arguments.request_options(args))
     if args.resume and args.output is None:
-        raise ValueError("--resume goes on with --output FILE, and there is none.")
+        raise ValueError("--resume needs --output FILE.")
     if args.json and (args.output or "").lower().endswith((".csv", ".tsv")):
-        raise ValueError("For JSON, let --output end in .jsonl. For a table, leave out --json.")
+        raise ValueError("For JSON, end --output with .jsonl. For a table, leave out --json.")
     if args.input is not None:
-        from ct2stream.cli import answering  # pydantic takes a while to import
+        from ct2stream.cli import answering  # It imports pydantic, which is slow.
 
         return answering.run(args)
     for flag in ("format", "template", "output"):
         if getattr(args, flag) is not None:
-            raise ValueError(f"--{flag} goes with --input FILE, and there is none.")
+            raise ValueError(f"--{flag} needs --input FILE.")
     return _run_prompts(args)
 
 

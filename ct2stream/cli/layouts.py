@@ -1,4 +1,4 @@
-"""How a row of `--output` is spelled. It starts with its input, and ends with a fingerprint."""
+"""The formats of `--output`. A row has three parts: its input, its result and a fingerprint."""
 
 import csv
 import io
@@ -44,7 +44,7 @@ class JsonLines:
 class Sheet:
     """CSV or TSV. Its byte order mark makes Excel read it as UTF-8."""
 
-    quote = b'"'  # between two of these, a line's end does not end the row
+    quote = b'"'  # A line break between quotes does not end the row.
 
     def __init__(
         self, entries: Iterable[FileEntry], delimiter: str, adds_prompt: bool, labels: bool
@@ -67,7 +67,7 @@ class Sheet:
     def middle(self, outcome: Record) -> bytes:
         details = {name: outcome[name] for name in _DETAILS if outcome.get(name)}
         values = outcome | outcome.get("usage", {}) | {"details": details or None}
-        # A spreadsheet parts its cells with semicolons where a comma is the decimal mark.
+        # Spreadsheets use semicolons in the locales where the decimal mark is a comma.
         if self._delimiter == ";" and "probability" in values:
             values["probability"] = f"{values['probability']:.6f}".replace(".", ",")
         return self._cells(map(values.get, self._columns))
@@ -84,12 +84,12 @@ class Sheet:
         # Some spreadsheets split at commas and semicolons alike, unless they are in quotes.
         line = io.StringIO()
         writer = csv.writer(line, delimiter=self._delimiter, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(map(_inert, values))
+        writer.writerow(map(_escaped, values))
         return line.getvalue().removesuffix("\r\n").encode(errors="replace")
 
 
-def _inert(value: Any) -> Any:
-    """A cell that no spreadsheet takes for a formula."""
+def _escaped(value: Any) -> Any:
+    """Escape a cell, so that no spreadsheet runs it as a formula."""
     if isinstance(value, list | dict | bool):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):

@@ -18,8 +18,8 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_convert)
 
     parser = commands.add_parser("models", help="list, verify or remove cached conversions")
-    parser.add_argument("action", nargs="?", choices=["remove"], help="without it, list them")
-    parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="or a source")
+    parser.add_argument("action", nargs="?", choices=["remove"], help="default: list them")
+    parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="a name or a source")
     parser.add_argument(
         "--verify",
         metavar="NAME",
@@ -59,7 +59,7 @@ def _verify(names: list[str]) -> int:
     for name in names:
         path = Path(name).expanduser().resolve()
         entries = [m.path for m in cached if m.name == name or m.source in (name, str(path))]
-        # A converted folder is the source of its patched copy, and both are meant.
+        # A converted folder may have a patched copy in the cache. Both are verified.
         folders += [path, *entries] if (path / "model.bin").exists() else entries or [Path(name)]
     if not folders:
         write("The cache is empty.\n")

@@ -1,4 +1,4 @@
-"""`--output`: a file of results in the input's order, which a later run can go on with."""
+"""`--output`: a file of results in the input's order, which a later run can resume."""
 
 import hashlib
 import json
@@ -19,15 +19,17 @@ def _layout(name: str, source: PromptFile, labels: bool) -> JsonLines | Sheet:
     if suffix in (".jsonl", ".ndjson"):
         return JsonLines(labels)
     if suffix not in (".csv", ".tsv"):
-        raise ValueError(f"--output {name} must end in .jsonl, .csv or .tsv, to tell its format.")
-    # The spreadsheet that saved semicolons expects them.
+        raise ValueError(
+            f"--output {name} must end in .jsonl, .csv or .tsv, which sets its format."
+        )
+    # A spreadsheet that saved the input with semicolons expects them in the output too.
     delimiter = ";" if source.table and source.table.delimiter == ";" else ","
     adds_prompt = not (source.table or source.template)
     return Sheet(source.entries(), "\t" if suffix == ".tsv" else delimiter, adds_prompt, labels)
 
 
 def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
-    """As a fingerprint spells them. That is a part of the file's format, and cannot change."""
+    """The options as a fingerprint hashes them. Any change here breaks --resume for old files."""
     stored: dict[str, Any] = {}
     for name, value in options.items():
         match name, value:
@@ -51,43 +53,43 @@ def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Output:
-    """It only appends. All that it ever removes is the start of a row that a kill cut short."""
+    """It only appends, except that it removes a partial last row left by an interrupted run."""
 
     def __init__(
         self, name: str, source: PromptFile, settings: Any, resume: bool, labels: bool
     ) -> None:
-        """`settings` is all that decides a reply, besides its entry.
+        """`settings` holds the model and the flags, which go into each row's fingerprint.
 
-        With `labels`, the rows have probabilities, unless the file was begun without those.
+        With `labels`, the rows have probabilities, unless the file was started without them.
         """
         self._name, self._layout, self.labels = name, _layout(name, source, labels), labels
         self._settings = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        self.rows = self.failures = 0  # of earlier runs
+        self.rows = self.failures = 0  # These count only what earlier runs wrote.
         self._file = open(name, "a+b")  # noqa: SIM115
         try:
             self._lock()
             if self._file.seek(0, os.SEEK_END) and not resume:
                 raise ValueError(
-                    f"{name} exists. Give --resume to go on with it, or else remove it or name "
+                    f"{name} exists. Give --resume to continue it. Otherwise, remove it or name "
                     "another file."
                 )
             self._end = self._resume(source)
         except BaseException:
             self._file.close()
             raise
-        self._torn = self._file.seek(0, os.SEEK_END) > self._end
+        self._has_partial_row = self._file.seek(0, os.SEEK_END) > self._end
 
     def close(self) -> None:
-        with suppress(OSError):  # it would only repeat why the last write failed
+        with suppress(OSError):  # `write` has already reported any such error.
             self._file.close()
 
     def write(self, entry: FileEntry, outcome: Record) -> None:
         layout = self._layout
         row = layout.opening(entry) + layout.middle(outcome) + self._ending(entry)
         try:
-            if self._torn:
+            if self._has_partial_row:
                 self._file.truncate(self._end)
-                self._torn = False
+                self._has_partial_row = False
             self._end += self._file.write(row if self._end else layout.header + row)
             self._file.flush()
         except OSError as error:
@@ -102,8 +104,8 @@ class Output:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ValueError(f"Another run is writing {self._name}. Let it end first.") from None
-        except OSError:  # some network file systems have no locks
+            raise ValueError(f"Another run is writing {self._name}. Wait for it to end.") from None
+        except OSError:  # Some network file systems have no locks.
             pass
 
     def _ending(self, entry: FileEntry) -> bytes:
@@ -120,7 +122,7 @@ class Output:
         except ValueError as refusal:
             if self.rows or not self.labels:
                 raise
-            # Release 0.2.0 generated a choice for each row, and its files go on in that way.
+            # Release 0.2.0 generated each choice, so its files are continued without labels.
             self._layout, self.labels = _layout(self._name, source, labels=False), False
             try:
                 return self._check(source)
@@ -128,26 +130,26 @@ class Output:
                 raise (later if self.rows else refusal) from None
 
     def _check(self, source: PromptFile) -> int:
-        """Count the whole rows, which must answer the first entries, and say where they end."""
+        """Check and count the complete rows against the input, and return their end offset."""
         layout, file = self._layout, self._file
         file.seek(0)
         if not layout.header.startswith(file.read(len(layout.header))):
-            raise self._foreign("its columns are not this input's")
+            raise self._mismatch("its columns do not match the input")
         end, entries = 0, source.entries()
         while row := self._read_row():
             if (entry := next(entries, None)) is None:
-                raise self._foreign("it has more rows than the input")
-            # Release 0.2.0 read nothing of a batch line for /v1/responses, and wrote its error.
+                raise self._mismatch("it has more rows than the input")
+            # Release 0.2.0 refused batch lines for /v1/responses, and hashed none of their body.
             if entry.request and row.endswith(
                 self._ending(unread := FileEntry(entry.place, extra=entry.extra))
             ):
                 entry = unread
             opening, ending = layout.opening(entry), self._ending(entry)
             # Only the end of the file can cut a row short.
-            torn = not self._is_whole(row) and ending not in row
-            if not opening.startswith(row[: len(opening)]) or not (torn or row.endswith(ending)):
-                raise self._foreign(f"its row {self.rows + 1} does not answer {entry.where}")
-            if not torn:
+            partial = not self._is_whole(row) and ending not in row
+            if not opening.startswith(row[: len(opening)]) or not (partial or row.endswith(ending)):
+                raise self._mismatch(f"its row {self.rows + 1} does not answer {entry.where}")
+            if not partial:
                 end, self.rows = file.tell(), self.rows + 1
                 self.failures += layout.failed(row)
         return end
@@ -165,8 +167,8 @@ class Output:
         quote = self._layout.quote
         return row.endswith(b"\n") and not (quote and row.count(quote) % 2)
 
-    def _foreign(self, why: str) -> ValueError:
+    def _mismatch(self, why: str) -> ValueError:
         return ValueError(
-            f"Cannot go on with {self._name}: {why}. It was edited, or written for another input, "
+            f"Cannot resume {self._name}: {why}. It was edited, or written for another input, "
             "template, model or options. Give the same ones as before, or name another --output."
         )

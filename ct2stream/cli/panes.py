@@ -12,9 +12,9 @@ from rich.text import Text
 import ct2stream
 from ct2stream.cli.terminal import harmless
 
-_NARROWEST = 30
-_SHORTEST = 4
-_FRAME = 2
+_NARROWEST = 30  # the least width of a pane, in columns
+_SHORTEST = 4  # the least height of a pane, in lines
+_FRAME = 2  # the lines that a pane's border takes
 
 
 class _Panes:
@@ -58,7 +58,7 @@ class _Panes:
 
 
 def show_panes(prompts: list[str], batch: ct2stream.SyncBatch) -> None:
-    """Read the batch to its end. Failed rows are the caller's to report."""
+    """Read the batch to its end. The caller reports any requests that failed."""
     panes = _Panes(prompts)
     live = Live(
         console=panes.console, get_renderable=panes.live, refresh_per_second=8, transient=True

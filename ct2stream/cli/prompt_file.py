@@ -97,7 +97,7 @@ class PromptFile:
             if kind == "jsonl":
                 value = files.parse_json(value, "The line, which must hold one whole value,")
             if self.template:
-                entry.fill_through(self.template, value)
+                entry.fill_from_template(self.template, value)
             else:
                 entry.fill(value)
         except ValueError as error:

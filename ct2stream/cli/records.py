@@ -1,4 +1,4 @@
-"""What the command says of a prompt's outcome."""
+"""The JSON record that the command writes for each prompt."""
 
 from dataclasses import asdict, fields
 from typing import Any
@@ -7,10 +7,10 @@ import ct2stream
 from ct2stream.cli.entries import FileEntry
 
 Record = dict[str, Any]
-# In a file, request_id is the user's own key, and is copied as the others are.
+# request_id is left out, because in a file it is the user's data and is copied from the entry.
 _FIELDS = {field.name for field in fields(ct2stream.Result)} - {"request_id"}
 RESULT_KEYS = frozenset({"line", "index", "error", *_FIELDS})
-LABEL_KEYS = frozenset({"probability", "probabilities"})  # of a run that labels its entries
+LABEL_KEYS = frozenset({"probability", "probabilities"})  # Only a run that classifies adds these.
 
 
 def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
@@ -22,7 +22,7 @@ def of_outcome(outcome: ct2stream.Result | Exception) -> Record:
 
 
 def of_entry(entry: FileEntry, labels: bool, *others: str) -> Record:
-    """Its place and the user's own keys, which make way for the result's and for `others`."""
+    """The entry's place and extra keys, renamed if they clash with the result's or `others`."""
     taken = RESULT_KEYS.union(others, LABEL_KEYS if labels else ())
     return entry.place | dict(zip(renamed(entry.extra, taken), entry.extra.values(), strict=True))
 

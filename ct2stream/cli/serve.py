@@ -32,13 +32,13 @@ def add_commands(commands: Any) -> None:
         action="append",
         help="require this key; may repeat; CT2STREAM_API_KEY keeps one off the command line",
     )
-    add("--cors-origin", metavar="URL", action="append", help="let its pages call; may repeat")
-    add("--allowed-host", metavar="NAME", action="append", help="answer to it too; may repeat")
-    add("--drain", metavar="SECONDS", type=float, default=30, help="on SIGTERM (default: 30)")
+    add("--cors-origin", metavar="URL", action="append", help="allow this origin; may repeat")
+    add("--allowed-host", metavar="NAME", action="append", help="accept this Host too; may repeat")
+    add("--drain", metavar="SECONDS", type=float, default=30, help="wait on SIGTERM (default: 30)")
     add("--corpus", metavar="FILE", action="append", help="text to draft from; may repeat")
     add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="default: info")
     add("--system", metavar="TEXT", help="a system prompt for conversations that have none")
-    add("--separate-reasoning", action="store_true", help="give chats reasoning_content unasked")
+    add("--separate-reasoning", action="store_true", help="always send reasoning_content")
     add("--truncate", dest="cuts_texts", action="store_true", help="fit long texts to an encoder")
     defaults = {name: flag for name, flag in arguments.SAMPLING.items() if name in _DEFAULTS}
     arguments.add_flags(parser, "defaults, for requests that leave them out", defaults)
@@ -47,7 +47,7 @@ def add_commands(commands: Any) -> None:
 
 
 def run(args: Namespace) -> int:
-    from ct2stream.server import create_app, hosts, sources  # the first says what to install
+    from ct2stream.server import create_app, hosts, sources  # This fails if the extra is missing.
 
     if not 0 <= args.drain < 10**6:
         raise ValueError(f"--drain must be a number of seconds, not {args.drain}.")
@@ -79,7 +79,7 @@ def run(args: Namespace) -> int:
     from ct2stream.cli.draining import DrainingServer
 
     with _bind(args.host, args.port) as listener:
-        # Only its address protects such a server, and a web page can get round that.
+        # A keyless server on loopback checks the Host header, to stop DNS rebinding.
         if api_key is None and hosts.is_loopback(listener.getsockname()[0]):
             own = [] if hosts.is_loopback(args.host) else [args.host]
             allowed_hosts = [*own, *(allowed_hosts or ())]

@@ -16,14 +16,14 @@ _MISQUOTED = (
     "A cell starts with a quote that seems to be part of its text, and takes in all up to line "
     "{last}. Put quotes around the whole cell and double those within it, or use JSON Lines."
 )
-_HEAD = 100  # lines, among which the header must be
-_NO_DELIMITER = "\x1f"  # with one column, a spreadsheet may leave commas or semicolons unquoted
+_HEAD = 100  # The header must be within this many lines.
+_NO_DELIMITER = "\x1f"  # A table of one column may leave its commas or semicolons unquoted.
 _DECLARED = re.compile(r'"?sep=([^"\n])"?\s*$', re.IGNORECASE)  # Excel's first line
 _UNDERLINE = re.compile(r"(?=.*(---|===|-:? *\|))[-=:+|,;\s]+")
 _NAMES = re.compile(r'"?[A-Za-z_][\w ]*"?([,;]"?[A-Za-z_][\w ]*"?)+\n')
 # A cell with its quotes doubled, or the line under a Markdown table's header.
 _ONLY_IN_TABLES = re.compile(rf'"[^"]*(""[^"]*)+"$|(?=.*\|){_UNDERLINE.pattern}$')
-_NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # or a date, or with a currency or a unit
+_NUMBER = re.compile(r"\W*\d[\W\d]*\w{0,3}")  # It also matches dates, prices and "5 kg".
 _ID = re.compile(r" *\d{1,18}\s*")
 _THOUSANDS = re.compile(r"\A\d{1,3},\d{3}\b")
 _UNIT = re.compile(r"(?i)(?!\W*\d|n/?a$|[-?]$).{1,12}")
@@ -32,10 +32,10 @@ _TOTAL = re.compile(r"(?i)(grand |sub-?)?(total[es]?|totaal|sum(me)?|gesamt(erge
 
 
 def looks_like_table(head: list[str], name: str) -> bool:
-    """For a file whose name does not say. `head` is its first lines that are not blank."""
+    """Judge by `head`, the file's first lines that are not blank. Raise if it is ambiguous."""
 
     def names_prompt(line: str) -> bool:
-        # Among phrases, a space after a comma is prose, as in "Be brief, prompt, and kind".
+        # In a phrase such as "Be brief, prompt, and kind", a comma and a space separate no cells.
         cells = re.split(r"[\t|]|[,;](?! )" if re.search(r"\w \w", line) else r"[\t|,;]", line)
         return "prompt" in (cell.strip(' "\n').lower() for cell in cells)
 
@@ -56,14 +56,14 @@ def looks_like_table(head: list[str], name: str) -> bool:
 
 
 class _Header(NamedTuple):
-    """A line, read in one of the ways in which it could be the header."""
+    """A candidate for the header: one line, split at one of the possible delimiters."""
 
     start: int
     end: int
     delimiter: str
     cells: list[str]
     names: list[str]  # the cells that are not empty
-    missing: list[str]  # of the columns that the prompt is made of
+    missing: list[str]  # the template's columns that this line lacks
 
 
 def _find_header(name: str, head: list[str], delimiters: str, template: Template) -> _Header:
@@ -82,7 +82,7 @@ def _find_header(name: str, head: list[str], delimiters: str, template: Template
         if (best := min(ways, key=lambda way: (len(way.missing), -len(way.cells)))).names:
             lines.append(best)
     for header, below in itertools.zip_longest(lines, lines[1:]):
-        # A title may be that very word.
+        # A lone cell such as "Prompt" is only a title if a wider header follows it.
         is_title = below and not below.missing and len(below.names) > len(header.names) == 1
         if not header.missing and not is_title:
             return header
@@ -90,10 +90,10 @@ def _find_header(name: str, head: list[str], delimiters: str, template: Template
         raise ValueError(f"{name} has no prompts in it.")
     # Rows of data are no wider than their header, and a title is narrower.
     likely = min(lines[:10], key=lambda header: (len(header.missing), len(header.names) < 2))
-    cure = _TEMPLATE_HINT if template is _PROMPT else BRACE_HINT
+    hint = _TEMPLATE_HINT if template is _PROMPT else BRACE_HINT
     raise ValueError(
         f"{name} has no column {' or '.join(map(repr, likely.missing))}. Line {likely.start + 1} "
-        f"has {', '.join(map(repr, likely.names)):.300}. {cure} {TEXT_HINT}"
+        f"has {', '.join(map(repr, likely.names)):.300}. {hint} {TEXT_HINT}"
     )
 
 
@@ -110,7 +110,7 @@ class Table:
             raise ValueError(f"Line {header.start + 1} of {name}: {error}") from error
         self.unused_columns = [name for name in header.names if name not in used]
         self.delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
-        self._spaced = f"{header.delimiter} " in head[header.start]  # typed by hand
+        self._spaced = f"{header.delimiter} " in head[header.start]  # People type "a, b".
         body, self._markdown = head[header.end :], False
         if body and _UNDERLINE.fullmatch(body[0]):
             body[0], self._markdown = "\n", self.delimiter == "|"
@@ -122,7 +122,10 @@ class Table:
     def __iter__(self) -> Iterator[FileEntry]:
         rows = itertools.chain(self._rows(self._lines), [(0, [], None)])
         for (number, cells, problem), (next_line, _, _) in itertools.pairwise(rows):
-            padded, problem = dict(enumerate(cells)), problem or self._fault(cells, not next_line)
+            padded, problem = (
+                dict(enumerate(cells)),
+                problem or self._problem_of(cells, not next_line),
+            )
             row = {name: padded.get(place, "") for place, name in self._columns.items()}
             if number == self._units_line:
                 problem = "It looks like a row of units. Delete it, or if it is data, move it down."
@@ -147,27 +150,27 @@ class Table:
             lines = [line, *itertools.islice(copy, reader.line_num - before - 1)]
             number = self._header.end + before + 1
             if misquoted and len(lines) == 1 and delimiter in ("\t", _NO_DELIMITER):
-                cells = line.removesuffix("\n").split(delimiter)  # many programs quote nothing
+                cells = line.removesuffix("\n").split(delimiter)  # Many programs quote nothing.
             elif misquoted or (len(lines) > 1 and self._are_rows(lines)):
                 yield number, cells, _MISQUOTED.format(last=number + len(lines) - 1)
                 continue
             stripped = [cell.strip() for cell in cells]
             repeats_header = len(cells) > 1 and stripped == self._header.cells
-            # The fence is left from a table that was copied out of Markdown.
+            # A table that was copied out of Markdown may still have its code fence.
             if any(stripped) and not repeats_header and stripped != ["```"]:
                 yield number, cells, None
 
     def _are_rows(self, lines: list[str]) -> bool:
-        """Whether lines that a pair of quotes has joined start and end with a whole row."""
+        """Whether lines that were read as one row are really several, joined by stray quotes."""
         rows = [line.split(self.delimiter) for line in lines if line != "\n"]
         if not len(rows[0]) == len(rows[-1]) == len(self._header.cells) > 1:
             return False
-        # Prose has commas, as in "12,000", and code is indented with tabs, so that is not enough.
+        # Prose has commas, as in "12,000", and code has tabs, so a count of cells is not enough.
         ids = [column for column in zip(*rows, strict=False) if all(map(_ID.fullmatch, column))]
         numbered = bool(ids) and not _THOUSANDS.search(lines[-1])
         return numbered or (self.delimiter == "\t" and bool(rows[-1][0]))
 
-    def _fault(self, cells: list[str], is_last: bool) -> str | None:
+    def _problem_of(self, cells: list[str], is_last: bool) -> str | None:
         for place, cell in enumerate(cells):
             if cell.strip() and place not in self._columns:
                 return (
@@ -175,7 +178,8 @@ class Table:
                     f"column, or put quotes around a cell that has a {self.delimiter!r} in it."
                 )
         label, *others = filter(None, map(str.strip, cells))
-        is_total = _TOTAL.fullmatch(label) and (is_last or label[0].isupper())  # and not a word
+        # Before the last row, a lower-case "sum" is more likely to be data.
+        is_total = _TOTAL.fullmatch(label) and (is_last or label[0].isupper())
         if is_total and others and all(map(_NUMBER.fullmatch, others)):
             return "It looks like a row of totals. Delete it, or if it is data, use JSON Lines."
         if any(self._header.cells[len(cells) :]):

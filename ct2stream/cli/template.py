@@ -1,4 +1,4 @@
-"""`--template`: a prompt with places for a row's cells."""
+"""`--template`: a prompt with placeholders for a row's cells."""
 
 import json
 import re
@@ -10,24 +10,24 @@ BRACE_HINT = "For a brace that is part of the prompt, write {{ or }}."
 
 
 def folded(name: str) -> str:
-    """A column's name, less the differences that nobody means."""
+    """Normalize a column's name, so that letter case, spacing and underscores do not matter."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
 class Template:
-    """`{name}` is a whole name and nothing else, and what fills it is never read again."""
+    """Unlike `str.format`, it takes everything between two braces as a column's name."""
 
     def __init__(self, text: str) -> None:
         self._parts = _BRACES.split(text)
         braces = self._parts[1::2]
         if "{" in braces or "}" in braces:
-            raise ValueError(f"--template has a brace that is around no name. {BRACE_HINT}")
+            raise ValueError(f"--template has an unmatched brace. {BRACE_HINT}")
         self.names = list(dict.fromkeys(part[1:-1] for part in braces if len(part) > 2))
         if not self.names:
             raise ValueError("--template names no column. Put a name in braces, as in {review}.")
 
     def find(self, keys: Iterable[str]) -> dict[str, str]:
-        """The one key that each of its names stands for."""
+        """Map each name in the template to the one key that it matches."""
         keys, found = list(keys), {}
         for name in self.names:
             matches = [key for key in keys if folded(key) == folded(name)]

@@ -3,12 +3,12 @@
 import re
 import sys
 
-# Controls but tab and line feed, and the marks that reorder a line.
+# Control characters except tab and line feed, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def harmless(text: str) -> str:
-    """Spell out what a terminal would obey."""
+    """Escape the characters that a terminal would act on."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 

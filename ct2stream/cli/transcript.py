@@ -1,4 +1,4 @@
-"""How a chat looks: replies as they come, and a conversation that was loaded."""
+"""Displaying a chat: replies as they stream, and conversations that were loaded."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from ct2stream.cli.terminal import harmless, write
 
 
 def faint(text: str) -> None:
-    """Write what is not the answer. A pipe gets the answers alone."""
+    """Write dim text. It goes to standard error if standard output is a pipe."""
     console = Console(stderr=not sys.stdout.isatty(), highlight=False)
     console.out(harmless(text), style="dim", end="")
 

@@ -1,4 +1,4 @@
-"""`ct2stream translate`: a document, to standard output as it goes."""
+"""`ct2stream translate`: streams a document's translation to standard output."""
 
 import io
 import re
@@ -19,7 +19,7 @@ _FORMATS = {
     **dict.fromkeys([".txt", ".text"], "text"),
     **dict.fromkeys([".md", ".markdown", ".mdown", ".mkd"], "markdown"),
 }
-# Signs of Markdown, HTML, JSON, subtitles or CSV, of which plain prose has none.
+# Signs of Markdown, HTML, JSON, subtitles or CSV. Plain prose has none of them.
 _MARKUP = re.compile(
     r"\A\s*(?:[<\[]|\{\s*\")|^(?:#+ |~~~|---|===|\+\+\+|!!!|    |\t)|`|\*\*|\][(\[:]|</|-->|\|"
     r'|\A.*?(?:[a-zA-Z"][,;]"?\w|\d[,;]"?[a-zA-Z])',
@@ -52,7 +52,7 @@ def add_commands(commands: Any) -> None:
 def run(args: Namespace) -> int:
     text = files.read_text(args.file, keep_line_ends=True)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(newline="")  # line endings stay as they are
+        sys.stdout.reconfigure(newline="")  # This keeps the source's line endings.
     if not text.strip():
         raise ValueError(f"{args.file} has no text to translate.")
     format = args.format or _format_of(args.file, text)
@@ -79,15 +79,15 @@ def run(args: Namespace) -> int:
 
 
 def _format_of(name: str, text: str) -> Any:
-    """Any other format, read as text, would have its syntax translated."""
-    cure = "If it is one of those, give --format text or --format markdown."
+    """Refuse anything but text and Markdown, since the model would translate its syntax too."""
+    hint = "If it is one of those, give --format text or --format markdown."
     if (suffix := Path(name).suffix.lower()) and suffix not in _FORMATS:
         raise ValueError(
-            f"{name} is a {suffix} file, and only text and Markdown can be translated. {cure}"
+            f"{name} is a {suffix} file, and only text and Markdown can be translated. {hint}"
         )
     if not suffix and (sign := _MARKUP.search(text)):
         raise ValueError(
             f"{'Standard input' if name == '-' else name} has {sign[0][-9:]!r}, which may be "
-            f"markup, and only text and Markdown can be translated. {cure}"
+            f"markup, and only text and Markdown can be translated. {hint}"
         )
     return _FORMATS.get(suffix, "text")

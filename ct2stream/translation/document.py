@@ -1,4 +1,4 @@
-"""A document as a series of sentences, each of which a model can read and spell."""
+"""Splitting a document into sentences that fit the model, and assembling their translations."""
 
 import bisect
 from collections.abc import Callable, Collection, Iterator
@@ -24,27 +24,27 @@ _NEEDS_NO_SPACE = regex.compile(rf"[\s{UNSPACED}\u3001-\u303f\uff01-\uff65]")
 _WIDE_STOP = regex.compile(r"[\u3001\u3002\uff01\uff0c\uff1b\uff1f]\p{Pe}*$")
 _MARKUP = regex.compile(r"(<unk>)|[\\`*_\[\]<|~]")
 _LINE_START = regex.compile(r"(?<=(?:\A\ufeff?|[\r\n])(?:[ \t>]|(?:[-+*]|\d{1,9}[.)])[ \t]){0,99})")
-# Its end is where a backslash keeps a line from being a list, a heading, a quotation or a rule.
+# A backslash after this match stops a line from becoming a list, heading, quotation or rule.
 _BLOCK = regex.compile(r"\d{1,9}(?=[.)](?!\S))|(?=(?:#+|\+|-+|=+)(?!\S)|>)")
 _LINE_ENDS = regex.compile(r"(?:[ \t]*+[\r\n])++")
-_MOST_SKIPPED = 5000  # characters
-_REACH = 2000  # characters on each side of a sentence's middle, in which a place to cut is sought
-_MOST_CHARACTERS = 16  # that a token is taken to hold, so that a huge text is cut untokenized
+_MOST_SKIPPED = 5000  # After this many characters with no prose, they are yielded by themselves.
+_REACH = 2000  # A long sentence is cut within this many characters of its middle.
+_MOST_CHARACTERS = 16  # This bound on a token's length lets a huge sentence be cut untokenized.
 
 
 @dataclass(eq=False)
 class Sentence:
-    """`document[start:end]`, with all that is not prose since the sentence before it."""
+    """`document[start:end]`, whose `parts` begin with any markup since the last sentence."""
 
     start: int
     end: int
     parts: list[str | Passage]
     reasons: list[FlawReason] = field(default_factory=list)
-    awaited: int = 0  # passages
+    awaited: int = 0  # the number of its passages that are not yet translated
 
 
 class Document:
-    """`encode` gives a text's token ids, of which `special` spell no text. `limit` is in tokens."""
+    """`special` has the ids of `<unk>` and special tokens. `limit` is a passage's most tokens."""
 
     def __init__(
         self,
@@ -59,9 +59,9 @@ class Document:
         self._is_spelled = lru_cache(4096)(lambda word: self._special.isdisjoint(encode(word)))
 
     def sentences(self) -> Iterator[Sentence]:
-        """Their parts cover the whole text."""
+        """Yield sentences lazily. Together, their parts cover the whole text."""
         if self._format == "markdown":
-            from ct2stream.translation.markdown import blocks_of  # its parser is slow to import
+            from ct2stream.translation.markdown import blocks_of  # It is slow to import.
         else:
             from ct2stream.translation.plain import blocks_of
 
@@ -111,7 +111,7 @@ class Document:
         return [atom for atom in [*atoms, Atom(self.text[start:end], "text")] if atom.text]
 
     def _spellable(self, atom: Atom) -> list[Atom]:
-        """Words that would reach the model as `<unk>` are kept, as is a spelled special token."""
+        """Mark as kept any word that the model would read as `<unk>` or as a special token."""
         if atom.kind != "text" or self._special.isdisjoint(self._encode(atom.text)):
             return [atom]
         atoms: list[Atom] = []
@@ -131,7 +131,7 @@ class Document:
         """Take a passage's translation. Its `parts` may then hold other passages to translate."""
 
         def escaped(found: regex.Match[str]) -> str:
-            """What the model writes stays text."""
+            """Escape any Markdown sign that the model wrote and that the source did not have."""
             is_new = self._format == "markdown" and found[0] not in passage.prose
             return "\\" + found[0] if is_new else found[0]
 
@@ -143,10 +143,10 @@ class Document:
             sentence.reasons += reasons
 
     def finish(self, sentence: Sentence) -> tuple[str, list[Flaw]]:
-        """Its translation, and what is wrong with that."""
+        """Return the sentence's translation and its flaws."""
         text, source = joined(sentence.parts), self.text[sentence.start : sentence.end]
         if self._format == "markdown" and _LINE_START.match(self.text, sentence.start):
-            # "2nd floor" is "2. Stock" in German.
+            # "2nd floor" is "2. Stock" in German, which Markdown would read as a list item.
             block = _BLOCK.match(text, len(joined(sentence.parts[:1])))
             if block and not _BLOCK.match(source):
                 text = f"{text[: block.end()]}\\{text[block.end() :]}"
@@ -161,7 +161,7 @@ class Document:
 
 
 def _cut(prose: Prose, mask: str, start: int, end: int) -> int:
-    """A place near the middle, and never within a span."""
+    """Find a place to cut a sentence that is near its middle, and not within a span."""
     middle, reach = (start + end) // 2, min((end - start) // 3, _REACH)
     low, high = middle - reach - prose.start, middle + reach - prose.start
     for pattern in _CUTS:

@@ -14,22 +14,22 @@ from ct2stream.translation.document import Document, Sentence
 from ct2stream.translation.passage import Passage
 from ct2stream.waiting import Signal
 
-_CHARACTERS_AT_ONCE = 2**15  # of the source, as other requests wait for the thread that reads it
-_GROWTH, _SLACK = 3, 32  # a translation with more tokens than this allows is going round in circles
+_CHARACTERS_AT_ONCE = 2**15  # Parsing pauses after this many, as other work needs its thread.
+_GROWTH, _SLACK = 3, 32  # A translation over 3 times its source's tokens, plus 32, is looping.
 
 
 class TranslationJob:
-    """Only the engine's thread for batches moves it on. Any thread may end it.
+    """It advances only on the thread that prepares batches, but any thread may end it.
 
-    `pieces` only grows, and then `outcome` is set, so a reader needs no lock. If it is `sized`, a
-    sentence's `max_tokens` follows from its length.
+    `pieces` only grows, and `outcome` is set last, so a reader needs no lock. If `sized` is true,
+    each sentence's `max_tokens` is computed from its length.
     """
 
     def __init__(
         self, engine: Engine, document: Document, prefix: str, settings: Settings, sized: bool
     ) -> None:
         self.signal = Signal()
-        self.pieces: list[tuple[str, int]] = []  # each with the place in the source that it reaches
+        self.pieces: list[tuple[str, int]] = []  # (translation, end offset in the source)
         self.outcome: TranslationResult | Error | None = None
         self.cancelled = False
         self.size = len(document.text)
@@ -54,7 +54,7 @@ class TranslationJob:
         self._engine.dequeued(self)
 
     def produced(self, request: Request) -> None:
-        """A sentence is checked before any of it is shown."""
+        """Do nothing, because a sentence must be complete and checked before it is shown."""
 
     def ended(self, request: Request) -> None:
         self._ended.append(request)
@@ -156,13 +156,13 @@ class TranslationJob:
         requests, self._unsent = self._unsent, []
         self._sent += len(requests)
         self._window.count(self, self._sent)
-        if self.outcome is not None:  # it may have ended too early to cancel or forget these
+        if self.outcome is not None:  # Another thread may have ended it before these were added.
             self._end(self.outcome)
         elif requests:
             self._engine.enqueue(requests, self._window)
 
     def _go_on(self) -> None:
-        """The first sentence has the cores to itself. The rest go in a window at a time."""
+        """Finish, or ask for room. The first sentence runs alone, the rest a window at a time."""
         if self.outcome is not None or self._is_asking:
             return
         if self._is_read and not self._under_way:

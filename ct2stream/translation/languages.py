@@ -1,4 +1,4 @@
-"""Which languages a model knows, and how it is told them. Callers name them as BCP 47 does."""
+"""Which languages a model knows, and how BCP 47 codes map to its own tokens or prefixes."""
 
 import re
 from collections.abc import Collection
@@ -8,22 +8,22 @@ from typing import NamedTuple
 from ct2stream.core.engine import Engine
 
 _CODE = re.compile(r"([a-z]{2,3})(?:[-_]([a-z]{4}))?(?:[-_]([a-z]{2}|\d{3}))?", re.IGNORECASE)
-# All that T5 and Flan-T5 list as their tasks. Asked for another, they write one of these or copy.
+# T5 and Flan-T5 list only these targets. Asked for another, they write one of these, or English.
 _T5_TARGETS = {"de": "German", "fr": "French", "ro": "Romanian"}
 
 
 class _Tag(NamedTuple):
-    language: str  # "zh" for Mandarin too, as it is what people mean by that
-    exact: str
-    wider: str | None  # what it may stand in for, as Southern Pashto does for Pashto
-    script: str | None  # if it is named, or its region has an unusual one
+    language: str  # the usual code, such as "zh" for Mandarin
+    exact: str  # the code that was given, such as "cmn"
+    macrolanguage: str | None  # such as Pashto, for Southern Pashto
+    script: str | None  # None unless the code names one, or its region has an unusual one
     usual_script: str | None  # None for a group of languages
     region: str | None
 
 
 @lru_cache(4096)
 def _tag(code: str) -> _Tag | None:
-    from langcodes import Language, data_dicts  # it is slow to import
+    from langcodes import Language, data_dicts  # It is slow to import.
 
     def script_of(name: str) -> str | None:
         return Language.get(data_dicts.LIKELY_SUBTAGS.get(name, "und")).script
@@ -34,18 +34,18 @@ def _tag(code: str) -> _Tag | None:
     # Models use "no" for the usual written Norwegian.
     language = str(exact.prefer_macrolanguage().language)
     language = "nb" if language == "no" else language
-    wider = data_dicts.MACROLANGUAGES.get(language) if len(language) > 2 else None
+    macrolanguage = data_dicts.MACROLANGUAGES.get(language) if len(language) > 2 else None
     region, usual = found[3].upper() if found[3] else exact.territory, script_of(language)
     script = found[2].title() if found[2] else exact.script or script_of(f"{language}-{region}")
-    return _Tag(language, str(exact.language), wider, script, usual, region)
+    return _Tag(language, str(exact.language), macrolanguage, script, usual, region)
 
 
 class Side(NamedTuple):
-    """The source, or the target."""
+    """The languages that a model has on one side: as its source, or as its target."""
 
     option: str
     codes: Collection[str]  # the model's own
-    is_open: bool = False  # it reads more languages than those, and does not say which
+    is_open: bool = False  # True if the model also reads languages that it does not list.
 
     def find(self, code: str) -> str | None:
         """The model's nearest code for the same language. A target must be in the same script."""
@@ -53,7 +53,7 @@ class Side(NamedTuple):
             return code if code in self.codes else None
         script, ranks = wanted.script or wanted.usual_script, {}
         for own in self.codes:
-            if (tag := _tag(own)) and wanted.language in (tag.language, tag.wider):
+            if (tag := _tag(own)) and wanted.language in (tag.language, tag.macrolanguage):
                 is_written_so = (tag.script or tag.usual_script) == script
                 if is_written_so or not wanted.script or self.option == "source_lang":
                     ranks[own] = (
@@ -67,18 +67,18 @@ class Side(NamedTuple):
         return max(ranks, key=ranks.__getitem__, default=code if self.is_open else None)
 
     def listed(self) -> list[str]:
-        """The shortest name that leads to each of its codes."""
+        """For each of the model's codes, the shortest BCP 47 code that `find` maps to it."""
 
         def shortest(own: str) -> str:
             if not (tag := _tag(own)):
                 return own
-            parts = (tag.wider,), (tag.language,), (tag.language, tag.script)
+            parts = (tag.macrolanguage,), (tag.language,), (tag.language, tag.script)
             names = ("-".join(filter(None, part)) for part in (*parts, (tag.language, tag.region)))
             return next((name for name in names if self.find(name) == own), own)
 
         return sorted(map(shortest, self.codes))
 
-    def choose(self, code: str, cure: str) -> str:
+    def choose(self, code: str, hint: str) -> str:
         if not self.codes:
             raise ValueError(
                 f"This model does not say what languages it knows. Omit {self.option}."
@@ -87,12 +87,12 @@ class Side(NamedTuple):
             return own
         raise ValueError(
             f"{self.option} {code!r} is not one of this model's languages. Give one of: "
-            f"{', '.join(self.listed())}.{cure}"
+            f"{', '.join(self.listed())}.{hint}"
         )
 
 
 class Languages:
-    """T5 and MADLAD are told by a prefix. The rest have tokens, or only ever translate one way."""
+    """T5 and MADLAD take a text prefix. Other models have language tokens, or only one pair."""
 
     def __init__(self, engine: Engine) -> None:
         inputs = engine.inputs
@@ -118,27 +118,29 @@ class Languages:
         sources, targets = self._source.listed(), self._target.listed()
         return {one: [other for other in targets if other != one] for one in sources}
 
-    def tell(
+    def resolve(
         self, source: str | None, target: str | None, prefix: str | None
     ) -> tuple[str, dict[str, str]]:
         """The text to put before each sentence, and the options for its request."""
         prompts, by_prefix = self._prompts, self._is_t5 or bool(self._prompts.target_prefixes)
         if by_prefix and prefix is not None:
             if source or target:
-                raise ValueError("prefix takes the place of source_lang and target_lang. Give one.")
+                raise ValueError(
+                    "Give either prefix, or source_lang and target_lang, but not both."
+                )
             return prefix, {}
-        cure = " Or give instead a prefix that names the task, or prefix='' for none." * by_prefix
+        hint = " Or give a prefix that names the task, or prefix='' for none." if by_prefix else ""
         chosen = {
-            side.option: side.choose(code, cure)
+            side.option: side.choose(code, hint)
             for side, code in ((self._source, source), (self._target, target))
             if code is not None
         }
-        start = prompts.encoder.encode((prefix or "")[:99])  # where Marian's token may be
+        start = prompts.encoder.encode((prefix or "")[:99])  # It may hold Marian's target token.
         if target is None and len(self._target.codes) == 1:
             (chosen["target_lang"],) = self._target.codes
         elif target is None and (by_prefix or prompts.lacks_target(start, self._forced)):
             known = ", ".join(self._target.listed())
-            raise ValueError(f"This model needs target_lang. Give one of: {known}.{cure}")
+            raise ValueError(f"This model needs target_lang. Give one of: {known}.{hint}")
         if self._is_t5:
             return f"translate English to {_T5_TARGETS[chosen['target_lang']]}: ", {}
         if prompts.target_prefixes:

@@ -1,4 +1,4 @@
-"""The prose of a Markdown document, by markdown-it-py's reading of it."""
+"""Finding the prose of a Markdown document, with markdown-it-py."""
 
 import bisect
 import html
@@ -30,9 +30,9 @@ _FRONT_MATTER = re.compile(
 )
 _DEFINITION = re.compile(r"(?<!\\)\[(?!\^)((?:[^\[\]\\]|\\.){1,999}+)\]:", re.DOTALL)
 _MARGIN = re.compile(r"[\r\n][ \t>]*")
-# What has an indented body: an admonition, a tab, a footnote or a term's definition.
+# Blocks that have an indented body: an admonition, a tab, a footnote or a term's definition.
 _CONTAINER = re.compile(r"""(?:!!!|\?\?\?\+?) ?\w.*|===[!+]* +["'].*|\[\^[^\]\s]+\]:[ \t]*|: +""")
-# What the usual extensions of Markdown read, and so must not change. Each group is a kind of span.
+# The syntax of Markdown's usual extensions, which is kept. A group's name is its span's kind.
 _EXTENSION = regex.compile(
     r"""
     (?P<break> \A\[![\w-]+\][+-]? | \n(?<=\A\[![\w-]+\].*\n)  # an alert, and the end of its title
@@ -51,10 +51,11 @@ _EXTENSION = regex.compile(
     regex.VERBOSE | regex.MULTILINE,
 )
 _HARD_BREAK = re.compile(r"(?:[ \t]*  |\\)[\r\n]")
-_TEXT = re.compile(r"[^\\`*_~\[\]<&!]*+")  # with which no markup starts
-_PART = re.compile(rf"(?:{_TEXT.pattern}.){{1000}}\S{{0,99}}", re.DOTALL)  # that is parsed at once
-_LINES = 200  # that are parsed at once, unless one block has more
-_MOST_LINES = 5000  # of one block, for no other document moves on while it is parsed
+_TEXT = re.compile(r"[^\\`*_~\[\]<&!]*+")  # characters that cannot start markup
+# Other documents wait while this one is parsed, so it is parsed in small parts.
+_PART = re.compile(rf"(?:{_TEXT.pattern}.){{1000}}\S{{0,99}}", re.DOTALL)  # a part of a paragraph
+_LINES = 200  # A part of the document has this many lines, unless one block has more.
+_MOST_LINES = 5000  # A longer block is refused.
 _CODE = ("fence", "code_block", "html_block")
 _BLANK_AGAIN = regex.compile(r"[ \t]*+[\r\n](?<=\n[ \t]*\r?\n[ \t]*[\r\n])")
 _FRAGMENT = re.compile(r"""(?:[(<"']|\]:[ \t]*|\.md)#([\w%-]+)""")
@@ -63,18 +64,18 @@ _UNSHOWN = re.compile(r"\]\([^()]*\)|\]\[[^\[\]]*\]|(?<!`)<[^<>]*>|\{(?::| ?[#.]
 
 
 def _skip_text(state: StateInline, silent: bool) -> bool:
-    """The parser's own rule stops at many signs that start nothing."""
+    """Skip plain text. The parser's own rule is slower, as it stops at most punctuation."""
     start, text = state.pos, _TEXT.match(state.src, state.pos, state.posMax)
     state.pos = text.end() if text else start
     return state.pos > start
 
 
 def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
-    """Run an inline rule, and note where what it took lies: tokens do not say."""
+    """Run an inline rule and record the span that it matched, since tokens have no offsets."""
     start, env = state.pos, state.env
     if not rule(state, silent):
         return False
-    if silent or state.src is not env["source"]:  # an image's description is parsed apart
+    if silent or state.src is not env["source"]:  # An image's alt text has its own source.
         return True
     spans, end = env["spans"], state.pos
     if start < env["middle"]:
@@ -82,7 +83,8 @@ def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
     kind: Kind = "mark" if name == "html_inline" else "word"
     if name == "link":
         middle = state.md.helpers.parseLinkLabel(state, start, True)
-        if state.src[middle:end] not in ("]", "][]"):  # or its text is its reference's name too
+        # The text of a link such as [name] is also its reference, so that link is kept whole.
+        if state.src[middle:end] not in ("]", "][]"):
             spans += [InlineSpan(start, start + 1, "open"), InlineSpan(middle, end, "close")]
             return True
     elif name in ("emphasis", "strikethrough"):
@@ -95,7 +97,7 @@ def _noting(name: str, rule: Rule, state: StateInline, silent: bool) -> bool:
 
 
 def _container(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Its body is Markdown, where the indentation would otherwise make it code."""
+    """A block rule that parses a container's indented body as Markdown, and not as code."""
     found = _CONTAINER.match(state.src, state.bMarks[start] + state.tShift[start])
     if found and not silent:
         opening, outer = state.push("container_open", "", 1), state.blkIndent
@@ -108,7 +110,7 @@ def _container(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 
 def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Between lines with `$$`, where a blank line or a minus sign is not Markdown's."""
+    """A block rule for a formula between `$$` lines, whose contents are not Markdown."""
     lines = (
         state.src[state.bMarks[n] + state.tShift[n] : state.eMarks[n]] for n in range(start, end)
     )
@@ -126,14 +128,14 @@ def _formula(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 @cache
 def _parsers() -> tuple[MarkdownIt, MarkdownIt]:
-    """One for blocks alone, and one for what is within them."""
+    """Return a parser for blocks, and a parser for the inline markup within them."""
     options = {"maxNesting": 100, "inline_definitions": True}
     blocks = MarkdownIt("commonmark", options).enable("table").disable("inline")
     blocks.block.ruler.after("code", "formula", _formula, {"alt": ["paragraph"]})
     blocks.block.ruler.after("code", "container", _container, {"alt": ["paragraph", "reference"]})
     inline = MarkdownIt("commonmark").enable("strikethrough").disable("newline")
     inline.inline.ruler.at("text", _skip_text)
-    inline.validateLink = lambda url: True  # type: ignore[method-assign]  # nothing is rendered
+    inline.validateLink = lambda url: True  # type: ignore[method-assign]  # Nothing is rendered.
     rules: dict[str, Rule] = {
         "backticks": rules_inline.backtick,
         "emphasis": rules_inline.emphasis.tokenize,
@@ -147,7 +149,7 @@ def _parsers() -> tuple[MarkdownIt, MarkdownIt]:
 
 
 def blocks_of(document: str) -> Iterator[Block]:
-    """It is parsed a part at a time, each up to the start of a block that may go on."""
+    """Parse a part at a time. A part's last block may be incomplete, so it joins the next part."""
     front = _FRONT_MATTER.match(document)
     body = (line for line in lines_of(document) if not front or line[0] > front.end())
     rest = (line for line in body if not _BLANK_AGAIN.match(document, line[0]))
@@ -174,14 +176,14 @@ def blocks_of(document: str) -> Iterator[Block]:
             yield Block(lines[done][0], lines[done][0])
         lines = lines[done:]
         if not done and tokens and tokens[0].type in _CODE and tokens[0].map:
-            del lines[1 : tokens[0].map[1] - 1]  # only its first and last lines bear on the rest
+            del lines[1 : tokens[0].map[1] - 1]  # Only a code block's ends affect the parser.
         lines += [*more, *islice(rest, len(lines))] if more else []
 
 
 def _last_start(tokens: list[Token], texts: list[str]) -> int:
     """The last line from which parsing can start afresh: that of an outermost block or item."""
     fences = [line for line, text in enumerate(texts) if text.count("$$") % 2]
-    is_open = len(fences) % 2 and len(texts) - fences[-1] < _MOST_LINES // 5  # a formula, maybe
+    is_open = len(fences) % 2 and len(texts) - fences[-1] < _MOST_LINES // 5  # a formula's `$$`
     starts = (t.map[0] for t in tokens if t.map and t.level == (t.type == "list_item_open"))
     return max((line for line in starts if not is_open or line <= fences[-1]), default=0)
 
@@ -189,7 +191,7 @@ def _last_start(tokens: list[Token], texts: list[str]) -> int:
 class _Anchors:
     """A heading's id is made from its words, so one that is linked to needs its old id written out.
 
-    Each site makes ids in its own way. They agree on the letters, and on a number for a repeat.
+    Sites make ids in different ways, but all keep the letters and number any repeated heading.
     """
 
     def __init__(self, document: str) -> None:
@@ -228,13 +230,13 @@ def _contents(
         else:
             content = [line.strip(" \t") for line in token.content.split("\n")]
             while content[0] not in texts[first] and first + len(content) < token.map[1]:
-                first += 1  # the parser drops a first line of no-break spaces
+                first += 1  # The parser drops a first line of no-break spaces.
             places = [(n, texts[n].rfind(line)) for n, line in enumerate(content, first)]
             yield content, places, before.type == "heading_open"
 
 
 def _markup(source: str, references: References) -> Iterator[InlineSpan]:
-    """A huge paragraph is parsed a part at a time, with the next part in view."""
+    """Yield the spans of inline markup. A huge paragraph is parsed in parts that overlap."""
 
     def part_end(start: int) -> int:
         return part.end() if (part := _PART.match(source, start)) else len(source)
@@ -267,7 +269,7 @@ def _spans(
     extensions = (
         InlineSpan(*m.span(), cast(Kind, m.lastgroup)) for m in _EXTENSION.finditer(source)
     )
-    # Beside a line of signs alone, joined lines could become a table or a heading.
+    # If a line has no letters, joining lines could create a table or a heading, so none is joined.
     gap: Kind = "gap" if all(any(map(str.isalpha, line)) for line in content) else "break"
     gaps = (InlineSpan(offset - 1, offset, gap) for offset in offsets[1:-1])
     for start, end, kind in in_order(extensions, _markup(source, references), gaps):

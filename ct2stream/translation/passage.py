@@ -1,4 +1,4 @@
-"""What a model is given at once, with stand-ins for the parts that must come through unchanged."""
+"""The text of one request, with placeholders for the parts that must stay unchanged."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,8 +11,8 @@ from ct2stream.translation.prose import Kind
 
 _LETTER, _ALPHANUMERIC = regex.compile(r"\p{L}"), regex.compile(r"[\p{L}\p{N}]")
 _LEAD = regex.compile(r"[\s,;:.!?)\]]*")
-# Translation models copy a name like Z1 more surely than one in brackets, which many cannot spell.
-_STAND_INS = [(letter, regex.compile(rf"{letter}(\d+)")) for letter in "ZXQJ"]
+# Models copy a name like Z1 more reliably than one in brackets, which many cannot spell.
+_PLACEHOLDERS = [(letter, regex.compile(rf"{letter}(\d+)")) for letter in "ZXQJ"]
 
 
 class Atom(NamedTuple):
@@ -29,14 +29,14 @@ def written(atoms: Iterable[Atom]) -> str:
 
 
 def _is_outside(atom: Atom) -> bool:
-    """Whether, at either end of a sentence, it is nothing that the model needs to see."""
+    """Whether the model need not see this atom if it is at either end of a sentence."""
     if atom.kind == "text":
         return not atom.text.strip()
     return atom.kind != "word" or not _ALPHANUMERIC.search(atom.text)
 
 
 def plan(atoms: list[Atom]) -> list["str | Passage"]:
-    """The text that stays as it is, around the passage that is to be translated, if any."""
+    """Split atoms into the passage to translate, if there is one, and the kept text around it."""
     if not any(atom.kind == "text" and _LETTER.search(atom.text) for atom in atoms):
         return [written(atoms)]
     inside = [index for index, atom in enumerate(atoms) if not _is_outside(atom)]
@@ -53,7 +53,7 @@ def plan(atoms: list[Atom]) -> list["str | Passage"]:
 
 
 def _worth(text: str) -> int:
-    """Words count for more than signs alone, and those for more than nothing."""
+    """Return 2 for text with a word in it, 1 for punctuation only, and 0 for blank text."""
     return bool(text.strip()) + bool(_ALPHANUMERIC.search(text))
 
 
@@ -69,8 +69,8 @@ class Passage:
             for run in self._runs
         ]
         self.prose = " ".join(self._texts)
-        unused = (pair for pair in _STAND_INS if not pair[1].search(self.prose))
-        self._letter, self._stand_in = next(unused, _STAND_INS[0])
+        unused = (pair for pair in _PLACEHOLDERS if not pair[1].search(self.prose))
+        self._letter, self._placeholder = next(unused, _PLACEHOLDERS[0])
 
     @property
     def original(self) -> str:
@@ -90,11 +90,11 @@ class Passage:
         return "".join(before)[-1:], "".join(after)[:1]
 
     def take(self, output: str, escape: Callable[[str], str]) -> bool:
-        """Take the model's translation, unless it has lost a part: then plan to go around that."""
+        """Set `parts`. If a placeholder was lost, they are smaller passages, and this is False."""
         if not self._kept:
             self.parts = [escape(output)]
             return True
-        pieces = self._stand_in.split(output)
+        pieces = self._placeholder.split(output)
         texts, numbers = list(map(escape, pieces[::2])), pieces[1::2]
         indexes = {str(number): index for number, index in enumerate(self._kept, 1)}
         counts = Counter(numbers)
@@ -109,8 +109,8 @@ class Passage:
             run, (before, after) = self._runs[index], self._neighbours(index)
             left, right = texts[place].rstrip(), texts[place + 1].lstrip()
             if run[-1].kind == "open" and after != "-" and texts[place + 1][1:2].isalpha():
-                right = right.removeprefix("-")  # German makes "Z1-Haus" of "Z1 house"
-            # A part that touched a word or a sign in the source is to touch its like now.
+                right = right.removeprefix("-")  # In German, "Z1 house" becomes "Z1-Haus".
+            # Remove the spaces around a placeholder where the source had none.
             closes, opens = run[0].kind == "close", run[-1].kind == "open"
             if left and before.strip() and (closes or before.isalnum() == left[-1].isalnum()):
                 texts[place] = left
@@ -121,7 +121,7 @@ class Passage:
         return True
 
     def _misplaced(self, order: list[int], texts: list[str]) -> set[int]:
-        """Markup must keep its order, and its hold on some text."""
+        """Return all the markup's runs if any was reordered or no longer encloses its text."""
         markup = [i for i in order if any(atom.kind != "word" for atom in self._runs[i])]
         # An opener holds the text of the run after it, and a closer that of the run before it.
         held = [(i + 1, n + 1) for n, i in enumerate(order) if self._runs[i][-1].kind == "open"]

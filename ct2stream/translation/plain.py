@@ -1,4 +1,4 @@
-"""The prose of a plain text. Its margins, list markers and lines of their own stay as they are."""
+"""Finding the prose of a plain text. Margins, list markers and deliberate line breaks are kept."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ _MARKER = (
     r"|\(?(?:\d{1,3}(?:\.\d{1,3})*|[a-zA-Z]|[ivx]{2,4}|[IVX]{2,4})(?:\)|\.(?! \w\.))"
 )
 _MARGIN = re.compile(rf"([\s>]*)((?:{_MARKER})[ \t]+(?:\[[ xX]\] )?)?")
-# A table's columns are parted by tabs, bars, or three spaces or more.
+# A table's columns are separated by tabs, bars, or three spaces or more.
 _COLUMN = re.compile(r"(?:[^\t\f\v\x85\u2028\u2029| ]| {1,2}+(?! )(?<!   ))++")
 _STOP = re.compile(r"[.!?\u3002][\"')\u201d\u00bb]*(?:\s|$)")
-_NARROWEST = 40  # columns, at which anyone wraps a text
-_MOST_LINES = 1000  # that are looked at together
+_NARROWEST = 40  # Nobody wraps text at fewer columns than this.
+_MOST_LINES = 1000  # A longer paragraph is examined in parts.
 
 
 class _Line(NamedTuple):
-    start: int  # of its text, after the margin
+    start: int  # the offset of its text, after the margin
     text: str
     width: int
     quotes: int
@@ -28,7 +28,7 @@ class _Line(NamedTuple):
 
 
 def _lines(document: str) -> Iterator[_Line]:
-    following = "A"  # any other capital that starts no list is an initial, as in "E. coli"
+    following = "A"  # A capital that does not start or continue a list is an initial: "E. coli".
     for start, end in lines_of(document):
         margin = _MARGIN.match(document, start, end)
         assert margin is not None
@@ -44,7 +44,7 @@ def _lines(document: str) -> Iterator[_Line]:
 
 
 def _wraps(line: _Line, following: _Line, width: int) -> bool:
-    """`width` is the widest of their paragraph's lines, or 0 if that has no sentence."""
+    """Whether a line is only wrapped. `width` is the paragraph's, or 0 if it has no sentence."""
     if following.is_item or following.quotes != line.quotes:
         return False
     if not (_COLUMN.fullmatch(line.text) and _COLUMN.fullmatch(following.text)):
@@ -52,7 +52,7 @@ def _wraps(line: _Line, following: _Line, width: int) -> bool:
     is_full = line.width + 1 + len(following.text.split(maxsplit=1)[0]) > 0.9 * width
     if is_full and width >= _NARROWEST:
         return True
-    # Not a list of a few words a line, and not a letter's "Dear Anna,".
+    # A short line, such as an item of a shopping list or "Dear Anna,", is not wrapped.
     return bool(width) and following.text[0].islower() and line.text.count(" ") >= 2
 
 

@@ -1,4 +1,4 @@
-"""A stretch of a document's prose, and the parts within it that must come through as they are."""
+"""Finding the spans within a document's prose that must stay unchanged, in any format."""
 
 import heapq
 from collections import defaultdict
@@ -8,19 +8,19 @@ from typing import Literal, NamedTuple
 
 import regex
 
-# A word stands in the sentence as a name would. An opener and a closer cling to the text between
-# them. A gap is a line break, with the next line's margin, that only wraps the text. No sentence
-# goes on across a break.
+# The kinds of span. A "word", such as a URL, may move within its sentence as a name would. "open"
+# and "close" enclose text, and a "mark" is markup with no partner. A "gap" is a line break that
+# only wraps the text, with the next line's margin. A "break" ends a sentence.
 Kind = Literal["word", "open", "close", "mark", "gap", "break"]
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"
-_LETTER = rf"[^\W{UNSPACED}]"  # or a digit. Other scripts may touch an address with no space.
+_LETTER = rf"[^\W{UNSPACED}]"  # It matches digits too, but not scripts that have no spaces.
 _PART = rf"(?:{_LETTER}|-)++"
 _ADDRESS = regex.compile(
     rf"""
     (?<![a-zA-Z\d.+-])(?:[a-zA-Z][a-zA-Z\d+.-]{{1,20}}://|www\.|mailto:)
         (?: [^\s<>()"`\]{UNSPACED}\u3001-\u303f\uff01-\uff65] | \](?![(\[]) | \([^\s<>()]*+\)
-        | (?<=[/=\#_])[{UNSPACED}]++ )+ (?<![.,;:!?'*_~\\\]»”])  # less the stop after it
+        | (?<=[/=\#_])[{UNSPACED}]++ )+ (?<![.,;:!?'*_~\\\]»”])  # without final punctuation
     | (?<![\w\\])(?:[a-zA-Z]:|%\w+%|\.\.?|\\)(?:\\[\w.$-]*[^\W_])+  # a path on Windows
     """,
     regex.VERBOSE,
@@ -51,6 +51,7 @@ _SYNTAX = (
     | \{(?::|[ ]?[#.]) [^{}\n]*+ \}  # the attributes of a block, such as a heading's id
 """
 )
+# An island is a piece of that syntax. It is sought in the whole document, as it may span blocks.
 _ISLAND = regex.compile(
     rf"""
     (?=[<{{$]) (?<!`) (?P<apart>(?<=(?:\A\ufeff?|[\r\n>])[ \t]*))?+
@@ -61,7 +62,7 @@ _ISLAND = regex.compile(
 )
 _TAG = regex.compile(r"<(/?)([a-zA-Z][\w:.-]*+)(?:[^<]*[^/])?>")
 _MARK = regex.compile(rf"<!--|\{{[ :#.]|{_TAG.pattern}$|<[^<]*/>")
-_PLACEHOLDER = regex.compile(
+_NOT_PROSE = regex.compile(
     rf"""
     (?<!{_LETTER}|[.+-])(?:{_LETTER}|[.+-]){{1,64}}@{_PART}(?:\.{_PART})++
     | (?<!{_LETTER})[@\#]{_LETTER}++(?:[-./@]{_LETTER}++)*+  # a mention, a channel or a hashtag
@@ -76,16 +77,16 @@ _PLACEHOLDER = regex.compile(
     r"""
     | [$%]?\{[ ]?[^{}\s]{0,80}[ ]?\}
     | (?<!\d)%(?:\(\w+\)|\d\$)?[-+0]?\d*(?:\.\d+)?[sdif@](?!\w) | (?<!\w)\$[a-zA-Z_][a-zA-Z\d_]++
-    | (?P<colour>\x1b\[[\d;]*+m) | &[\#\w]\w++;  # a terminal's, or an entity of HTML
-    # A tokenizer would make 103 of 10 cubed.
+    | (?P<colour>\x1b\[[\d;]*+m) | &[\#\w]\w++;  # an ANSI colour, or an HTML entity
+    # Superscripts and fractions. A tokenizer would turn 10 cubed into 103.
     | (?:(?<![\d.,])\d[\d.,]*+|\b(?:[a-zA-Z]|[kcdm]m|ft))?[\p{No}\p{dt=Super}\p{dt=Sub}]++
     """,
     regex.VERBOSE,
 )
-# Every address and placeholder has one of these. Most prose has none, and they are far quicker to
-# look for.
+# Every match of _ADDRESS or _NOT_PROSE has one of these. Most prose has none, and they are far
+# quicker to look for.
 _SIGN = regex.compile(r"[@#/\\_{%$&\x1b\p{No}\p{dt=Super}\p{dt=Sub}]|--|[.:]\S")
-_MOST_SPANS = 2000  # that are taken at once, so that a huge paragraph holds up no other document
+_MOST_SPANS = 2000  # A paragraph is split after this many, so that it delays no other document.
 _FILLERS: dict[Kind, str] = {"word": "_", "open": "*", "close": "*", "mark": "*", "gap": " "}
 
 
@@ -96,12 +97,12 @@ class InlineSpan(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A paragraph, a heading or a cell, as its format has it. Its spans may overlap."""
+    """A paragraph, a heading or a cell, as its format's parser found it. Its spans may overlap."""
 
     start: int
     end: int
     spans: Iterable[InlineSpan] = ()  # in order
-    anchors: str = ""  # to be written before it
+    anchors: str = ""  # HTML anchors to write before it
 
 
 class Prose(NamedTuple):
@@ -112,7 +113,7 @@ class Prose(NamedTuple):
     spans: list[InlineSpan]
 
     def masked(self, document: str) -> str:
-        """Its text, as long as ever, with nothing in a span that could end a sentence."""
+        """Its text with each span replaced by filler of the same length, which ends no sentence."""
         pieces, done = list[str](), self.start
         for start, end, kind in self.spans:
             pieces += [document[done:start], _FILLERS[kind] * (end - start)]
@@ -121,12 +122,12 @@ class Prose(NamedTuple):
 
 
 def in_order(*spans: Iterable[InlineSpan]) -> Iterator[InlineSpan]:
-    """Of two that start together, the longer comes first."""
+    """Merge sorted spans. If two start at the same place, the longer comes first."""
     return heapq.merge(*spans, key=lambda span: (span.start, -span.end))
 
 
 class ProseReader:
-    """Finds what is kept in every format. It takes a document's blocks in order."""
+    """Adds the spans that all formats keep. It must be given a document's blocks in order."""
 
     def __init__(self, document: str) -> None:
         self._document = document
@@ -138,7 +139,7 @@ class ProseReader:
         spans = _joined(in_order(self._islands_in(block), block.spans, addresses))
         start, kept = block.start, list[InlineSpan]()
         last = InlineSpan(block.end, block.end, "break")
-        for span in self._with_placeholders(start, chain(spans, [last])):
+        for span in self._with_non_prose(start, chain(spans, [last])):
             if span.kind == "break" or len(kept) == _MOST_SPANS:
                 if start < span.start:
                     yield Prose(start, span.start, self._paired(kept))
@@ -163,14 +164,14 @@ class ProseReader:
             for found in pattern.finditer(self._document, start, end):
                 yield InlineSpan(*found.span(), "mark" if found.lastgroup == "colour" else "word")
 
-    def _with_placeholders(self, start: int, spans: Iterable[InlineSpan]) -> Iterator[InlineSpan]:
+    def _with_non_prose(self, start: int, spans: Iterable[InlineSpan]) -> Iterator[InlineSpan]:
         for span in spans:
-            yield from self._found(_PLACEHOLDER, start, span.start)
+            yield from self._found(_NOT_PROSE, start, span.start)
             yield span
             start = span.end
 
     def _paired(self, spans: list[InlineSpan]) -> list[InlineSpan]:
-        """A pair of tags holds its words, as a link does."""
+        """Mark matching HTML tags as "open" and "close", so that they stay around their words."""
         openers = defaultdict[str, list[int]](list)
         for index, span in enumerate(spans):
             if tag := _TAG.fullmatch(self._document, span.start, span.end):
@@ -189,7 +190,7 @@ def _island(found: regex.Match[str]) -> InlineSpan:
 
 
 def _joined(spans: Iterator[InlineSpan]) -> Iterator[InlineSpan]:
-    """One that starts within another becomes part of it."""
+    """Merge each span that starts within another into that one."""
     if last := next(spans, None):
         for span in spans:
             if span.start >= last.end:

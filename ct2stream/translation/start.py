@@ -19,7 +19,7 @@ _WITHOUT_BEAMS = _WITH_BEAMS | {
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("logit_bias", "frequency_penalty", "presence_penalty"),
 }
-# A sentence may take this share of the context. Its translation can take more tokens than it does.
+# A sentence may fill only a third of the context, because its translation may be longer.
 _SHARE = 3
 
 
@@ -46,17 +46,17 @@ def start_translation(
     encoder.check_text(check_text("text", text))
     beam_size = check_integer("beam_size", beam_size, 1, _MOST_BEAMS)
     if beam_size > 1 and given.get("temperature") == 0:
-        del given["temperature"]  # as it is anyway
+        del given["temperature"]  # Beam search is never sampled, so this asks for nothing.
     usable = _WITH_BEAMS if beam_size > 1 else _WITHOUT_BEAMS
     if unusable := given.keys() & Options.__annotations__.keys() - usable:
         how = "beam_size" if min(unusable) in _WITHOUT_BEAMS else "translate"
         raise ValueError(f"{min(unusable)} cannot be used with {how}. Leave it out.")
 
-    prefix, chosen = Languages(engine).tell(
+    prefix, chosen = Languages(engine).resolve(
         languages["source_lang"], languages["target_lang"], prefix
     )
     given |= chosen
-    given.setdefault("min_tokens", 1)  # as in the engine's own translations
+    given.setdefault("min_tokens", 1)  # This is CTranslate2's default for translation.
     if beam_size > 1:
         given["temperature"] = 0
     settings = engine.settings(given)

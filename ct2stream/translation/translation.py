@@ -12,7 +12,7 @@ from ct2stream.waiting import PENDING, Pending, cancels_on_interrupt
 
 
 class BaseTranslation:
-    """What `Translation` and `SyncTranslation` share: all but the waiting."""
+    """What `Translation` and `SyncTranslation` share, which is everything except waiting."""
 
     def __init__(self, job: TranslationJob, handle: Handle) -> None:
         self._job, self._handle = job, handle
@@ -33,7 +33,7 @@ class BaseTranslation:
 
     def _piece(self) -> str | Pending | None:
         job = self._job
-        is_over = job.outcome is not None  # read first: once it is set, every piece is there
+        is_over = job.outcome is not None  # Read this first: once it is set, no piece is missing.
         if job.cancelled:
             return None
         if self._place < len(job.pieces):

@@ -64,7 +64,7 @@ def test_a_file_goes_on_as_it_was_begun(generate, tmp_path, monkeypatch, name, l
     assert status == 0 and "already has 2 of 3 results" in errors
     assert (tmp_path / name).read_bytes().count(b"probabilities") == 3 * labels
     refusal = generate("--output", name, "--resume", "--chat")[2]
-    assert ("row 1 does not answer" if labels else "Cannot go on") in refusal
+    assert ("row 1 does not answer" if labels else "Cannot resume") in refusal
 
 
 def test_a_table_of_semicolons_gets_decimal_commas(generate, tmp_path):
@@ -75,5 +75,5 @@ def test_a_table_of_semicolons_gets_decimal_commas(generate, tmp_path):
     assert chances.keys() == {"int", "list"}
     assert row["probability"] == f"{max(chances.values()):.6f}".replace(".", ",")
     status, output, errors = generate("--choices", "int,list,", name="in.csv")
-    assert status == 0 and "has a blank one" in errors and "probabilit" not in output
+    assert status == 0 and "has a blank label" in errors and "probabilit" not in output
     assert "has one label" in generate("--choices", "int;list", name="in.csv")[2]

@@ -261,7 +261,7 @@ def test_a_bad_row_spoils_only_itself(read):
         ),
         ("id,review\n1,a", "{id} {reveiw}", "no column 'reveiw'. Line 1 has 'id', 'review'"),
         ("id,review\n1,a", '{"a": 1} {id}', "write {{ or }}"),
-        ("id,review\n1,a", "{id} }", "around no name"),
+        ("id,review\n1,a", "{id} }", "unmatched brace"),
         ("id,review\n1,a", "{{id}}", "names no column"),
         ("prompt,Prompt\na,b", None, "any of 'prompt' and 'Prompt'"),
     ],
@@ -398,7 +398,7 @@ def test_an_output_that_is_not_this_runs_is_left_alone(generate, tmp_path, name)
         fcntl.flock(held, fcntl.LOCK_UN)
     for foreign in (b"my notes", whole + b"my notes", whole.replace(b'"a"', b'"a')):
         output.write_bytes(foreign)
-        assert "Cannot go on" in refusal("--resume")
+        assert "Cannot resume" in refusal("--resume")
     output.write_bytes(whole)
     rows.write_text(sheet([NAMES, *ROWS[:2]]), "utf-8")
     assert "more rows than the input" in refusal("--resume")

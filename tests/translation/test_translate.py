@@ -150,7 +150,7 @@ def test_the_documents_of_one_request_share_a_window(held):
         ({"target_lang": "German"}, "one of: de, fr, ro"),
         ({"target_lang": "es"}, "'es' is not one of this model's languages.* a prefix"),
         ({"source_lang": "de", "target_lang": "en"}, "source_lang 'de' is not"),
-        ({"target_lang": "de", "prefix": "a"}, "Give one"),
+        ({"target_lang": "de", "prefix": "a"}, "but not both"),
         ({"prefix": "", "format": "html"}, "format"),
         ({"prefix": "", "stop": "a"}, "stop cannot be used with translate"),
         ({"prefix": "", "beam_size": 2, "top_k": 3}, "top_k cannot be used with beam_size"),
