@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from ct2stream.chat.formats.base import Format
 from ct2stream.chat.messages import Message, function_of, with_function
 
 
@@ -35,7 +36,7 @@ def arguments_as_text(messages: list[Message]) -> list[Message]:
     ]
 
 
-def calls_as_content(opener: str, closer: str, messages: list[Message]) -> list[Message]:
+def calls_as_content(format: Format, messages: list[Message]) -> list[Message]:
     """For templates that ask for calls but never write one: SmolLM3's, Granite 3's and Phi's."""
     adapted: list[Message] = []
     for message in map(dict, messages):
@@ -43,12 +44,9 @@ def calls_as_content(opener: str, closer: str, messages: list[Message]) -> list[
             f'{{"name": {_json(function_of(call)["name"])}, "arguments": {_written(call)}}}'
             for call in message.pop("tool_calls", ())
         ]
-        if opener == "<tool_call>":
-            blocks = [f"{opener}\n{call}\n{closer}" for call in calls]
-        else:
-            blocks = [f"{opener}[{', '.join(calls)}]{closer}"] if calls else []
-        content = "\n".join(filter(None, [message["content"], *blocks]))
-        adapted.append({**message, "content": content})
+        if calls:
+            message["content"] = "\n".join(filter(None, [message["content"], format.write(calls)]))
+        adapted.append(message)
     return adapted
 
 

@@ -6,11 +6,12 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, Literal
 
-from ct2stream.chat.formats import FORMATS, format_named, format_of
+from ct2stream.chat.formats import FORMATS, format_of
 from ct2stream.chat.parser import Parser
 from ct2stream.chat.reply import Reply, SplitReply, WholeReply
 from ct2stream.chat.response_template import ResponseTemplate, ShippedParser
 from ct2stream.chat.tags import MISTRAL_THINK, RESPONSE, THINK
+from ct2stream.chat.template import template_source
 from ct2stream.chat.tools import Toolset
 from ct2stream.errors import PromptError
 from ct2stream.text.boundaries import Boundary
@@ -28,11 +29,8 @@ class Dialect:
     def __init__(
         self, tokenizer: Any, vocabulary: Vocabulary, reply_format: str | None = None
     ) -> None:
-        template = getattr(tokenizer, "chat_template", None) or ""
-        self.template = "\n".join(template.values()) if isinstance(template, dict) else template
-        self.format = (
-            format_of(self.template) if reply_format is None else format_named(reply_format)
-        )
+        self.template = template_source(tokenizer)
+        self.format = format_of(self.template, reply_format)
         self.special = {
             vocabulary.bytes(i).decode(errors="replace"): i for i in sorted(vocabulary.special)
         }

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ct2stream.chat.formats.base import Format
 from ct2stream.chat.messages import CallArguments, Message
 from ct2stream.text.vocabulary import Vocabulary
 
@@ -34,11 +35,12 @@ class Masker:
     put its own brackets around one.
     """
 
-    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, source: str, format: Format | None) -> None:
+        markers = (*format.openers, *format.markers, *format.prompt_markers) if format else ()
         self.control = {
             text: i
             for i, text in vocabulary.added.items()
-            if text.strip() and (i in vocabulary.special or text in source)
+            if text.strip() and (i in vocabulary.special or text in source or text in markers)
         }
         self._split = re.compile(f"({_any_of(self.control)})")
         bare = [text for text in self.control if set(text).isdisjoint(_BRACKETS)]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ct2stream.chat import adapters, folding
-from ct2stream.chat.formats.phi4_mini import Phi4Mini
+from ct2stream.chat.formats import format_of
 from ct2stream.chat.masking import Masker
 from ct2stream.chat.messages import Message, as_data, with_function
 from ct2stream.errors import PromptError
@@ -24,6 +24,12 @@ _RESERVED_ARGS = frozenset(
 _TRACER = str(10**15 + secrets.randbelow(9 * 10**15))
 _TRACERS = re.compile(rf"{_TRACER}\d{{8}}")
 _TOOLS_OF_MESSAGE = re.compile(r"""message(\[['"]tools['"]\]|\.tools\b)""")
+
+
+def template_source(tokenizer: Any) -> str:
+    """The text of a tokenizer's chat template, or of all of them if it has several."""
+    template = getattr(tokenizer, "chat_template", None) or ""
+    return "\n".join(template.values()) if isinstance(template, Mapping) else str(template)
 
 
 def check_template_args(template_args: Any) -> dict[str, Any]:
@@ -92,16 +98,17 @@ class ChatTemplate:
     Messages come keyed by their place in the caller's list, which errors name.
     """
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, encoder: TextEncoder) -> None:
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, encoder: TextEncoder, reply_format: str | None
+    ) -> None:
         self._tokenizer = tokenizer
         self._encoder = encoder
-        self._template = getattr(tokenizer, "chat_template", None) or ""
-        self._named = self._template if isinstance(self._template, Mapping) else {}
-        self._source = "\n".join(self._named.values()) or str(self._template)
+        self._source = template_source(tokenizer)
+        templates = getattr(tokenizer, "chat_template", None)
+        self._names = list(templates) if isinstance(templates, Mapping) else []
+        self._format = format_of(self._source, reply_format)
         self._tools_in_system = bool(_TOOLS_OF_MESSAGE.search(self._source))
-        if Phi4Mini().fits(self._source):  # its template does not name the markers of its calls
-            self._source += f"{Phi4Mini.opener}{Phi4Mini.closer}<|tool_response|>"
-        self._masker = Masker(vocabulary, self._source)
+        self._masker = Masker(vocabulary, self._source, self._format)
         unknown = getattr(tokenizer, "unk_token_id", None)
         self._control_ids = set(self._masker.control.values()) - {unknown}
 
@@ -133,30 +140,21 @@ class ChatTemplate:
         return parts if parts[1::2] == safe[1::2] else safe
 
     def _checked(self, variables: Variables) -> Variables:
-        if not self._template:
+        if not self._source:
             raise PromptError(
                 "This model has no chat template. Give it a plain text, to generate and not to "
                 "chat; use a model that is made for chat; or load it with chat_template."
             )
-        if variables.get("chat_template") not in (None, *self._named):
+        if variables.get("chat_template") not in (None, *self._names):
             raise PromptError(
                 "A request cannot bring its own chat_template. Load the model with it instead."
             )
         tools = variables.get("tools")
         if not tools:
             return {name: value for name, value in variables.items() if name != "tools"}
-        if not isinstance(tools, list) or not all(
-            isinstance(t, dict) or callable(t) for t in tools
-        ):
-            raise PromptError("tools must be a list of dicts or functions.")
-        if any(map(callable, tools)):
-            from transformers.utils import get_json_schema
-
-            try:
-                tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
-            except Exception as error:
-                raise PromptError(f"A function cannot be described as a tool: {error}") from error
-        return {**variables, "tools": tools}
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise PromptError("Tools in template_args must be dicts. Pass functions as tools=.")
+        return variables
 
     def _adapter(self, messages: Mapping[int, Message], variables: Variables) -> Adapter:
         """The first way to give this conversation by which the template loses none of it."""
@@ -193,11 +191,8 @@ class ChatTemplate:
         if any("tool_calls" in message for message in messages):
             yield adapters.arguments_as_text
             yield adapters.one_call_each
-            if "<tool_call>" in self._source:
-                yield partial(adapters.calls_as_content, "<tool_call>", "</tool_call>")
-            if "<|tool_call|>" in self._source:
-                closer = Phi4Mini.closer if Phi4Mini.closer in self._source else ""
-                yield partial(adapters.calls_as_content, "<|tool_call|>", closer)
+            if self._format:
+                yield partial(adapters.calls_as_content, self._format)
         place = adapters.last_question(messages)
         if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
             earlier = self._try(messages[: place + 1], variables)

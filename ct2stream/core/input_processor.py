@@ -71,7 +71,12 @@ class InputProcessor:
         self.tokenizer, self.corpus = tokenizer, corpus
         self.vocabulary = Vocabulary(tokenizer, config.end_ids)
         self.prompts = Prompts(
-            tokenizer, self.vocabulary, config.tokens, config.context_length, self._has_source
+            tokenizer,
+            self.vocabulary,
+            config.tokens,
+            config.context_length,
+            self._has_source,
+            reply_format,
         )
         self.vocabulary.special |= self.prompts.language_ids
         self._dialect = Dialect(tokenizer, self.vocabulary, reply_format)

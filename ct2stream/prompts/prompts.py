@@ -114,9 +114,10 @@ class Prompts:
         tokens: Sequence[str],
         context_length: int,
         encoder_decoder: bool,
+        reply_format: str | None = None,
     ) -> None:
         self.encoder = TextEncoder(tokenizer)
-        self._template = ChatTemplate(tokenizer, vocabulary, self.encoder)
+        self._template = ChatTemplate(tokenizer, vocabulary, self.encoder, reply_format)
         self._infill = Infill(self.encoder, vocabulary)
         self._vocabulary = vocabulary
         self._size = len(tokens)

@@ -9,7 +9,7 @@ import transformers
 from openai.types.chat import ChatCompletionMessage
 
 import ct2stream
-from tests.templates import ANSWER, ASK, CALL, CALLING, INST, RESULT, TOOL, say
+from tests.templates import ANSWER, ASK, CALL, CALLING, INST, RESULT, TOOL, chatml, say, tagged
 from tests.tiny import TEMPLATE, write_tiny
 
 TALK = [
@@ -164,6 +164,18 @@ def test_an_sdks_history_with_tools(load, alone):
     assert '"arguments": {"city": "Zürich"}' in model.detokenize(ids)
     assert model.chat(history, tools=[tool], max_tokens=5).result().token_ids == alone(ids, 5)
     assert model.count_tokens([ChatCompletionMessage(**ANSWER)]) == model.count_tokens([ANSWER])
+
+
+def test_a_reply_format_names_its_markers_where_the_template_does_not(load, source):
+    template = chatml("{{ m.content }}", before="")
+    model = load(tokenizer=tagged(source), chat_template=template, reply_format="hermes")
+    history = [ASK, CALL, say("tool", "<tool_call>")]
+    assert '<tool_call>\n{"name": "weather", ' in model.render_prompt(history)
+    assert model.tokenize(history).count(*model.tokenize("<tool_call>")) == 1
+
+    model = load(tokenizer=tagged(source), chat_template=template, reply_format="qwen3_coder")
+    with pytest.raises(ct2stream.PromptError, match="would drop a tool call"):
+        model.render_prompt(history)
 
 
 def test_a_continued_message_keeps_the_replys_first_space(load, tmp_path):

@@ -59,20 +59,12 @@ class Note:
     text: str
 
 
-def documented(text):
-    def tool(city: str):
-        pass
-
-    tool.__doc__ = f"{text}\n\nArgs:\n    city: Where."
-    return tool
-
-
 @pytest.mark.parametrize(
     "place",
     [
         lambda text: {"tools": ({"function": {"name": "f", "description": text}},)},
         lambda text: {"tools": ({"function": {"name": "f", "parameters": {text: [{text: 1}]}}},)},
-        lambda text: {"template_args": {"tools": [documented(text)]}},
+        lambda text: {"template_args": {"tools": [{"name": "f", "description": text}]}},
         lambda text: {"template_args": {"extra": text}},
         lambda text: {"template_args": {"documents": [{"text": text}]}},
         lambda text: {"messages": [say(text, "Hi")]},
@@ -171,9 +163,14 @@ def test_arguments_are_a_mapping(render):
 
 
 def test_calls_as_a_list_after_a_special_token(control, render):
-    template = chatml("{{ m.content }}", "Answer with <|tool_call|>.")
+    template = chatml("{{ m.content }}", "<|start_of_role|>Answer with <|tool_call|>.")
     assert '<|tool_call|>[{"name": "weather", ' in render(template, [ASK, CALL, RESULT])
     assert control(template, [ASK, CALL, RESULT]).count("<|tool_call|>") == 2
+
+
+def test_tools_in_template_args_are_dicts(render):
+    with pytest.raises(PromptError, match="Pass functions as tools="):
+        render(CALLING, [ASK], template_args={"tools": [say]})
 
 
 def test_several_calls_on_a_template_that_takes_one(render):

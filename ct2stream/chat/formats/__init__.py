@@ -31,5 +31,8 @@ def format_named(name: object) -> Format:
     return FORMATS[name]
 
 
-def format_of(template: str) -> Format | None:
+def format_of(template: str, name: str | None = None) -> Format | None:
+    """The format with this name, or else the one that the chat template asks for."""
+    if name is not None:
+        return format_named(name)
     return next((format for format in FORMATS.values() if format.fits(template)), None)

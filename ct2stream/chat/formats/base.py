@@ -42,6 +42,8 @@ class Format(ABC):
     # Whether a string can hold a call as it is. If so, no call is looked for within a broken one.
     can_quote_calls = False
     calls_type: type[Calls] = Calls
+    # Control tokens that appear only in prompts, and that its templates do not spell out.
+    prompt_markers: tuple[str, ...] = ()
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -51,6 +53,13 @@ class Format(ABC):
     def starts(self) -> tuple[str, ...]:
         """All that starts a call in the middle of a text."""
         return (*self.openers, self.lead) if self.lead else self.openers
+
+    def write(self, calls: Sequence[str]) -> str:
+        """Write past calls, given as JSON objects, for a template that does not write them itself.
+
+        A format that returns "" cannot do so, and such a conversation is refused.
+        """
+        return ""
 
     @abstractmethod
     def fits(self, template: str) -> bool:

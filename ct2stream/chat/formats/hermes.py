@@ -1,5 +1,7 @@
 """Hermes, Qwen, Granite 4 and SmolLM3: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
 
+from collections.abc import Sequence
+
 from ct2stream.chat.calls import Calls
 from ct2stream.chat.formats.base import OBJECT, Format, Layout
 from ct2stream.chat.scanner import Read, Scanner
@@ -28,6 +30,9 @@ class Hermes(Format):
             yield from calls.array()
         else:
             yield from calls.object()
+
+    def write(self, calls: Sequence[str]) -> str:
+        return "\n".join(f"{self.opener}\n{call}\n{self.closer}" for call in calls)
 
     def layout(self, template: str) -> Layout:
         return Layout(OBJECT, after=(" ", self.closer))

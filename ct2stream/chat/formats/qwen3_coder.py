@@ -4,7 +4,7 @@ A string has no quotes and no escapes, so only the tool's schema tells it from a
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -47,6 +47,9 @@ class Qwen3Coder(Hermes):
             raise Mismatch
         yield from scanner.expect(">")
         yield from calls.converted(name, partial(_arguments, scanner))
+
+    def write(self, calls: Sequence[str]) -> str:
+        return ""  # Hermes's JSON would teach the model the wrong format
 
     def layout(self, template: str) -> Layout:
         call = ("NAME>", ARGUMENTS)
