@@ -51,20 +51,29 @@ def _entries(nodes: list[dict[str, Any]], keyword: str) -> list[tuple[str, Any]]
     return [entry for each in found if isinstance(each, dict) for entry in each.items()]
 
 
-def listed_names(parameters: Mapping[str, Any]) -> list[str]:
-    return [name for name, _ in _entries(_parts(parameters, [parameters]), "properties")]
+class Parameters:
+    """A tool's parameters. `listed` has the schemas of each one that the tool names."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._root = schema
+        objects = _parts(schema, [schema])
+        self.listed: dict[str, list[Any]] = {}
+        for name, subschema in _entries(objects, "properties"):
+            self.listed.setdefault(name, []).append(subschema)
+        # A client's pattern could take very long to match, so every pattern is assumed to match.
+        others = [subschema for _, subschema in _entries(objects, "patternProperties")]
+        others += [node.get("additionalProperties") for node in objects]
+        self._unlisted = _parts(schema, others)
+
+    def named(self, name: str) -> "Parameter":
+        schemas = self.listed.get(name)
+        return Parameter(_parts(self._root, schemas) if schemas else self._unlisted)
 
 
 class Parameter:
-    """`types` are those that its schema names. If that names none, they are all of them."""
+    """`types` has the JSON types that its schemas allow, which is all of them if none is named."""
 
-    def __init__(self, parameters: Mapping[str, Any], name: str) -> None:
-        objects = _parts(parameters, [parameters])
-        schemas = [schema for key, schema in _entries(objects, "properties") if key == name]
-        # A stranger's pattern could take any time to match, so each of them counts.
-        others = [schema for _, schema in _entries(objects, "patternProperties")]
-        others += [node.get("additionalProperties") for node in objects]
-        parts = _parts(parameters, schemas or others)
+    def __init__(self, parts: list[dict[str, Any]]) -> None:
         self.types: set[str] = set()
         self._choices: list[Any] = []
         for node in parts:

@@ -9,7 +9,7 @@ import regex
 
 from ct2stream.chat.calls import TOOL_NAME, Calls, load
 from ct2stream.chat.literals import CLOSERS, QUOTES, items, literal, quoted, scalar
-from ct2stream.chat.parameters import Parameter
+from ct2stream.chat.parameters import Parameter, Parameters
 from ct2stream.chat.scanner import SCALAR, Mismatch, Nesting, Read, Sink, lookahead
 
 KEY = r"""[^\s\x00-\x1f=,()\[\]{}'"]"""
@@ -55,7 +55,7 @@ class PythonCalls(Calls):
             self._pass_comma()
 
     def _keywords(self, schema: Mapping[str, Any], send: Sink) -> Read[None]:
-        scanner = self._scanner
+        scanner, parameters = self._scanner, Parameters(schema)
 
         def keyword() -> Read[None]:
             if not (key := (yield from scanner.run(_KEY))):
@@ -63,7 +63,7 @@ class PythonCalls(Calls):
             yield from scanner.expect("=")
             send(f"{quoted(key)}: ")
             yield from scanner.spaces()
-            yield from self._value(Parameter(schema, key), send)
+            yield from self._value(parameters.named(key), send)
 
         send("{")
         yield from items(scanner, send, ")", keyword)

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 
 from ct2stream import ConstraintError, ReplyParser, TextDelta, ToolCall
+from ct2stream.chat import parameters
 from ct2stream.chat.scanner import Scanner
 from ct2stream.chat.tools import check_tools
 from tests.chat.test_parser import at_every_split, folded, parse
@@ -489,3 +490,14 @@ def test_one_token_may_end_a_string_in_xml_and_start_its_tag(regex):
     request = Request("joined", "qwen3_coder", "required", [text_tool("say", regex=regex)])
     assert len(encode("joined", ".\n")) == 1
     assert request.allows(in_xml("say", {"input": "So."}))
+
+
+@pytest.mark.parametrize("format", ["qwen3_coder", "pythonic"])
+def test_a_calls_schema_is_walked_once_however_many_parameters_it_has(format, monkeypatch):
+    entries, seen = parameters._entries, []
+    monkeypatch.setattr(parameters, "_entries", lambda *a: seen.append(a[1]) or entries(*a))
+    arguments = {f"p{n}": n for n in range(50)}
+    parser = ReplyParser(format, tools=[tool("f", **dict.fromkeys(arguments, {"type": "integer"}))])
+    text = in_xml("f", arguments) if format == "qwen3_coder" else f"[{in_python('f', arguments)}]"
+    assert [*parser.push(text), *parser.flush()][-1].arguments == arguments
+    assert seen.count("properties") == 1

@@ -5,7 +5,7 @@ A string has no quotes and no escapes, so only the tool's schema tells it from a
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from ct2stream.chat.calls import TOOL_NAME, Calls
 from ct2stream.chat.formats.base import ARGUMENTS, Layout
 from ct2stream.chat.formats.hermes import Hermes
 from ct2stream.chat.literals import escaping, literal, quoted
-from ct2stream.chat.parameters import Parameter, listed_names
+from ct2stream.chat.parameters import Parameter, Parameters
 from ct2stream.chat.scanner import Mismatch, Read, Scanner, Sink, lookahead
 
 KEY = r"[^<>\n]"
@@ -56,12 +56,12 @@ class Qwen3Coder(Hermes):
         return Layout(call, before=(f" {self.lead}",), after=(" ", self.closer), syntax="xml")
 
 
-def _value_end(schema: Mapping[str, Any], line_end: str) -> "regex.Pattern[str]":
+def _value_end(parameters: Parameters, line_end: str) -> "regex.Pattern[str]":
     """A string may be XML with the same tags, so one ends it only if the rest of a call follows.
 
     Models also leave </parameter> out, so a line that starts a listed parameter ends it too.
     """
-    listed = islice(listed_names(schema), _MOST_NAMES)
+    listed = islice(parameters.listed, _MOST_NAMES)
     names = "|".join(regex.escape(f"{name}>", literal_spaces=True) for name in listed)
     return lookahead(
         rf"({line_end}|\n)?</parameter> "
@@ -71,6 +71,8 @@ def _value_end(schema: Mapping[str, Any], line_end: str) -> "regex.Pattern[str]"
 
 
 def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[None]:
+    parameters = Parameters(schema)
+    value_end = cache(partial(_value_end, parameters))
     send("{")
     separator = ""
     yield from scanner.spaces()
@@ -79,8 +81,8 @@ def _arguments(scanner: Scanner, schema: Mapping[str, Any], send: Sink) -> Read[
         yield from scanner.expect(">")
         send(f"{separator}{quoted(key)}: ")
         # The line end after the tag shows whether a last carriage return belongs to the value.
-        end = _value_end(schema, (yield from scanner.take_any(("\r\n", "\n"))) or "\n")
-        yield from _value(scanner, Parameter(schema, key), end, send)
+        end = value_end((yield from scanner.take_any(("\r\n", "\n"))) or "\n")
+        yield from _value(scanner, parameters.named(key), end, send)
         yield from scanner.spaces()
         yield from scanner.take("</parameter>")
         yield from scanner.spaces()
