@@ -7,10 +7,9 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from ct2stream.chat.formats import FORMATS, format_of
-from ct2stream.chat.parser import Parser
+from ct2stream.chat.parser import MISTRAL_THINK, RESPONSE, THINK, Parser
 from ct2stream.chat.reply import Reply, SplitReply, WholeReply
 from ct2stream.chat.response_template import ResponseTemplate, ShippedParser
-from ct2stream.chat.tags import MISTRAL_THINK, RESPONSE, THINK
 from ct2stream.chat.template import template_source
 from ct2stream.chat.tools import Toolset
 from ct2stream.errors import PromptError
@@ -31,9 +30,7 @@ class Dialect:
     ) -> None:
         self.template = template_source(tokenizer)
         self.format = format_of(self.template, reply_format)
-        self.special = {
-            vocabulary.bytes(i).decode(errors="replace"): i for i in sorted(vocabulary.special)
-        }
+        self.special = {vocabulary.text([i]): i for i in sorted(vocabulary.special)}
         known = {*vocabulary.added.values(), *self.special}
         only_token = MISTRAL_THINK.start in known and THINK.start not in known
         self.think = MISTRAL_THINK if only_token or MISTRAL_THINK.start in self.template else THINK
@@ -49,16 +46,15 @@ class Dialect:
         except (ValueError, ImportError):  # it is for another version of transformers
             return None
 
-    def _text(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self._vocabulary.bytes, ids)).decode(errors="replace")
-
     def reasoning_after(self, prompt_ids: Sequence[int]) -> Literal["open", "likely", "unlikely"]:
         """Whether the prompt has opened a reasoning block, or else whether the model might."""
         start, end = self.think
         tags = (self.special.get(start), self.special.get(end))
         special, back = self._vocabulary.special, reversed(prompt_ids[-_LOOK_BACK:])
         # An earlier turn, which a special token ends, may have any tags in it.
-        turn = self._text(list(takewhile(lambda i: i not in special or i in tags, back))[::-1])
+        turn = self._vocabulary.text(
+            list(takewhile(lambda i: i not in special or i in tags, back))[::-1]
+        )
         _, closed, rest = turn.rpartition(end)
         known = start in self.template or end in self.template
         begun = known and re.search(f"(?m)^ *{re.escape(start)}", rest)
@@ -86,10 +82,10 @@ class Dialect:
         vocabulary, before = self._vocabulary, prompt_ids if continues else ()
         if not (toolset or constrained or separate_reasoning):
             decoder = UncutDecoder(vocabulary, before, stop, skip_special_tokens)
-            return WholeReply(decoder, parser, markers, boundary)
+            return WholeReply(decoder, decoder.stops, parser, markers, boundary)
         decoder = UncutDecoder(vocabulary, before, (), skip_special_tokens)
         stops = StopFilter(check_stops(stop))
-        return SplitReply(decoder, parser, markers, boundary, stops, vocabulary, toolset)
+        return SplitReply(decoder, stops, parser, markers, boundary, toolset)
 
     def _parser(
         self, prompt_ids: Sequence[int], toolset: Toolset | None, constrained: bool
@@ -102,7 +98,7 @@ class Dialect:
                 f"trained for tools, or load it with reply_format= one of {', '.join(FORMATS)}."
             )
         if shipped and not constrained:
-            prompt = self._text(prompt_ids[-_LOOK_BACK:])
+            prompt = self._vocabulary.text(prompt_ids[-_LOOK_BACK:])
             prompt = prompt if shipped.begins_reply(prompt) else ""
             if toolset or prompt:
                 tools = toolset.specs if toolset else ()

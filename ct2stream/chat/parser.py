@@ -4,14 +4,24 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from ct2stream.chat.calls import NEXT, Calls, Schemas
 from ct2stream.chat.formats import format_named
 from ct2stream.chat.formats.base import Format
 from ct2stream.chat.scanner import Mismatch, Read, Scanner, Sink
-from ct2stream.chat.tags import MISTRAL_THINK, RESPONSE, THINK, Tags
 from ct2stream.chat.tools import Tool, check_tools
 from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
+
+
+class Tags(NamedTuple):
+    start: str
+    end: str
+
+
+THINK = Tags("<think>", "</think>")
+MISTRAL_THINK = Tags("[THINK]", "[/THINK]")
+RESPONSE = Tags("<response>", "</response>")  # Granite 3.3 puts these around its answer
 
 
 def _joined(events: list[Event]) -> list[Event]:

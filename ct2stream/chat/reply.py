@@ -2,47 +2,45 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ct2stream.chat.parser import Parser
+from ct2stream.chat.parser import MISTRAL_THINK, THINK, Parser
 from ct2stream.chat.response_template import ShippedParser
-from ct2stream.chat.tags import MISTRAL_THINK, THINK
 from ct2stream.chat.tools import Toolset
 from ct2stream.events import Event, ReasoningDelta, TextDelta, ToolCall, ToolCallDelta
 from ct2stream.text.boundaries import Boundary
 from ct2stream.text.decoder import Cutter, UncutDecoder
 from ct2stream.text.stops import StopFilter
-from ct2stream.text.vocabulary import Vocabulary
 
 # The text that plain iteration gives, and the events. None stands for that text as a TextDelta.
 Output = tuple[str, Sequence[Event] | None]
 
 
+@dataclass(eq=False)
 class Reply(ABC):
-    """`markers` are the hidden tokens that the parser must see, with their spellings."""
+    """Decodes and parses one reply, and keeps what its `Result` needs."""
 
-    def __init__(
-        self,
-        decoder: UncutDecoder,
-        parser: Parser | ShippedParser,
-        markers: Mapping[int, str],
-        boundary: Boundary,
-    ) -> None:
+    decoder: UncutDecoder
+    stops: StopFilter
+    parser: Parser | ShippedParser
+    markers: Mapping[int, str]  # the hidden tokens that the parser must still see
+    boundary: Boundary
+    toolset: Toolset | None = None
+
+    def __post_init__(self) -> None:
         self.stopped = False
         self.tool_calls: list[ToolCall] = []
         self._written: dict[str, tuple[str, list[str]]] = {}  # each call's name and arguments
-        self._keeps_broken = False
-        self._decoder = decoder
-        self._stops = decoder.stops
-        self._parser = parser
-        self._markers = markers
-        self._cutter = Cutter(boundary)
+        self._one_call = bool(self.toolset and not self.toolset.parallel)
+        self._keeps_broken = bool(self.toolset and self.toolset.keeps_broken)
+        self._cutter = Cutter(self.boundary)
         self._kind: type[TextDelta | ReasoningDelta] = TextDelta
         self._said: dict[type, list[str]] = {TextDelta: [], ReasoningDelta: []}
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.found
+        return self.stops.found
 
     @property
     def reasoning(self) -> str | None:
@@ -53,7 +51,7 @@ class Reply(ABC):
 
         With each call's arguments as they were written, a template can give back the same tokens.
         """
-        answer = "".join(self._said[TextDelta]) if self._parser.reasoned else text
+        answer = "".join(self._said[TextDelta]) if self.parser.reasoned else text
         shaped: dict[str, Any] = {"role": "assistant", "content": answer}
         if reasoning := self.reasoning:
             shaped["reasoning_content"] = reasoning
@@ -74,8 +72,8 @@ class Reply(ABC):
         """Return all that is held, when no more tokens will come. `cut` if the model had more."""
 
     def _marker(self, token_id: int) -> str:
-        marker = self._markers.get(token_id, "")
-        return "" if marker in (*THINK, *MISTRAL_THINK) and self._parser.answering else marker
+        marker = self.markers.get(token_id, "")
+        return "" if marker in (*THINK, *MISTRAL_THINK) and self.parser.answering else marker
 
     def _cut(self, event: Event | None) -> list[Event]:
         """Deltas wait for a boundary. Any other kind of event is one, and so is the end, None."""
@@ -97,48 +95,43 @@ class Reply(ABC):
 class WholeReply(Reply):
     """The text is all that TextDecoder would give. Only the events set reasoning apart."""
 
-    def __init__(
-        self,
-        decoder: UncutDecoder,
-        parser: Parser | ShippedParser,
-        markers: Mapping[int, str],
-        boundary: Boundary,
-    ) -> None:
-        super().__init__(decoder, parser, markers, boundary)
-        self._text = Cutter(boundary)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._text = Cutter(self.boundary)
         self._plain = False  # whether the reply is known to have no reasoning
         self._undecided: list[str] = []
         self._early = 0
 
     def push(self, token_id: int) -> Output:
-        characters = self._decoder.push(token_id)
-        self.stopped = self._stops.found is not None
-        text = self._text.push(characters, self.stopped)
-        if self._plain:
-            return text, None
-        return text, self._events(text, characters, self._marker(token_id), self.stopped)
+        return self._output(self.decoder.push(token_id), token_id)
 
     def flush(self, cut: bool = False) -> Output:
-        characters = self._decoder.flush()
-        self.stopped = self._stops.found is not None
-        text = self._text.push(characters, last=True)
-        return text, None if self._plain else self._events(text, characters, "", last=True)
+        return self._output(self.decoder.flush(), None)
+
+    def _output(self, characters: str, token_id: int | None) -> Output:
+        self.stopped = self.stops.found is not None
+        last = self.stopped or token_id is None
+        text = self._text.push(characters, last)
+        if self._plain:
+            return text, None
+        marker = "" if token_id is None else self._marker(token_id)
+        return text, self._events(text, characters, marker, last)
 
     def _events(self, text: str, characters: str, marker: str, last: bool) -> list[Event] | None:
         # What is held in case a stop follows came before the marker, so the parser has it early.
         if marker:
-            characters += self._stops.held
+            characters += self.stops.held
         characters, early = characters[self._early :], max(self._early - len(characters), 0)
-        self._early = len(self._stops.held) if marker else early
-        parsed = self._parser.push(characters + marker)
+        self._early = len(self.stops.held) if marker else early
+        parsed = self.parser.push(characters + marker)
         if last:
-            parsed += self._parser.flush()
+            parsed += self.parser.flush()
             self._plain = True
-        if self._parser.reasoned:
+        if self.parser.reasoned:
             events = [cut for event in parsed for cut in self._cut(event)]
             return events + self._cut(None) if last else events
         self._undecided.append(text)
-        if not (last or self._parser.answering):
+        if not (last or self.parser.answering):
             return []
         self._plain = True
         shown = "".join(self._undecided)
@@ -148,42 +141,26 @@ class WholeReply(Reply):
 class SplitReply(Reply):
     """The text is the answer alone, and stop strings are looked for only there."""
 
-    def __init__(
-        self,
-        decoder: UncutDecoder,
-        parser: Parser | ShippedParser,
-        markers: Mapping[int, str],
-        boundary: Boundary,
-        stops: StopFilter,
-        vocabulary: Vocabulary,
-        toolset: Toolset | None,
-    ) -> None:
-        super().__init__(decoder, parser, markers, boundary)
-        self._stops = stops
-        self._vocabulary = vocabulary
-        self._one_call = bool(toolset and not toolset.parallel)
-        self._keeps_broken = bool(toolset and toolset.keeps_broken)
-
     def push(self, token_id: int) -> Output:
         if self.stopped:
             return "", None
         marker = self._marker(token_id)
         if marker:
-            return self._output(self._parser.push(self._decoder.flush() + marker))
-        if token_id not in self._decoder.hidden:
-            return self._output(self._parser.push(self._decoder.push(token_id)))
-        spelling = self._vocabulary.bytes(token_id).decode(errors="replace")
-        if not spelling or not (stop := self._stops.ending_with(spelling)):
+            return self._output(self.parser.push(self.decoder.flush() + marker))
+        if token_id not in self.decoder.hidden:
+            return self._output(self.parser.push(self.decoder.push(token_id)))
+        spelling = self.decoder.vocabulary.text([token_id])
+        if not (stop := self.stops.ending_with(spelling)):
             return "", None
-        self._stops.held = self._stops.held.removesuffix(stop.removesuffix(spelling))
+        self.stops.held = self.stops.held.removesuffix(stop.removesuffix(spelling))
         output = self.flush()
-        self._stops.found, self.stopped = stop, True
+        self.stops.found, self.stopped = stop, True
         return output
 
     def flush(self, cut: bool = False) -> Output:
         if self.stopped:
             return "", None
-        parsed = self._parser.push(self._decoder.flush()) + self._parser.flush(cut)
+        parsed = self.parser.push(self.decoder.flush()) + self.parser.flush(cut)
         return self._output([*parsed, None])
 
     def _output(self, parsed: Sequence[Event | None]) -> Output:
@@ -193,13 +170,13 @@ class SplitReply(Reply):
             if second and self._one_call and self._keeps_broken:  # the first was a broken one
                 self.stopped, event = True, None
             if isinstance(event, TextDelta):
-                event = TextDelta(self._stops.push(event.text))
-            elif self._stops.held:
-                events += self._cut(TextDelta(self._stops.flush()))
+                event = TextDelta(self.stops.push(event.text))
+            elif self.stops.held:
+                events += self._cut(TextDelta(self.stops.flush()))
             events += self._cut(event)
             if isinstance(event, ToolCall):
                 self.tool_calls.append(event)
-            self.stopped |= self._stops.found is not None
+            self.stopped |= self.stops.found is not None
             self.stopped |= self._one_call and bool(self.tool_calls)
             if self.stopped:
                 events += self._cut(None)

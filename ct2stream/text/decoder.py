@@ -28,7 +28,7 @@ class Cutter:
 class UncutDecoder:
     """Token ids to characters, as far as the first stop string."""
 
-    __slots__ = ("_reader", "_vocabulary", "hidden", "stops")
+    __slots__ = ("_reader", "hidden", "stops", "vocabulary")
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class UncutDecoder:
         stop: str | Sequence[str],
         skip_special_tokens: bool,
     ) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._reader = open_reader(vocabulary, prompt_ids)
         self.hidden = vocabulary.hidden if skip_special_tokens else frozenset()
         self.stops = StopFilter(check_stops(stop))
@@ -47,9 +47,8 @@ class UncutDecoder:
             return ""
         if token_id not in self.hidden:
             return self.stops.push(self._reader.push(token_id))
-        spelling = self._vocabulary.bytes(token_id).decode(errors="replace")
-        stop = self.stops.ending_with(spelling) if spelling else None
-        if stop is None:
+        spelling = self.vocabulary.text([token_id])
+        if not (stop := self.stops.ending_with(spelling)):
             return ""
         text = self.flush()
         self.stops.found = stop

@@ -51,7 +51,8 @@ class StopFilter:
     def ending_with(self, hidden: str) -> str | None:
         """The stop that a token which is never shown completes. It must spell that token whole."""
         text = self.held + hidden
-        return next((s for s in self._stops if len(s) >= len(hidden) and text.endswith(s)), None)
+        long_enough = (stop for stop in self._stops if 0 < len(hidden) <= len(stop))
+        return next(filter(text.endswith, long_enough), None)
 
     def flush(self) -> str:
         held, self.held = self.held, ""

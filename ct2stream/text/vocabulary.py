@@ -145,6 +145,10 @@ class Vocabulary:
         if hasattr(tokenizer, "sp_model") or hasattr(tokenizer, "spm_target"):
             self.spell, self.dummy_space = _piece_or_byte, True
 
+    def text(self, ids: Iterable[int]) -> str:
+        """The text that these tokens spell, including any special tokens."""
+        return b"".join(map(self.bytes, ids)).decode(errors="replace")
+
     def bytes(self, token_id: int) -> bytes:
         """A token's bytes; none for an id outside the vocabulary, which models do emit."""
         data = self._bytes.get(token_id)

@@ -295,7 +295,7 @@ def test_a_kept_call_that_is_cut_loses_no_word_and_never_looks_whole(format):
         reply, texts, _ = read(speech, ids[:count], toolset=toolset)
         message = reply.message("".join(texts))
         for word in ("Alpha", "Bravo", "Charlie", "4242", "Delta"):
-            assert str(message).count(word) == speech._text(ids[:count]).count(word)
+            assert str(message).count(word) == speech._vocabulary.text(ids[:count]).count(word)
         for call in message.get("tool_calls", [])[len(reply.tool_calls) :]:
             with pytest.raises(ValueError):
                 json.loads(call["function"]["arguments"])
