@@ -1,4 +1,4 @@
-"""Other ways to give a conversation, for templates that would refuse or lose part of it."""
+"""Rewrites of a conversation's tools and calls, for templates that would refuse or drop them."""
 
 import json
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def _written(call: Message) -> str:
 
 
 def has_own_spelling(messages: Iterable[Message]) -> bool:
-    """Whether a template's tojson would write some call's arguments other than they came."""
+    """Whether a template's tojson would change the spacing or escapes of any call's arguments."""
     calls = (call for message in messages for call in message.get("tool_calls", ()))
     return any(_written(call) != _json(function_of(call)["arguments"]) for call in calls)
 
@@ -37,7 +37,7 @@ def arguments_as_text(messages: list[Message]) -> list[Message]:
 
 
 def calls_as_content(format: Format, messages: list[Message]) -> list[Message]:
-    """For templates that ask for calls but never write one: SmolLM3's, Granite 3's and Phi's."""
+    """For templates that ask for calls but drop past ones: SmolLM3's, Granite 3's and Phi's."""
     adapted: list[Message] = []
     for message in map(dict, messages):
         calls = [
@@ -53,7 +53,7 @@ def calls_as_content(format: Format, messages: list[Message]) -> list[Message]:
 def tools_in_system(messages: list[Message], tools: Iterable[Message]) -> list[Message]:
     """For templates that look for tools in a system message, as Phi-4-mini's does.
 
-    The shape of the tools, and the message that stands in for none, are those of its model card.
+    The shape of the tools and the default system message come from its model card.
     """
     first, *rest = messages
     if first["role"] != "system" or "tools" in first:
@@ -63,7 +63,7 @@ def tools_in_system(messages: list[Message], tools: Iterable[Message]) -> list[M
 
 
 def one_call_each(messages: list[Message]) -> list[Message]:
-    """For templates that take one call a message, as Llama 3's. Each result follows its call."""
+    """For templates that allow one call per message, like Llama 3's. Its result follows it."""
     adapted: list[Message] = []
     pending: list[Message] = []
     for message in messages:
@@ -87,7 +87,7 @@ def last_question(messages: list[Message]) -> int:
 
 
 def system_in_question(messages: list[Message]) -> list[Message]:
-    """For templates that join the system message to a question only if it is the last message."""
+    """For templates that drop the system message unless the last message is the user's."""
     place = last_question(messages)
     content = f"{messages[0]['content']}\n\n{messages[place]['content']}"
     return [*messages[1:place], {**messages[place], "content": content}, *messages[place + 1 :]]

@@ -1,4 +1,4 @@
-"""The shapes that tool calls come in, for formats to put their markers around."""
+"""Reading tool calls that are written in JSON. Each format adds its own markers around them."""
 
 import json
 import re
@@ -20,16 +20,17 @@ _SPARE_BRACES = re.compile(r"[\s}]*")
 
 
 def new_call_id() -> str:
-    """Nine letters and digits: Mistral's templates take no other, and the rest take any."""
+    """Nine letters and digits, because Mistral's templates accept no other kind of id."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def arguments_text(arguments: Any) -> str:
-    """Raises ValueError for what could not be sent on: NaN, infinity or half a surrogate pair."""
+    """Raises ValueError for NaN, infinity or a lone surrogate, which clients cannot parse."""
     return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
 
 
 def load(text: str) -> Any:
+    """Parse JSON. Raises Mismatch if it is invalid, or could not be sent to a client."""
     try:
         value = json.loads(text)
         arguments_text(value)
@@ -41,7 +42,7 @@ def load(text: str) -> Any:
 class Calls:
     """Reads calls, and emits their events. Each method raises Mismatch if it finds no call.
 
-    With `keep_broken`, what has been emitted is never read again, as text.
+    With `keep_broken`, a broken call whose deltas have begun stays a call instead of becoming text.
     """
 
     _nesting_type = Nesting
@@ -54,9 +55,9 @@ class Calls:
         emit: Callable[[Event], None],
         keep_broken: bool = False,
     ) -> None:
-        self.unfinished: Sink | None = None  # takes the rest of a broken call that is kept
-        self.in_array = False  # so that more calls may follow a broken one
-        self._nesting = Nesting()  # in an array, at the place that the scanner would rewind to
+        self.unfinished: Sink | None = None  # receives the rest of a broken call that is kept
+        self.in_array = False  # in an array, more calls may follow a broken one
+        self._nesting = Nesting()  # the array's nesting at the scanner's last commit
         self._keep_broken = keep_broken
         self._scanner = scanner
         self._schemas = schemas
@@ -85,7 +86,7 @@ class Calls:
         self._emit(call)
 
     def _whole(self, name: str, arguments: Any) -> ToolCall:
-        """For arguments that could not stream: quoted, absent, or written before the name."""
+        """Emit arguments in one delta. They were quoted, absent, or written before the name."""
         if isinstance(arguments, str):
             arguments = load(arguments or "{}")
         if not isinstance(arguments, dict | None):
@@ -98,8 +99,8 @@ class Calls:
         if (yield from self._scanner.peek()) != "{":
             return self._whole(name, load((yield from self._scanner.json())))
         call_id, send = self._begin(name)
-        foreign = self._next_call if self.in_array else None
-        return ToolCall(call_id, name, load((yield from self._scanner.json(send, foreign))))
+        next_call = self._next_call if self.in_array else None
+        return ToolCall(call_id, name, load((yield from self._scanner.json(send, next_call))))
 
     @cached_property
     def _next_call(self) -> "regex.Pattern[str]":
@@ -108,14 +109,14 @@ class Calls:
         return lookahead(rf',? \{{ ("name" : "({names})"|"(arguments|parameters)" :)')
 
     def arguments(self, name: str) -> Read[None]:
-        """The arguments of a call whose name has been read."""
+        """Read the arguments of a call whose name is already known."""
         yield from self._scanner.spaces()
         self._finish((yield from self._arguments(name)))
 
     def converted(
         self, name: str, read: Callable[[Mapping[str, Any], Sink], Read[None]]
     ) -> Read[None]:
-        """Arguments that are not JSON. `read` has the tool's schema, and sends them on as JSON."""
+        """Read arguments that are not JSON. `read` gets the tool's schema, and converts them."""
         call_id, send = self._begin(name)
         pieces: list[str] = []
 
@@ -127,10 +128,10 @@ class Calls:
         self._finish(ToolCall(call_id, name, load("".join(pieces))))
 
     def object(self, *, marked: bool = True) -> Read[None]:
-        """`{"name": ..., "arguments": {...}}`.
+        """Read `{"name": ..., "arguments": {...}}`.
 
-        With no marker before it, it may be an answer in JSON. It is then a call only if it names
-        an offered tool, and goes on to give arguments.
+        An object that no marker precedes may just be an answer in JSON. So it counts as a call
+        only if it names an offered tool, and then gives arguments.
         """
         scanner = self._scanner
         name: str | None = None
@@ -159,14 +160,14 @@ class Calls:
             elif key == "id" and marked:
                 yield from scanner.json()
             else:
-                raise Mismatch  # a call has no place for it, and it must not vanish
+                raise Mismatch  # a ToolCall would lose an unknown key, so show it as text
             yield from scanner.spaces()
             if not (yield from scanner.take(",")):
                 break
             yield from scanner.spaces()
             if call and self.in_array and (yield from scanner.peek()) == "{":
                 break
-        # Small models often leave out the last brace. Whole arguments make the call all the same.
+        # Small models often leave out the last brace. The call counts if its arguments are whole.
         closed = yield from scanner.take("}")
         if not call:
             if not (name and marked and closed):
@@ -175,13 +176,13 @@ class Calls:
         self._finish(call)
 
     def array(self) -> Read[None]:
-        """A JSON array of objects."""
+        """Read a JSON array of calls."""
         self._nesting = self._nesting_type()
         yield from self._scanner.expect("[")
         yield from self._until_array_ends()
 
     def rest_of_array(self) -> Read[None]:
-        """The same, from after its bracket or one of its commas."""
+        """Read the rest of an array, from just after its opening bracket or one of its commas."""
         self._nesting = self._nesting_type("[")
         yield from self._until_array_ends()
 
@@ -204,12 +205,12 @@ class Calls:
         self._nesting = self._nesting_type("[")
 
     def _is_between_calls(self) -> bool:
-        """What lies in a list of a call's arguments, or after the array, is no call."""
+        """False inside a list in a call's arguments, and after the array has ended."""
         nesting = self._nesting
         return not (nesting.has_closed or (nesting.in_list and len(nesting.open) > 1))
 
     def until_next(self, markers: Sequence[str], sink: Sink) -> Read[str]:
-        """Pass on the rest of an array's broken call. Returns the marker that ends it, or NEXT."""
+        """Send the rest of a broken call to `sink`. Returns the marker that ends it, or NEXT."""
         scanner, nesting = self._scanner, self._nesting
 
         def follow(text: str) -> None:

@@ -51,11 +51,9 @@ class Dialect:
         start, end = self.think
         tags = (self.special.get(start), self.special.get(end))
         special, back = self._vocabulary.special, reversed(prompt_ids[-_LOOK_BACK:])
-        # An earlier turn, which a special token ends, may have any tags in it.
-        turn = self._vocabulary.text(
-            list(takewhile(lambda i: i not in special or i in tags, back))[::-1]
-        )
-        _, closed, rest = turn.rpartition(end)
+        # Tags in earlier turns do not count, and a special token marks where those turns end.
+        turn = list(takewhile(lambda i: i not in special or i in tags, back))[::-1]
+        _, closed, rest = self._vocabulary.text(turn).rpartition(end)
         known = start in self.template or end in self.template
         begun = known and re.search(f"(?m)^ *{re.escape(start)}", rest)
         if begun or rest.rstrip().endswith(start):
@@ -74,7 +72,7 @@ class Dialect:
         constrained: bool,
         separate_reasoning: bool = False,
     ) -> Reply:
-        """`continues` says that the text continues the prompt's, as it does not in a chat."""
+        """Start a reply. `continues` is true if it goes on from the prompt's last word."""
         parser, spellings = self._parser(prompt_ids, toolset, constrained)
         markers = {
             self.special[s]: s for s in spellings if skip_special_tokens and s in self.special

@@ -1,6 +1,6 @@
-"""Other orders of roles, for templates that would refuse a conversation's or lose part of it.
+"""Rewrites of a conversation's roles, for templates that would refuse or drop some messages.
 
-Each keeps all of the text, and does all that the one before it does.
+Each rewrite keeps all of the text, and includes the changes of the one above it.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ def _fold(first: Message, second: Message) -> Message:
 
 
 def joined(messages: list[Message]) -> list[Message]:
-    """One system message at most, at the start, and no role twice in a row, as SmolLM3's needs."""
+    """For templates like SmolLM3's: a system message only comes first, and no role repeats."""
     folded: list[Message] = []
     for place, message in enumerate(messages, 1):
         role = message["role"]
@@ -54,9 +54,9 @@ def _calls_as_text(message: Message) -> Message:
 
 
 def alternating(messages: list[Message]) -> list[Message]:
-    """The user and the assistant by turns, as Mistral's needs. Calls and results are no turn.
+    """For templates like Mistral's, in which the user and the assistant must alternate.
 
-    A call that got no result becomes text.
+    Calls and their results do not count as turns. A call that got no result becomes text.
     """
     folded: list[Message] = []
     answered = [
@@ -79,5 +79,5 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 
 def without_system(messages: list[Message]) -> list[Message]:
-    """For templates that take no system message, as Gemma 2's."""
+    """For templates that take no system message, like Gemma 2's."""
     return alternating([{**m, "role": "user"} if m["role"] == "system" else m for m in messages])

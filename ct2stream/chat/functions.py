@@ -23,7 +23,7 @@ def describe(function: Any) -> dict[str, Any]:
         raise TypeError(f"A tool must be a function made with def, or a dict, not {function!r}")
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
-            raise TypeError(f"Tool {name!r} must take {parameter.name!r} by name, as a call does")
+            raise TypeError(f"Tool {name!r} must take {parameter.name!r} by name, not by position")
         if parameter.annotation is parameter.empty and parameter.kind != parameter.VAR_KEYWORD:
             raise TypeError(f"Tool {name!r} needs a type hint for {parameter.name!r}")
     try:
@@ -34,7 +34,7 @@ def describe(function: Any) -> dict[str, Any]:
             f"{str(error).splitlines()[0]}"
         ) from error
     if schema.get("additionalProperties") is False:
-        del schema["additionalProperties"]  # models are trained on tools that leave it unsaid
+        del schema["additionalProperties"]  # models are trained on tools that omit it
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
     for entry in docstring.params:
         if entry.description and entry.arg_name in schema["properties"]:

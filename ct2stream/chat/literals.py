@@ -1,4 +1,4 @@
-"""Values written in Python's way or in JSON's, sent on as JSON text while they are read."""
+"""Reading Python or JSON literals, and streaming them out as JSON text."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def escaping(send: Sink) -> Sink:
 
 
 def scalar(word: str) -> str:
-    """A number, a boolean or null, as JSON. What is JSON already keeps its spelling."""
+    """A number, a boolean or null, as JSON. A word that is valid JSON keeps its spelling."""
     for in_json, in_python in PYTHON_WORDS.items():
         if word in (in_json, in_python):
             return in_json
@@ -48,7 +48,7 @@ def literal(scanner: Scanner, send: Sink, depth: int = 1) -> Read[None]:
 
 
 def whole_literal(text: str) -> str:
-    """The JSON for a text that is one value and no more."""
+    """Convert a text to JSON. Raises Mismatch unless the text is exactly one literal."""
     scanner, pieces = Scanner(), list[str]()
 
     def read() -> Read[None]:
@@ -63,7 +63,7 @@ def whole_literal(text: str) -> str:
 
 
 def items(scanner: Scanner, send: Sink, closer: str, item: Callable[[], Read[None]]) -> Read[None]:
-    """Read items with commas between them, and perhaps one after them. The closer is left."""
+    """Read comma-separated items, allowing a trailing comma. The closer is left unread."""
     is_first = True
     while is_first or (yield from scanner.take(",")):
         yield from scanner.spaces()
@@ -112,7 +112,7 @@ def _string(scanner: Scanner, send: Sink, quote: str) -> Read[None]:
 
 
 def _escape(scanner: Scanner, quote: str) -> Read[str]:
-    """What follows a backslash, as JSON writes it. A slash is an escape only in JSON's quotes."""
+    """Convert the escape after a backslash to JSON. A slash is escaped only in double quotes."""
     letter = yield from scanner.character()
     if letter in '"\\bfnrtu' or (letter == "/" and quote == '"'):
         return f"\\{letter}"

@@ -1,4 +1,4 @@
-"""Telling the control tokens that a template wrote from a caller's text that spells them."""
+"""Keeping a caller's text from forging the control tokens that only a template may write."""
 
 import re
 import secrets
@@ -29,10 +29,10 @@ def _hide(text: str) -> str:
 
 
 class Masker:
-    """Hides all that could become part of a control token, so that any in a rendering is real.
+    """Masks text that could become part of a control token, so any token in a rendering is real.
 
-    Whole spellings are not enough: a template may join two strings, cut a word out of one, or
-    put its own brackets around one.
+    A mask replaces one character with digits, and `split` restores it. Masking only whole tokens
+    would not be enough: a template may join two strings, remove a word, or add its own brackets.
     """
 
     def __init__(self, vocabulary: Vocabulary, source: str, format: Format | None) -> None:
@@ -50,7 +50,7 @@ class Masker:
             for text, i in self.control.items()
             if i not in vocabulary.special and _TAG.fullmatch(text)
         ]
-        # Markup of the template's own that is no token, and that it may look for in a message.
+        # The template may search messages for markup that is not a token, so that stays unmasked.
         markup = [
             text
             for text in set(_QUOTED_MARKUP.findall(source))
@@ -58,7 +58,7 @@ class Masker:
         ]
         self._risky = re.compile(f"(?P<kept>{_any_of(markup)})|{risky}")
         self._risky_in_reply = re.compile(f"(?P<kept>{_any_of(markup + tags)})|{risky}")
-        # A word that the template compares with, or looks up, has to reach it as it is.
+        # A token's name without its brackets is masked too, unless the template looks for it.
         read = set(re.findall(r"""[.'"](/?\w+)""", source)) | _ROLES
         self._names = {text.strip(_BRACKETS) for text in self.control} - read - {""}
 
@@ -88,7 +88,7 @@ class Masker:
         return risky.sub(lambda found: found["kept"] or _hide(found[0]), text)
 
     def split(self, rendering: str) -> list[str]:
-        """Unmasked text and control tokens by turns, starting and ending with text."""
+        """Return alternating texts and control tokens, with a text at each end. Undoes masks."""
         parts = self._split.split(rendering)
         parts[::2] = (_MASKED.sub(lambda found: chr(int(found[1])), text) for text in parts[::2])
         return parts

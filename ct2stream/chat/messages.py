@@ -1,4 +1,4 @@
-"""Messages as clients send them, brought to the one shape that templates expect."""
+"""Checking the messages that clients send, and converting them to the shape templates expect."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -75,7 +75,7 @@ def check_messages(messages: Any) -> list[Message]:
 def _message(index: int, given: Any) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise PromptError(f'Message {index} must be like {{"role": "user", "content": "Hi"}}.')
-    # Templates ask whether a key is there, so one that says "none" has to go.
+    # Templates test whether a key is present, so keys whose value is None are removed.
     message = {key: value for key, value in given.items() if value is not None}
     if message["role"] == "developer":  # OpenAI's newer name, which few templates know
         message["role"] = "system"
@@ -123,7 +123,7 @@ def _call(index: int, call: Any) -> Message:
 
 
 def _parsed(text: str) -> dict[str, Any]:
-    """Any text will do: a model's broken call comes back in the history, for it to try again."""
+    """Invalid JSON is allowed, since a history may hold a broken call for the model to retry."""
     with suppress(ValueError, TypeError):
         if isinstance(value := pydantic_core.from_json(text or "{}", allow_inf_nan=False), dict):
             return value

@@ -1,4 +1,4 @@
-"""The types of a tool's parameters, for formats in which a value does not show its own."""
+"""The types of tools' parameters, for formats in which a value's syntax does not show its type."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def _target(root: Mapping[str, Any], reference: str) -> Any:
 
 
 def _parts(root: Mapping[str, Any], schemas: Iterable[Any]) -> list[dict[str, Any]]:
-    """These schemas, and all that they refer to or combine. Nobody has checked them."""
+    """These schemas, and all that they refer to or combine. They may be malformed."""
     found, pending = {}, list(schemas)
     while pending:
         if isinstance(node := pending.pop(), dict) and id(node) not in found:
@@ -86,7 +86,7 @@ class Parameter:
             self.types = set(_TYPE_OF.values())
         if "number" in self.types:
             self.types.add("integer")
-        if any(node.get("nullable") for node in parts):  # as OpenAPI says it
+        if any(node.get("nullable") for node in parts):  # OpenAPI's keyword
             self.types.add("null")
 
     def takes(self, json_text: str) -> bool:
@@ -100,7 +100,7 @@ class Parameter:
         return str(int(value)) if is_whole and takes_only_whole else json_text
 
     def json_of(self, text: str) -> str:
-        """The value that a text spells, if the parameter takes it, and otherwise the text."""
+        """The JSON for an unquoted text: the literal that it spells if that fits, else a string."""
         try:
             spelled = whole_literal(text.strip())
             value = load(spelled)

@@ -1,4 +1,4 @@
-"""Taking a reply's text apart into reasoning, tool calls and the answer."""
+"""Splitting a reply's text into reasoning, tool calls and the answer."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ RESPONSE = Tags("<response>", "</response>")  # Granite 3.3 puts these around it
 
 
 def _joined(events: list[Event]) -> list[Event]:
-    """The same events, with one delta for each run of them."""
+    """Merge each run of adjacent deltas of one kind into a single delta."""
     if len(events) < 2:
         return events
     joined: list[Event] = []
@@ -60,7 +60,7 @@ class Trimmer:
         return held + body
 
     def interrupt(self) -> None:
-        """Something else comes between. Text on both sides of it keeps one gap, not two."""
+        """Note that something such as a call splits the text. Only one gap around it is kept."""
         held = "".join(self._held) if self._begun else ""
         self._held = [held]
         self._trim_start = bool(held) or not self._begun
@@ -70,11 +70,11 @@ class Trimmer:
 
 
 class Parser:
-    """`format` is None if no call is to be looked for.
+    """A streaming parser for one reply. With no `format`, it does not look for tool calls.
 
-    Reasoning may be within any of `thinking`, and then the answer within `wrapper`. `verbatim` is
-    for an answer that matches a grammar. Calls then come only in its place, and none of its
-    characters is dropped.
+    `thinking` has the tags that may surround reasoning, and `wrapper` those that may surround the
+    answer after it. `verbatim` is for an answer under a grammar: no character of it is dropped, and
+    calls can only come instead of it.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Parser:
         return _joined(events)
 
     def flush(self, cut: bool = False) -> list[Event]:
-        """`cut` says that the model had more to write."""
+        """`cut` is true if the reply was cut short."""
         self._scanner.ended, self._cut = True, cut
         return self.push("")
 
@@ -150,7 +150,7 @@ class Parser:
             self._events.append(TextDelta(rest))
 
     def _reasoning(self, thinking: Sequence[Tags], format: Format | None) -> Read[None]:
-        """Only a reply's start can be reasoning: further on, the tags are being talked about."""
+        """Read reasoning, which only starts a reply. Tags that appear later are ordinary text."""
         scanner, closers = self._scanner, dict(thinking)
         yield from scanner.spaces()
         start = yield from scanner.take_any(closers)
@@ -171,7 +171,7 @@ class Parser:
             while (marker := (yield from scanner.until(markers, on_thought))) not in ("", *ends):
                 assert format is not None
                 on_thought((yield from self._last_calls(format, marker, markers)))
-        if self._verbatim:  # the gap that the grammar allows, and no more
+        if self._verbatim:  # the grammar allows up to two line feeds before the answer
             yield from scanner.take("\n")
             yield from scanner.take("\n")
         else:
@@ -181,8 +181,8 @@ class Parser:
     def _last_calls(self, format: Format, opener: str, markers: list[str]) -> Read[str]:
         """Calls within reasoning count if the model ends its reply with them.
 
-        Any others are only being thought about, and their text is returned. Once a broken call
-        quotes an opener, no more are looked for, and so the openers are taken out of `markers`.
+        Any other calls are part of the reasoning, and their text is returned. If a broken call
+        quotes an opener, the openers are removed from `markers`, so no later call is looked for.
         """
         scanner, tape, events = self._scanner, [opener], list[Event]()
         calls = format.calls_type(scanner, self._schemas, events.append)
@@ -209,7 +209,7 @@ class Parser:
         return ""
 
     def _read_calls(self, format: Format, markers: Sequence[str]) -> Read[str]:
-        """Returns the marker that has ended a broken call, if any."""
+        """Read the calls after an opener. Returns the marker that ended a broken one, if any."""
         calls, reading = self._calls, format.read(self._scanner, self._calls)
         while True:
             try:
@@ -229,7 +229,7 @@ class Parser:
             reading = calls.rest_of_array()
 
     def _show_start(self, format: Format) -> Read[None]:
-        """Show as much of a broken call as must not be read again, since it would start a call."""
+        """Emit as text the part of a broken call that would start a call if it were reread."""
         scanner = self._scanner
         if not format.can_quote_calls:
             scanner.rewind()
@@ -240,7 +240,7 @@ class Parser:
         scanner.commit()
 
     def _rest_of_call(self, send: Sink) -> Sink:
-        """For a broken call that is kept."""
+        """Return a sink that sends the rest of a kept, broken call as deltas."""
         self._called = True
         self._answer.interrupt()
         rest = Trimmer(trim_start=False)
@@ -263,7 +263,7 @@ class Parser:
 
 
 class ReplyParser:
-    """Turns a reply's text into events as it comes, in constant time a character.
+    """Turns a reply's text into events as it arrives, in constant time per character.
 
     `format` is "hermes", "llama3", "mistral", "granite3", "qwen3_coder", "pythonic" or
     "phi4_mini". Calls are looked for only if there are `tools`. `in_reasoning` says that the prompt

@@ -15,7 +15,7 @@ from ct2stream.chat.scanner import SCALAR, Mismatch, Nesting, Read, Sink, lookah
 KEY = r"""[^\s\x00-\x1f=,()\[\]{}'"]"""
 _KEY = re.compile(f"{KEY}*")
 _LEADING_ZERO = re.compile(r"0\d")
-_LINK = lookahead(r"[^(]{1,128}\(\)\]\(")  # Markdown's, to the documentation of a function
+_LINK = lookahead(r"[^(]{1,128}\(\)\]\(")  # a Markdown link, such as [open()](url)
 
 
 class _PythonNesting(Nesting):
@@ -23,7 +23,7 @@ class _PythonNesting(Nesting):
 
 
 class PythonCalls(Calls):
-    """No marker need come first, so only an offered tool with keyword arguments makes a call."""
+    """A call needs no marker, so it must name an offered tool and use keyword arguments."""
 
     _nesting_type = _PythonNesting
     _around_arguments = "["
@@ -67,13 +67,13 @@ class PythonCalls(Calls):
 
         send("{")
         yield from items(scanner, send, ")", keyword)
-        # The end of the list does as well, if the model leaves out the last parenthesis.
+        # If the model leaves out the last parenthesis, the end of the list closes the call.
         if not (yield from scanner.take(")")) and (yield from scanner.peek()) != "]":
             raise Mismatch
         send("}")
 
     def _value(self, parameter: Parameter, send: Sink) -> Read[None]:
-        """Small models put quotes around a number, and leave them off a postal code."""
+        """Use the schema's type, since small models quote numbers and leave postal codes bare."""
         scanner, takes_text = self._scanner, "string" in parameter.types
         first = yield from scanner.peek()
         if first in CLOSERS or (first in QUOTES and takes_text):

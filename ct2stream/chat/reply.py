@@ -1,4 +1,4 @@
-"""One request's tokens to its text and its events."""
+"""Turning one request's tokens into its text and its events."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from ct2stream.text.boundaries import Boundary
 from ct2stream.text.decoder import Cutter, UncutDecoder
 from ct2stream.text.stops import StopFilter
 
-# The text that plain iteration gives, and the events. None stands for that text as a TextDelta.
+# The text for plain iteration, and the events. None means that the only event is that text.
 Output = tuple[str, Sequence[Event] | None]
 
 
@@ -47,9 +47,9 @@ class Reply(ABC):
         return "".join(self._said[ReasoningDelta]) or None
 
     def message(self, text: str) -> dict[str, Any]:
-        """The reply as OpenAI shapes it, to be appended to the history.
+        """The reply as an OpenAI message, to be appended to the history.
 
-        With each call's arguments as they were written, a template can give back the same tokens.
+        Arguments keep the model's own spelling, so that a template can render the same tokens.
         """
         answer = "".join(self._said[TextDelta]) if self.parser.reasoned else text
         shaped: dict[str, Any] = {"role": "assistant", "content": answer}
@@ -69,14 +69,14 @@ class Reply(ABC):
 
     @abstractmethod
     def flush(self, cut: bool = False) -> Output:
-        """Return all that is held, when no more tokens will come. `cut` if the model had more."""
+        """Return the held-back output at the reply's end. `cut` is true if it was cut short."""
 
     def _marker(self, token_id: int) -> str:
         marker = self.markers.get(token_id, "")
         return "" if marker in (*THINK, *MISTRAL_THINK) and self.parser.answering else marker
 
     def _cut(self, event: Event | None) -> list[Event]:
-        """Deltas wait for a boundary. Any other kind of event is one, and so is the end, None."""
+        """Hold text back until a boundary, another kind of event, or the end, which is None."""
         events = [] if type(event) is self._kind else self._delta("", last=True)
         if isinstance(event, TextDelta | ReasoningDelta):
             self._kind = type(event)
@@ -93,14 +93,14 @@ class Reply(ABC):
 
 
 class WholeReply(Reply):
-    """The text is all that TextDecoder would give. Only the events set reasoning apart."""
+    """The text is everything that the model wrote. Only the events separate the reasoning."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._text = Cutter(self.boundary)
         self._plain = False  # whether the reply is known to have no reasoning
-        self._undecided: list[str] = []
-        self._early = 0
+        self._undecided: list[str] = []  # the text so far, until that is known
+        self._early = 0  # how many characters the parser got before the stop filter released them
 
     def push(self, token_id: int) -> Output:
         return self._output(self.decoder.push(token_id), token_id)
@@ -118,7 +118,7 @@ class WholeReply(Reply):
         return text, self._events(text, characters, marker, last)
 
     def _events(self, text: str, characters: str, marker: str, last: bool) -> list[Event] | None:
-        # What is held in case a stop follows came before the marker, so the parser has it early.
+        # Text that the stop filter still holds came before the marker, so the parser needs it now.
         if marker:
             characters += self.stops.held
         characters, early = characters[self._early :], max(self._early - len(characters), 0)
@@ -167,7 +167,7 @@ class SplitReply(Reply):
         events: list[Event] = []
         for event in parsed:
             second = isinstance(event, ToolCallDelta) and event.index > 0
-            if second and self._one_call and self._keeps_broken:  # the first was a broken one
+            if second and self._one_call and self._keeps_broken:  # the first call was broken
                 self.stopped, event = True, None
             if isinstance(event, TextDelta):
                 event = TextDelta(self.stops.push(event.text))

@@ -13,7 +13,7 @@ _REASONING = ("thinking", "reasoning", "reasoning_content")
 
 
 class ResponseTemplate:
-    """Raises ValueError if transformers cannot read `spec`. `special` are tokens' spellings."""
+    """Raises ValueError if transformers cannot read `spec`. `special` spells special tokens."""
 
     def __init__(self, spec: Mapping[str, Any], special: Iterable[str]) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
@@ -36,7 +36,7 @@ class ResponseTemplate:
 
 
 class ShippedParser:
-    """As Parser, except that a call's arguments come in one piece: they may not be JSON."""
+    """Like Parser, but a call's arguments come in one piece, since they may not be JSON."""
 
     def __init__(
         self, template: ResponseTemplate, prompt: str, tools: Iterable[dict[str, Any]]
@@ -63,7 +63,7 @@ class ShippedParser:
         self._unshown += text
         try:
             return self._events(self._parser.feed(text))
-        except Exception:  # it raises for a broken call, with no one type
+        except Exception:  # transformers raises errors of several types for a broken call
             return self._recover()
 
     def flush(self, cut: bool = False) -> list[Event]:
@@ -79,7 +79,7 @@ class ShippedParser:
         self._start("")
         if calls := self._template.with_calls.fields.get(_CALLS):
             for pattern in filter(None, (calls.open_re, calls.close_re)):
-                # What a delimiter captures, such as the tool's name, is the model's own.
+                # Keep what a delimiter captures, such as the tool's name: the model wrote it.
                 text = pattern.sub(lambda m: "".join(f"{g} " for g in m.groups() if g), text)
         return self._text(text)
 

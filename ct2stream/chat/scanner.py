@@ -28,12 +28,12 @@ class Mismatch(Exception):
 
 
 def lookahead(pattern: str) -> "regex.Pattern[str]":
-    """A pattern for `Scanner.sees`, in which a space stands for some whitespace, or none."""
+    """A pattern for `Scanner.sees`, in which a space stands for optional whitespace."""
     return regex.compile(pattern.replace(" ", r"\s{0,40}"))
 
 
 class Nesting:
-    """How deep in JSON's brackets and quotes a text has come, whether or not it is valid."""
+    """Tracks the open brackets and quotes of a JSON text, whether or not it is valid."""
 
     quotes, openers, closers = '"', "{[", "}]"
 
@@ -41,7 +41,7 @@ class Nesting:
         self.open: list[str] = []
         self.quoted = ""  # the quote that is open
         self.escaped = False
-        self.has_closed = False  # whether its first bracket has
+        self.has_closed = False  # whether the outermost bracket has been closed
         self.feed(text)
 
     @property
@@ -72,12 +72,14 @@ class Nesting:
 
 
 class Scanner:
+    """A cursor over the text. It can rewind over whatever it has read since the last commit."""
+
     def __init__(self) -> None:
         self.ended = False
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
-        self.tape: list[str] | None = None  # if it is a list, it gets all that is committed
+        self.tape: list[str] | None = None  # set it to a list to record the committed text
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
@@ -87,7 +89,7 @@ class Scanner:
         return "".join(self._taken)
 
     def commit(self) -> None:
-        """What has been read so far is dealt with."""
+        """Forget what has been read so far, so that `rewind` returns to this point."""
         if self.tape is not None:
             self.tape += self._taken
         self._taken.clear()
@@ -137,7 +139,7 @@ class Scanner:
         return ""
 
     def sees(self, pattern: "regex.Pattern[str]", *, or_its_start: bool = False) -> Read[bool]:
-        """Whether the text goes on so. It reads nothing, so the pattern must be short."""
+        """Whether `pattern` matches here. Each new piece retries it, so it must match little."""
         while found := pattern.match(self._text, self._at, partial=True):
             if not found.partial or self.ended:
                 return or_its_start or not found.partial
@@ -167,7 +169,7 @@ class Scanner:
         return self.run(_SPACES)
 
     def until(self, markers: Sequence[str], sink: Sink) -> Read[str]:
-        """Pass text on for good, up to a marker. Returns that marker, or "" at the end."""
+        """Send text to `sink` and commit it, up to a marker. Returns that, or "" at the end."""
         any_marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         starts = tuple(marker[:size] for marker in markers for size in range(1, len(marker)))
         while True:
@@ -184,11 +186,12 @@ class Scanner:
             yield
 
     def json(
-        self, sink: Sink | None = None, foreign: "regex.Pattern[str] | None" = None
+        self, sink: Sink | None = None, next_call: "regex.Pattern[str] | None" = None
     ) -> Read[str]:
-        """Read as far as one JSON value goes. Only its strings and brackets are checked.
+        """Read one JSON value. Only its strings and brackets are checked.
 
-        `foreign` starts with a comma, and is a Mismatch anywhere but between the items of a list.
+        `next_call` matches the start of an array's next call. If it matches at a comma that does
+        not separate a list's items, this value was never closed, and Mismatch is raised.
         """
         first = yield from self.peek()
         if first not in ('"', "{", "["):
@@ -208,13 +211,13 @@ class Scanner:
                 raise Mismatch
             if (
                 character == ","
-                and foreign
+                and next_call
                 and not nesting.in_list
-                and (yield from self.sees(foreign))
+                and (yield from self.sees(next_call))
             ):
                 raise Mismatch
             self._advance(self._at + 1)
-            # Models put real line feeds in strings, where a client's JSON parser takes none.
+            # Models put raw line feeds in strings, which a client's JSON parser would reject.
             is_raw = character < " " and not nesting.escaped
             keep(json.dumps(character)[1:-1] if is_raw else character)
             nesting.feed(character)

@@ -1,4 +1,4 @@
-"""Conversations to token ids, through the model's own template."""
+"""Turning conversations into token ids, through the model's chat template."""
 
 import re
 import secrets
@@ -46,7 +46,10 @@ def check_template_args(template_args: Any) -> dict[str, Any]:
 
 
 class _Trace:
-    """A conversation with a tracer in each part that the model has to see."""
+    """A conversation with a unique number, a tracer, in each part that the model has to see.
+
+    A tracer that is missing from the rendering shows that the template dropped its part.
+    """
 
     def __init__(self, messages: Mapping[int, Message], variables: Variables) -> None:
         self._losses: dict[str, str] = {}
@@ -68,7 +71,7 @@ class _Trace:
 
     def _message(self, index: int, message: Message) -> Message:
         if "tool_calls" in message:
-            # Many templates leave out the words beside a call, and models are trained so.
+            # Many templates drop the text beside a call, and models are trained that way.
             return {**message, "tool_calls": [self._call(index, c) for c in message["tool_calls"]]}
         if not message["content"].strip():
             return message
@@ -87,15 +90,15 @@ class _Trace:
         return with_function(call, name=tracer, arguments={tracer: tracer})
 
     def loss(self, rendering: str) -> str | None:
-        """The first thing that is missing from a rendering."""
+        """The error message for the first part that is missing from a rendering, if any."""
         seen = set(_TRACERS.findall(rendering))
         return next((loss for tracer, loss in self._losses.items() if tracer not in seen), None)
 
 
 class ChatTemplate:
-    """Only the template can write a control token, and it may not drop a message or the tools.
+    """Renders a conversation, so that no text forges a control token and nothing is dropped.
 
-    Messages come keyed by their place in the caller's list, which errors name.
+    Messages are keyed by their index in the caller's list, so that errors can name them.
     """
 
     def __init__(
@@ -126,7 +129,7 @@ class ChatTemplate:
         return self._encoder.encode_parts(parts, control)
 
     def _parts(self, numbered: Mapping[int, Message], variables: Variables) -> list[str]:
-        """The rendering, as text and the template's own control tokens by turns."""
+        """The rendering, as alternating texts and control tokens that the template wrote."""
         variables = self._checked(variables)
         adapt, masker = self._adapter(numbered, variables), self._masker
         messages = adapt(list(numbered.values()))
@@ -136,14 +139,14 @@ class ChatTemplate:
         if masked == messages and masked_variables == variables:
             return parts
         safe = masker.split(self._apply(masked, masked_variables))
-        # Masks can hide from a template what it would act on, so they serve only where needed.
+        # Masks can change what a template does, so they are used only if text forged a token.
         return parts if parts[1::2] == safe[1::2] else safe
 
     def _checked(self, variables: Variables) -> Variables:
         if not self._source:
             raise PromptError(
-                "This model has no chat template. Give it a plain text, to generate and not to "
-                "chat; use a model that is made for chat; or load it with chat_template."
+                "This model has no chat template. Use generate with a plain text, use a model "
+                "that is made for chat, or load this one with chat_template."
             )
         if variables.get("chat_template") not in (None, *self._names):
             raise PromptError(
@@ -157,7 +160,7 @@ class ChatTemplate:
         return variables
 
     def _adapter(self, messages: Mapping[int, Message], variables: Variables) -> Adapter:
-        """The first way to give this conversation by which the template loses none of it."""
+        """Find the smallest rewrite of this conversation of which the template drops nothing."""
         trace, losses = _Trace(messages, variables), []
         for fold, adapt in self._ways(trace):
             folded = fold(trace.messages)
@@ -167,7 +170,7 @@ class ChatTemplate:
             if loss := trace.loss(rendering):
                 losses.append(loss)
                 continue
-            # Where text does as well as a mapping, it gives back the very tokens of the call.
+            # If the template also takes arguments as text, that keeps the model's own tokens.
             if adapt is list and adapters.has_own_spelling(messages.values()):
                 as_text = adapters.arguments_as_text
                 if self._try(as_text(folded), trace.variables) == rendering:
@@ -175,10 +178,10 @@ class ChatTemplate:
             return lambda given: adapt(fold(given))
         if losses:
             raise PromptError(losses[-1])
-        return list  # the template will say what it has against these messages
+        return list  # no rewrite, so that the caller gets the template's own error
 
     def _ways(self, trace: _Trace) -> Iterator[tuple[Adapter, Adapter]]:
-        """Each order of roles, with each way to give its calls. The least change comes first."""
+        """Each rewrite of roles, with each rewrite of calls. The smallest change comes first."""
         last = None
         folds: list[Adapter] = [list, folding.joined, folding.alternating, folding.without_system]
         for fold in folds:

@@ -21,7 +21,7 @@ _SHAPE = '{"type": "function", "function": {"name": ...}}'
 
 @dataclass(frozen=True, slots=True)
 class Toolset:
-    """A request's tools. `specs` are for the template; `allowed` are the functions to be called."""
+    """A request's tools. The template sees `specs`, and the model may call `allowed`."""
 
     specs: tuple[dict[str, Any], ...]
     allowed: tuple[dict[str, Any], ...]
@@ -37,13 +37,13 @@ class Toolset:
 
     @property
     def enforced(self) -> bool:
-        """Whether it takes a grammar to keep the reply to what was asked."""
+        """Whether these options need a grammar to enforce them."""
         strict = self.formats or any(function.get("strict") for function in self.allowed)
         return self.required or not self.allowed or bool(strict)
 
     @property
     def formats(self) -> dict[str, tuple[str, str]]:
-        """For each tool whose one string has a "grammar" or a "regex": which of those, and it."""
+        """Maps each tool that has a pattern to ("grammar" or "regex", that pattern)."""
         return {f["name"]: (key, f[key]) for f in self.allowed for key in _FORMATS if key in f}
 
 
@@ -51,7 +51,7 @@ class Toolset:
 def check_tools(
     tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None, keep_broken: Any = False
 ) -> Toolset | None:
-    """None if there are no tools. The result shares nothing with what the caller gave."""
+    """Return a checked copy of the tools, or None if there are none."""
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable | None):
         raise TypeError(f"tools must be a list of typed functions, or of dicts like {_SHAPE}")
     if not isinstance(parallel_tool_calls, bool | None):
@@ -65,7 +65,7 @@ def check_tools(
         raise ValueError(f"Two tools are named {name!r}. Give each a name of its own")
     if sum(key in function for function in functions.values() for key in _FORMATS) > MOST_FORMATS:
         raise ValueError(f"At most {MOST_FORMATS} tools may have a grammar or a regex. Offer fewer")
-    # The template is not shown those.
+    # The model is not shown a tool's grammar or regex.
     specs = tuple(
         {**spec, "function": {k: v for k, v in spec["function"].items() if k not in _FORMATS}}
         for spec in specs

@@ -11,12 +11,12 @@ _MARKERS = [
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek Coder
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
 ]
-# Besides the model's own end tokens, which in a chat model may be only those of a turn.
+# These also end the middle, since a chat model's own end tokens may only be those of a turn.
 _ENDS = "<|endoftext|> <|fim_pad|> <fim_pad> <|file_sep|> <file_sep> <|file_separator|> ▁<EOT>"
 
 
 class Infill:
-    """In the prefix and the suffix, a spelled token is text: they are the contents of a file."""
+    """The prefix and suffix are a file's contents, so a token spelled in them stays text."""
 
     def __init__(self, encoder: TextEncoder, vocabulary: Vocabulary) -> None:
         added = {text: i for i, text in vocabulary.added.items()}

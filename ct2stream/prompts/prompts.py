@@ -19,11 +19,11 @@ from ct2stream.prompts.truncation import cut_ids, keep_newest
 from ct2stream.text.encoder import TextEncoder
 from ct2stream.text.vocabulary import Vocabulary
 
-# As NLLB, mBART, M2M100 and Marian spell them.
+# The language tokens of NLLB, mBART, M2M100 and Marian.
 _LANGUAGE = re.compile(r"([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})|__([a-z]{2,3})__|>>(\w+)<<")
-_PREFIX = re.compile(r"<2([a-z]{2,3}(?:[_-]\w+)?)>")  # MADLAD's, which go in the text
-_PART = 100_000  # characters
-_COUNTED = 1_000_000  # characters of a text that is cut. The tokens of the rest are estimated.
+_PREFIX = re.compile(r"<2([a-z]{2,3}(?:[_-]\w+)?)>")  # MADLAD's go in the source text
+_PART = 100_000  # how many characters of a long text are tokenized at a time
+_COUNTED = 1_000_000  # in a truncated text, tokens beyond this many characters are estimated
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Chat:
 
     @property
     def variables(self) -> Mapping[str, Any]:
-        """All that the template is given beside the messages."""
+        """Everything that the template gets besides the messages."""
         if not self.tools:
             return self.template_args
         if self.template_args.get("tools"):
@@ -77,7 +77,7 @@ def continues(prompt: Any) -> bool:
 
 
 def size_of(prompt: Any, container: int = 0) -> int:
-    """Roughly how many characters there are to tokenize. A list or a dict adds `container`."""
+    """Roughly how many characters there are to tokenize. Each list or dict adds `container`."""
     size, seen, pending = 0, set(), [prompt]
     while pending:
         match item := pending.pop():
@@ -105,7 +105,7 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class Prompts:
-    """Turns prompts into ids that the engine can take, or raises PromptError."""
+    """Turns prompts into ids that CTranslate2 can take, or raises PromptError."""
 
     def __init__(
         self,
@@ -122,10 +122,11 @@ class Prompts:
         self._vocabulary = vocabulary
         self._size = len(tokens)
         self._context_length = context_length
-        # A decoder-only model needs one place for the reply.
+        # A decoder-only model needs at least one position for the reply.
         self._room = context_length if encoder_decoder else context_length - 1
         self._encoder_decoder = encoder_decoder
-        # No text longer than the first bound can fit; the second keeps a refusal quick.
+        # A longer text is refused without being tokenized. The first bound is the longest text that
+        # could fit, and the second limits the time that is spent on a text that does not.
         self._max_characters = min(
             context_length * max(16, max(map(len, tokens))), max(2**20, 16 * context_length)
         )
@@ -153,7 +154,7 @@ class Prompts:
         return [] if name is None or self.target_in_source else [self._languages[name]]
 
     def lacks_target(self, source: Sequence[int], reply: Sequence[int]) -> bool:
-        """Whether a model of several targets is told none by a source and its reply's start."""
+        """Whether a multilingual model is given no target language, in its source or reply."""
         told = source if self.target_in_source else reply
         return len(self.language_ids) > 1 and self.language_ids.isdisjoint(told)
 
@@ -197,9 +198,9 @@ class Prompts:
         target_lang: str | None = None,
         whole: bool = False,
     ) -> Prepared:
-        """The ids that the engine is to be given, truncated if the prompt allows it.
+        """The ids to give CTranslate2, truncated if the prompt allows it.
 
-        If what follows must stay `whole`, truncation leaves room for all its `max_tokens`.
+        With `whole`, truncation leaves room for all of `max_tokens`, even beyond half the context.
         """
         target = [self._languages[target_lang]] if target_lang and self.target_in_source else []
         room = max(1, self._context_length - max_tokens) if whole else self._room_beside(max_tokens)
@@ -230,7 +231,7 @@ class Prompts:
         if isinstance(prompt, Chat):
             messages = check_messages(prompt.messages)
             if messages[-1]["role"] in ("user", "tool") or continues(prompt):
-                # The reply follows; two tokens must be left for the engine to start from.
+                # The reply comes next, and CTranslate2 needs two uncached tokens to start from.
                 return self.prepare(prompt, max_tokens).ids[:-2]
             # Templates rewrite a turn once another follows it, so render what may come next.
             room = self._room_beside(max_tokens)
@@ -248,7 +249,7 @@ class Prompts:
         return ids[: min(common_length(ids, self._plain(other, room).ids) for other in longer)]
 
     def _room_beside(self, max_tokens: int) -> int:
-        """What a truncated prompt may take. A long reply must not push out all of it."""
+        """How many tokens a truncated prompt may keep. A reply reserves half at most."""
         if self._encoder_decoder:
             return self._room
         return self._context_length - min(max_tokens, self._context_length // 2)
@@ -306,8 +307,9 @@ class Prompts:
             return Prepared(ids)
         ids = self._checked(ids)
         whole = len(ids) if prompt == plain.prompt else self._length(plain.prompt)
-        room -= needs_language and self.language_ids.isdisjoint((ids[0], ids[-1]))
-        # The tokens that frame a text stay: models rely on them.
+        if needs_language and self.language_ids.isdisjoint((ids[0], ids[-1])):
+            room -= 1
+        # The start, end and language tokens are kept, because models rely on them.
         before, after = self.encoder.before, self.encoder.after
         start = len(before) if ids[: len(before)] == before else int(ids[0] in self.language_ids)
         end = len(ids) - len(after) if ids[len(ids) - len(after) :] == after else len(ids)
@@ -344,7 +346,8 @@ class Prompts:
 def _likely_next(messages: list[Message], sized: bool) -> list[list[Message]]:
     """Two ways for a conversation to go on, which differ from their first character.
 
-    If `sized`, one is somewhat shorter than the last such message, and one somewhat longer.
+    A message's length affects truncation. So if `sized`, one is a quarter shorter than the last
+    message with that role, and the other a quarter longer.
     """
     shapes: list[Message] = [
         {"role": "tool", "tool_call_id": call.get("id")}

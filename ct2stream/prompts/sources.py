@@ -1,4 +1,4 @@
-"""The sources that a Translator takes for empty.
+"""Refusing the sources that CTranslate2's Translator treats as empty.
 
 It skips them, and then numbers the other rows of their call as if they had not been there. So one
 of them in a call would hand its neighbours each other's replies.
@@ -9,7 +9,7 @@ from typing import Any
 
 from ct2stream.errors import PromptError
 
-# The engine does not say which its start and end tokens are. These are what converters choose.
+# CTranslate2 does not expose a model's start and end tokens. These are what converters choose.
 _STARTS, _ENDS = ("<s>", "<bos>", "<pad>"), ("</s>", "<eos>")
 
 
@@ -23,7 +23,7 @@ class Sources:
         self._starts = named(_STARTS, "bos_token", "pad_token") | self._ends
 
     def check(self, ids: Sequence[int]) -> None:
-        """The engine takes any one token after the end token for a language's code."""
+        """CTranslate2 assumes that a single token after the end token is a language code."""
         first, rest = ids[0], ids[1:]
         if len(rest) > 2 or first not in self._starts:
             return

@@ -8,7 +8,7 @@ from ct2stream.chat.messages import Message
 
 
 def _first_true(test: Callable[[int], bool], guess: int, last: int) -> int:
-    """The least number up to `last` that passes, or else `last`, by few tests near `guess`."""
+    """The smallest number that passes `test`, or else `last`. It gallops out from `guess`."""
     low, high, step = 0, last, 1
     while low <= guess < high:
         if test(guess):
@@ -26,10 +26,10 @@ def keep_newest(
     room: int,
     most: int,
 ) -> list[int]:
-    """The places of the messages to keep, so that their `length` is within `room` if it can be.
+    """The indices of the messages to keep, so that their `length` is within `room` if it can be.
 
-    The last turn may take up to `most` before it loses its own oldest tool calls. Finding a
-    length is slow, so the search starts where the messages' `sizes` in characters point.
+    The last turn loses its oldest tool calls only if the length is still over `most`. Calling
+    `length` is slow, so the search starts from an estimate based on the `sizes` in characters.
     """
     roles, end = [message["role"] for message in messages], len(messages)
     head = next((i for i in range(end) if roles[i] != "system"), end)
@@ -46,7 +46,7 @@ def keep_newest(
             first = _first_true(fits, min(guess, len(starts) - 2), len(starts) - 1)
         return [*kept, *range(starts[first], end)]
 
-    # Whole turns go, so that what is left starts with the user as templates require.
+    # Only whole turns are dropped, because templates require the user to speak first.
     turns, awaited = [], False
     for place in range(end - 1, head, -1):
         if roles[place] == "user" and not awaited:
@@ -63,7 +63,7 @@ def keep_newest(
 
 
 def cut_ids(ids: list[int], count: int, keep_end: bool, spell: Callable[[int], bytes]) -> list[int]:
-    """At most `count` ids from one end, cut on the edge of a character where there is one near."""
+    """At most `count` ids from one end, cut between characters if that is possible."""
     if len(ids) <= count:
         return ids
     cut, step = (len(ids) - count, 1) if keep_end else (count, -1)

@@ -1,1 +1,1 @@
-"""Tokens to text and text to tokens. Nothing here starts a thread or calls the engine."""
+"""Turning tokens into text, and text into tokens. Pure."""

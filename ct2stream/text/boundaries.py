@@ -17,7 +17,7 @@ Boundary = Literal["word", "sentence", "token"]
 WORD_CAP = 64
 SENTENCE_CAP = 400
 
-# Alone, \X would count a whole run of flags at each of them.
+# A grapheme cluster. \X alone would rescan a whole run of flag emoji at each flag.
 CLUSTER = r"\p{Regional_Indicator}{2}(?=\p{Regional_Indicator})|\X"
 _CLUSTER = regex.compile(CLUSTER)
 _UNSPACED = (

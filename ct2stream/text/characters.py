@@ -1,4 +1,4 @@
-"""Token ids to complete characters, one token at a time."""
+"""Turning token ids into complete characters, one token at a time."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _LOOK_BACK = 8
 
 
 class ByteReader:
-    """For tokens whose bytes are known: an incremental UTF-8 decoder is then all that it takes."""
+    """For tokenizers in which each token has fixed bytes. It decodes them as UTF-8."""
 
     __slots__ = ("_bytes", "_drop_space", "_pending")
 
@@ -34,7 +34,7 @@ class ByteReader:
 
 
 class WindowReader:
-    """For any other decoder: what a token adds to the decoding of the few tokens before it."""
+    """For any other tokenizer. A token's text is what it adds to the few tokens before it."""
 
     __slots__ = ("_context", "_pending", "_shown", "_vocabulary")
 
@@ -53,8 +53,8 @@ class WindowReader:
         if unfinished and len(self._pending) < _LOOK_BACK:
             return ""
         new = text[self._shown : len(text) - unfinished]
-        # The next window starts where this group of tokens does, on the edge of a character. A
-        # group that has no text of its own cannot show a decoder that text came before.
+        # This group of tokens starts on a character boundary, so it is the next context. If it has
+        # no text, keep the old context too, or the decoder would think that it is at the start.
         alone = self._vocabulary.decode(self._pending)
         if not alone:
             self._pending[:0] = self._context[-_LOOK_BACK:]
@@ -75,7 +75,7 @@ def open_reader(vocabulary: Vocabulary, prompt_ids: Sequence[int]) -> ByteReader
     text = [i for i in tail if 0 <= i < vocabulary.size and i not in vocabulary.hidden]
     if vocabulary.spell is not None:
         return ByteReader(vocabulary, bool(text) or len(prompt_ids) > _LOOK_BACK)
-    # Start on the edge of a character: some decoders let one stray byte spoil a whole run.
+    # Start on a character boundary, since some decoders let one stray byte spoil a whole run.
     while len(text) > 1 and vocabulary.decode(text).startswith("\ufffd"):
         del text[0]
     return WindowReader(vocabulary, text)

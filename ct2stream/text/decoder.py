@@ -26,7 +26,7 @@ class Cutter:
 
 
 class UncutDecoder:
-    """Token ids to characters, as far as the first stop string."""
+    """Turns token ids into characters, up to the first stop string, ignoring boundaries."""
 
     __slots__ = ("_reader", "hidden", "stops", "vocabulary")
 
@@ -61,7 +61,7 @@ class UncutDecoder:
 
 
 class TextDecoder:
-    """Turns token ids into exact text as they come, in constant time a token.
+    """Turns token ids into exact text as they come, in constant time per token.
 
     `tokenizer` is a transformers tokenizer, a `tokenizers.Tokenizer` or a
     `SentencePieceProcessor`. `prompt_ids` are the tokens that the text continues.
@@ -98,5 +98,5 @@ class TextDecoder:
         return self._cutter.push(self._uncut.push(token_id), self._stops.found is not None)
 
     def flush(self) -> str:
-        """Return all that is held. Call it when no more tokens will come."""
+        """Return all the text that is held back. Call it when no more tokens will come."""
         return self._cutter.push(self._uncut.flush(), last=True)

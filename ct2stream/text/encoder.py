@@ -1,4 +1,4 @@
-"""Text to token ids. Each kind of tokenizer has an adapter, which is chosen once."""
+"""Turning text into token ids. Each kind of tokenizer has an adapter, which is chosen once."""
 
 import secrets
 import threading
@@ -40,7 +40,7 @@ def rebuilt(backend: Any, added: Iterable[Any]) -> Any:
 class _Aliased:
     """A tokenizer that knows its control tokens by secret names only, so no text can spell one.
 
-    It takes a prompt whole: part by part, SentencePiece would put a dummy space before each.
+    It encodes a prompt in one piece, since SentencePiece would put a dummy space before each part.
     """
 
     def __init__(self, backend: Any, control: Mapping[str, int]) -> None:
@@ -83,7 +83,7 @@ class _RustTokenizer:
         self._aliased: dict[int, _Aliased] = {}
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
-        # Unlike encode, this lets go of the GIL.
+        # Unlike encode, this releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
     def encode_reply(self, text: str) -> list[int]:
@@ -119,7 +119,7 @@ class _PythonTokenizer:
     def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
         ids, banned = [], set(control.values()) - {getattr(self._tokenizer, "unk_token_id", None)}
         for token, text in zip(["", *parts[1::2]], parts[::2], strict=True):
-            # With the token before it, a text gets a dummy space only where it would in the whole.
+            # Encode each text with the token before it, so that dummy spaces fall as usual.
             opening = [control[token]] if token else []
             whole = self.encode(token + text)
             clean = whole[: len(opening)] == opening and banned.isdisjoint(whole[len(opening) :])
@@ -153,7 +153,7 @@ def _adapted(tokenizer: Any) -> _RustTokenizer | _PythonTokenizer:
 
 
 class TextEncoder:
-    """Safe to share between threads. It owns `tokenizer`, and turns off its cutting and padding."""
+    """Safe to share between threads. It turns off `tokenizer`'s truncation and padding."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = _adapted(tokenizer)
@@ -168,14 +168,14 @@ class TextEncoder:
         return self._tokenizer.encode(text)
 
     def encode_reply(self, text: str) -> list[int]:
-        """The same, as the model would write it. Marian splits each language in its own way."""
+        """The ids of `text` as a reply. Marian has separate source and target tokenizers."""
         check_text(text)
         return self._tokenizer.encode_reply(text)
 
     def encode_parts(self, parts: Sequence[str], control: Mapping[str, int]) -> list[int]:
-        """The ids of texts and control tokens by turns, reading no control token in the texts.
+        """The ids of alternating texts and control tokens. A token spelled in a text stays text.
 
-        `control` gives the id of each such token, and must stay alive and the same.
+        `control` gives the id of each such token, and is cached by identity: keep it unchanged.
         """
         check_text("".join(parts))
         return self._tokenizer.encode_parts(parts, control)

@@ -1,6 +1,6 @@
-"""Where sentences end, in text of any language, seeing no more than the next word.
+"""Where sentences end, in text of any language, looking ahead no further than the next word.
 
-A full stop whose next word is not whole yet ends nothing for now: it is asked about again.
+A full stop ends no sentence while its next word is incomplete. It is checked again with more text.
 
     Rule                                                 Not cut             Cut at /
     Unicode's terminators; other scripts need no space   3.50, example.com   यह घर है।/वह
@@ -19,7 +19,7 @@ from itertools import pairwise
 
 import regex
 
-# Unicode's other stops are above U+0500. `re` finds out much sooner that a text has none.
+# A quick test, since `re` is much faster than `regex`. Unicode's other stops are above U+0500.
 _POSSIBLE_END = re.compile(r"[\n.!?)\u0500-\U0001ffff]")
 _SPACE = r"[^\S\n]"
 _CLOSER = r"""[\p{Pe}\p{Pf}"'*_]"""
@@ -29,7 +29,7 @@ _END = regex.compile(
     r"[\n\u2028\u2029]"
     # If a run of stops ends nothing, the search goes on after it, and not from each stop in it.
     r"|(?P<marks>[\p{Sentence_Terminal}\u2026]++(?: \.(?!\w))*+)(*SKIP)"
-    # German closes a quotation with what English opens one with, and French after a space.
+    # German closes a quotation with English's opening mark, and French puts a space before its own.
     rf"(?:(?P<closers>(?:{_CLOSER}|\p{{Pi}}|{_SPACE}[\u00bb\u203a](?!\w))*+){_SPACE}++(?=\S)"
     rf"|(?<={_WIDE_STOP}[!?]*|\D[\uff0e\u0965](?!\d)){_CLOSER}*+(?=\p{{Pi}}*+\S))"
 )
@@ -37,7 +37,7 @@ _BLANK = re.compile(r"\s*")
 _CLUSTER = regex.compile(r"\X")
 _LAST_WORD = regex.compile(r"(?r)[\w.\u00b0]*")
 
-_LOOK_BACK = 400  # characters of a sentence, which bounds the time that each stop takes
+_LOOK_BACK = 400  # characters, to bound the time that is spent on each stop
 _BULLETS = "\u2022\u2023\u2043\u25e6"
 _RUN_IN_SIGNS = f"\n.){_BULLETS}"
 _LIST_MARKER = regex.compile(
@@ -55,7 +55,7 @@ _LEADING = frozenset(
     "mr mrs mx dr drs prof fr st mt vs cf viz e.g i.e z.b d.h u.a bzw vgl sog inkl ggf evtl "
     "mme mmes mlle p.ex sr sra srta dra dña avda p.ej dott avv dhr mevr bijv "
     "ул проф т.е т.к डॉ "
-    # These in this case only: in the other they are words or units.
+    # These are case-sensitive, since in the other case they are words or units.
     "v Ms Messrs Rev Gen Col Capt Cmdr Lt Maj Sgt Adm Gov Sen Rep Hon Pres Supt Hr Hrn Mgr Ste "
     "Sig Ing".split()
 )
@@ -95,7 +95,7 @@ _LOWER_CASE_TEXT = regex.compile(r"\P{Lu}*")
 
 
 def _is_ordinal(text: str, number: int, following: int) -> bool:
-    """Languages other than German go on in lower case after one."""
+    """Whether a number is a German ordinal. In other languages, lower case follows ordinals."""
     word = _NEXT_WORD.match(text, following)
     if word is None or word[0] in _GERMAN_MONTHS:
         return True
@@ -103,7 +103,7 @@ def _is_ordinal(text: str, number: int, following: int) -> bool:
 
 
 def _full_stop_ends(text: str, start: int, stop: int, following: int) -> bool | None:
-    """None if the word before the stop is an ordinary one."""
+    """Whether a full stop ends a sentence, or None if the word before it is an ordinary one."""
     word = (_LAST_WORD.match(text, start, stop) or [""])[0]
     begins, capital = stop - len(word), text[following].isupper()
     if len(word) == 1 and (spaced := _SPACED_PART.match(text, begins)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-# Stops are matched on the engine's thread, so their cost falls on a request's neighbours too.
+# Stops are matched on CTranslate2's thread, so their cost also delays other requests.
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -49,7 +49,7 @@ class StopFilter:
         return text
 
     def ending_with(self, hidden: str) -> str | None:
-        """The stop that a token which is never shown completes. It must spell that token whole."""
+        """The stop that a hidden special token completes, if the stop contains all of it."""
         text = self.held + hidden
         long_enough = (stop for stop in self._stops if 0 < len(hidden) <= len(stop))
         return next(filter(text.endswith, long_enough), None)

@@ -48,7 +48,7 @@ def is_sentencepiece(tokenizer: Any) -> bool:
 
 
 def is_mistral_common(tokenizer: Any) -> bool:
-    """Whether it is the kind that transformers opens a tekken.json as, which has no template."""
+    """Whether it is transformers' wrapper for a tekken.json, which has no chat template."""
     return type(tokenizer).__name__.startswith("MistralCommon")
 
 
@@ -59,7 +59,7 @@ class Vocabulary:
     token: Callable[[int], str]
     # Turns a token's string into its bytes; None if they depend on the tokens around it.
     spell: Callable[[str], bytes] | None = None
-    # Serves where `spell` is None.
+    # Decodes several tokens together. It is used only if `spell` is None.
     decode: Callable[[list[int]], str]
     dummy_space = False
     end_id: int | None
@@ -91,7 +91,8 @@ class Vocabulary:
     def hidden(self) -> frozenset[int]:
         """What `skip_special_tokens` leaves out.
 
-        `<unk>` stands for text, so it is shown. Some tokenizers give an end token that role.
+        `<unk>` stands for text, so it is shown. But some tokenizers reuse an end token as their
+        unknown token, and that one stays hidden.
         """
         unknown = self.unknown_id
         shown = unknown is not None and "unk" in self.token(unknown).lower()
@@ -111,7 +112,7 @@ class Vocabulary:
         self.decode = partial(backend.decode, skip_special_tokens=False)
         try:
             decoder = json.loads(backend.decoder.__getstate__())
-        except Exception:  # none, or one written in Python
+        except Exception:  # it has no decoder, or one that is written in Python
             return
         match decoder.get("decoders", [decoder]):
             case [{"type": "ByteLevel"}]:
@@ -150,7 +151,7 @@ class Vocabulary:
         return b"".join(map(self.bytes, ids)).decode(errors="replace")
 
     def bytes(self, token_id: int) -> bytes:
-        """A token's bytes; none for an id outside the vocabulary, which models do emit."""
+        """A token's bytes. An id outside the vocabulary, which models do emit, has none."""
         data = self._bytes.get(token_id)
         if data is None:
             if not 0 <= token_id < self.size:

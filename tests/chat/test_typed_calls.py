@@ -497,7 +497,8 @@ def test_a_calls_schema_is_walked_once_however_many_parameters_it_has(format, mo
     entries, seen = parameters._entries, []
     monkeypatch.setattr(parameters, "_entries", lambda *a: seen.append(a[1]) or entries(*a))
     arguments = {f"p{n}": n for n in range(50)}
-    parser = ReplyParser(format, tools=[tool("f", **dict.fromkeys(arguments, {"type": "integer"}))])
+    schemas = {name: {"type": "integer"} for name in arguments}
+    parser = ReplyParser(format, tools=[tool("f", **schemas)])
     text = in_xml("f", arguments) if format == "qwen3_coder" else f"[{in_python('f', arguments)}]"
     assert [*parser.push(text), *parser.flush()][-1].arguments == arguments
     assert seen.count("properties") == 1

@@ -1,6 +1,6 @@
 """How each family of models writes tool calls.
 
-To add one, subclass `Format` in a file here (granite3.py is the shortest), and list it below. Then
+To add one, subclass `Format` in a file here (granite3.py is a simple one), and list it below. Then
 add it to `TEMPLATES` in tests/dialects.py, and to the writers of calls in tests/chat/test_parser.py
 and tests/constraints/test_tool_grammar.py, whose property tests then cover it.
 """

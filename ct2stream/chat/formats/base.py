@@ -1,4 +1,4 @@
-"""What a format has to say about itself."""
+"""The interface of a tool call format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,31 +15,32 @@ OBJECT = (r' \{ "name" : "NAME" , "arguments" : ', ARGUMENTS, r" \}")
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """What follows the opener where a grammar enforces it: `before call (between call)* after`.
+    """The grammar of what follows the opener: `before call (between call)* after`.
 
     Each piece is one of the format's markers, or ARGUMENTS, or a regex in which NAME stands for
-    the tool's name and a space for a little whitespace, or none.
+    the tool's name and a space for optional whitespace.
     """
 
     call: Sequence[str]
     before: Sequence[str] = ()
-    between: Sequence[str] = ()  # none if each call has an opener of its own
+    between: Sequence[str] = ()  # empty if each call has an opener of its own
     after: Sequence[str] = ()
     syntax: Syntax = "json"  # of ARGUMENTS, which include the `}`, `</function>` or `)` after them
 
 
 class Format(ABC):
+    # The marker that starts a call.
     opener: str
-    # What some of its models write in the opener's place.
+    # Markers that some models write instead of the opener.
     aliases: tuple[str, ...] = ()
-    # The other markers, which are never shown either.
+    # Its other markers. Like the opener, they are never shown.
     markers: tuple[str, ...] = ()
     # If a reply may start with a call's JSON and no opener, the key that holds the arguments.
     bare: str | None = None
-    # What starts a call anywhere, in place of the opener and a layout's `before`. Unlike a marker,
-    # it is left for `read` to take, and it stays in the text if no call follows.
+    # Text that can also start a call, instead of the opener and the layout's `before`. Unlike a
+    # marker, it is left for `read` to consume, and it is shown as text if no call follows.
     lead: str = ""
-    # Whether a string can hold a call as it is. If so, no call is looked for within a broken one.
+    # Whether a string can hold an unescaped call. If so, a broken call is not searched for others.
     can_quote_calls = False
     calls_type: type[Calls] = Calls
     # Control tokens that appear only in prompts, and that its templates do not spell out.
@@ -51,7 +52,7 @@ class Format(ABC):
 
     @property
     def starts(self) -> tuple[str, ...]:
-        """All that starts a call in the middle of a text."""
+        """Everything that can start a call in the middle of a text."""
         return (*self.openers, self.lead) if self.lead else self.openers
 
     def write(self, calls: Sequence[str]) -> str:
@@ -67,8 +68,8 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, scanner: Scanner, calls: Calls) -> Read[None]:
-        """Read what follows the opener. After a Mismatch, all but the whole calls is text."""
+        """Read what follows the opener. On a Mismatch, whole calls count and the rest is text."""
 
     @abstractmethod
     def layout(self, template: str) -> Layout:
-        """How a model with this chat template writes a call when left to itself."""
+        """How a model with this chat template writes a call when it is unconstrained."""

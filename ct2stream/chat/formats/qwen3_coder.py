@@ -22,7 +22,7 @@ KEY = r"[^<>\n]"
 # A string that has none of these is sure to be read as it was written.
 TAGS = ("<function=", "<parameter=", "</parameter>", "</tool_call>")
 
-_MOST_QUOTED = 3  # calls, each within the last. A model in a loop would open them without end.
+_MOST_QUOTED = 3  # levels of quoted calls, since a model in a loop would nest them without end
 _MOST_NAMES = 256  # a pattern with more would be slow to compile, on CTranslate2's thread
 _KEY = re.compile(f"{KEY}*")
 _PLAIN = re.compile(r"[^<\r\n]*")
@@ -57,7 +57,7 @@ class Qwen3Coder(Hermes):
 
 
 def _value_end(parameters: Parameters, line_end: str) -> "regex.Pattern[str]":
-    """A string may be XML with the same tags, so one ends it only if the rest of a call follows.
+    """A string may contain these tags, so one ends it only if the rest of a call follows.
 
     Models also leave </parameter> out, so a line that starts a listed parameter ends it too.
     """
