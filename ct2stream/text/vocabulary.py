@@ -117,6 +117,8 @@ class Vocabulary:
         match decoder.get("decoders", [decoder]):
             case [{"type": "ByteLevel"}]:
                 self.spell = _byte_level
+                # Added tokens are stored as plain text, not in the byte alphabet.
+                self._bytes = {i: text.encode() for i, text in self.added.items()}
             case [{"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme}]:
                 self.spell, self.dummy_space = _piece, scheme != "never"
             case [
@@ -158,8 +160,6 @@ class Vocabulary:
                 return b""
             if self.spell is None:
                 data = self.decode([token_id]).encode()
-            elif self.spell is _byte_level and token_id in self.added:
-                data = self.added[token_id].encode()
             else:
                 data = self.spell(self.token(token_id))
             self._bytes[token_id] = data
