@@ -1,1 +1,1 @@
-"""Constraints: turning schemas, patterns and tools into grammars, and following those."""
+"""Constrained decoding: turning schemas, patterns and tools into grammars, and token masks."""

@@ -1,7 +1,7 @@
 """Converting a JSON Schema of any draft to draft 2020-12, without its annotations.
 
-Each subschema has its original place in `$comment`. Each `$ref` names an entry of the root's
-`$defs`, so nothing that reads the result has anything to fetch.
+Each subschema's `$comment` holds its place, which is its JSON pointer in the original schema. Each
+`$ref` names an entry in the root's `$defs`, so no later step has anything to fetch.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ PLACE = "$comment"
 DEFINED = "#/$defs/"
 
 _MOST_SUBSCHEMAS = 20_000
+# The keywords whose value is one schema, a list of schemas, or a mapping from names to schemas.
 _HOLD_ONE = set(
     "additionalProperties contains else if items not propertyNames then unevaluatedItems "
     "unevaluatedProperties".split()
@@ -34,11 +35,11 @@ _REFUSED = {
 
 
 class SchemaFault(Exception):
-    """What is wrong with a schema, as the end of a sentence that names it."""
+    """What is wrong with a schema. The message is put after its name, as in "json_schema: ..."."""
 
 
 def shown(text: str) -> str:
-    """The caller's text, fit for a log: short, and with its control characters escaped."""
+    """Quote a user's text for a message or a log: shortened, with control characters escaped."""
     return repr(text if len(text) <= 160 else f"{text[:60]}...{text[-100:]}")
 
 
@@ -50,7 +51,7 @@ def _are_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
-# What a keyword that holds no schema must be.
+# For each keyword whose value is not a schema: a description of a valid value, and a test of it.
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "const": ("any value", lambda _: True),
     "enum": ("a list", lambda v: isinstance(v, list)),
@@ -62,7 +63,7 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys([*_BOUNDS, *_BOUNDS.values()], ("a number", _is_number)),
     **dict.fromkeys(
         [end + what for end in ("min", "max") for what in _COUNTED],
-        ("a whole number from 0", lambda v: _is_number(v) and v >= 0 and v == int(v)),
+        ("a whole number, 0 or more", lambda v: _is_number(v) and v >= 0 and v == int(v)),
     ),
 }
 CONSTRAINING = {*_VALUES, *_HOLD_ONE, *_HOLD_LIST, *_HOLD_NAMED, *_REFUSED}
@@ -87,7 +88,7 @@ def target(root: Node, reference: str) -> Schema:
 
 
 def canonical(schema: Node, dropped: list[str] | None = None) -> Node:
-    """An invalid keyword raises SchemaFault or, given `dropped`, is listed there and left out."""
+    """An invalid keyword raises SchemaFault or, given `dropped`, is left out and listed there."""
     return _Canonicalizer(schema, dropped).read()
 
 
@@ -97,22 +98,22 @@ class _Canonicalizer:
         self._count = 0
         self._numbers: dict[int, int] = {}
         self._targets: list[tuple[Any, str, Any]] = []
-        self._scope = self._open()
+        self._scope = self._root_resolver()
 
     def read(self) -> Node:
         root = self._node(self._root, "#", self._scope)
-        # The list grows as it is read, so a chain of references takes no stack.
+        # The list grows during the loop, so a long chain of references needs no recursion.
         defined = {str(i): self._schema(*found) for i, found in enumerate(self._targets)}
         return {**root, "$defs": defined} if defined else root
 
-    def _open(self) -> Any:
-        """A resolver that knows this schema and no other."""
+    def _root_resolver(self) -> Any:
+        """A resolver of references that knows only this schema, and so can fetch nothing."""
         from referencing import Registry
         from referencing.jsonschema import DRAFT202012, specification_with
 
         self._draft = specification_with(str(self._root.get("$schema")), default=DRAFT202012)
         resource = self._draft.create_resource(self._root)
-        with suppress(AttributeError, TypeError):  # its id is not a string
+        with suppress(AttributeError, TypeError):  # raised if the schema's id is not a string
             return Registry().resolver_with_root(resource)
         return Registry().with_resource("", resource).resolver()
 
@@ -120,7 +121,7 @@ class _Canonicalizer:
         if isinstance(given, bool):
             return given
         if isinstance(given, dict):
-            is_never = given.get("not") is True or given.get("not") == {}  # as zod writes false
+            is_never = given.get("not") is True or given.get("not") == {}  # zod's way to say false
             return False if is_never else self._node(given, place, scope)
         self._fault(place, "must be a schema: an object, true or false")
         return True
@@ -144,7 +145,7 @@ class _Canonicalizer:
                 if value and _is_number(bound := given.get(_BOUNDS[keyword])):
                     node[keyword] = bound
             elif keyword == "required" and isinstance(value, bool):
-                continue  # People still write this form of draft 3's, which later drafts ignore.
+                continue  # This is draft 3's form. People still write it, so it is ignored.
             elif keyword in _VALUES:
                 wanted, fits = _VALUES[keyword]
                 if not fits(value):
@@ -184,11 +185,11 @@ class _Canonicalizer:
         if not isinstance(reference, str):
             self._fault(place, "must be a string")
             return {}
-        # Many schemas give their parts ids, and still mean their pointers from the root.
+        # Many schemas give ids to their parts, but still write pointers that start at the root.
         for resolver in (scope, self._scope):
             try:
                 found = resolver.lookup(reference)
-            except Exception:  # to find an id it reads all of the schema, which may be malformed
+            except Exception:  # a lookup may read the whole schema, which may be malformed
                 continue
             number = self._numbers.setdefault(id(found.contents), len(self._targets))
             if number == len(self._targets):

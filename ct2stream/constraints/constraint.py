@@ -1,14 +1,13 @@
-"""The options json_schema, regex, choices and grammar: their checks, and each as Lark."""
+"""The options json_schema, regex, choices and grammar: checking them, and writing them as Lark."""
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, EnumType
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from ct2stream.constraints.checking import LONE_SURROGATE, LONGEST, Check, Subgrammar
+from ct2stream.constraints.checking import LONGEST, Check, Subgrammar, check_encodable
 from ct2stream.constraints.insets import InsetSource
 from ct2stream.constraints.schemas import json_expression
 from ct2stream.constraints.spelling import CHOICES
@@ -17,33 +16,31 @@ from ct2stream.errors import ConstraintError
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """One of the four options, with a value of the right type that nobody else can change."""
+    """One of the four options, with a checked copy of its value."""
 
     option: str
     value: Any
 
     def lark(self, check: Check) -> str:
-        """A grammar with its own `start`. Raises ConstraintError."""
+        """A whole grammar, with a `start` rule. Raises ConstraintError."""
         from llguidance import regex_to_lark
 
-        match self.option:
-            case "json_schema":
-                return f"start: {json_expression(self._schema(), check)}\n"
-            case "regex":
-                try:
-                    lark = f"start: /{regex_to_lark(self.value, 'd')}/\n"  # \d is 0-9 alone
-                except UnicodeEncodeError:
-                    lark = self.value  # the check says what is wrong with it
-            case "choices":
-                _check_spellable(self.value)
-                return f"start: {CHOICES}\n"
-            case _:
-                lark = f"{self.value}\n"
-                if lark.lstrip().startswith("{"):
-                    raise ConstraintError("grammar must be Lark. Pass a schema as json_schema.")
-        option = self.option
-        check(Subgrammar(lark, option, has_regex=True, as_written=option == "grammar"))
-        return lark
+        if self.option == "json_schema":
+            return f"start: {json_expression(self._schema(), check)}\n"
+        if self.option == "choices":
+            if (length := len(check_encodable(",".join(self.value), "choices"))) > LONGEST:
+                raise ConstraintError(
+                    f"choices is too large: it has {length:,} characters, and the limit is "
+                    f"{LONGEST:,}."
+                )
+            return f"start: {CHOICES}\n"
+        lark = check_encodable(self.value, self.option)
+        if self.option == "regex":
+            lark = f"start: /{regex_to_lark(lark, 'd')}/"  # With "d", \d matches only 0 to 9.
+        elif lark.lstrip().startswith("{"):
+            raise ConstraintError("grammar must be Lark. Pass a schema as json_schema.")
+        check(Subgrammar(f"{lark}\n", self.option, has_regex=True))
+        return f"{lark}\n"
 
     @property
     def insets(self) -> dict[str, InsetSource]:
@@ -59,7 +56,7 @@ class Constraint:
             raise ConstraintError(f"{self.value.__name__} has no JSON Schema: {error}") from error
 
     def parse(self, text: str) -> Any:
-        """The value of a whole reply. Raises ConstraintError if a pydantic model rejects it."""
+        """The value of a finished reply. Raises ConstraintError if pydantic rejects it."""
         if self.option != "json_schema":
             return self.value.get(text, text) if self.option == "choices" else None
         load = json.loads if isinstance(self.value, dict) else self.value.model_validate_json
@@ -81,7 +78,7 @@ def check_constraint(
     stop: Sequence[str] = (),
     target_prefix: str | None = None,
 ) -> Constraint | None:
-    """Check what can be checked at once. Raises TypeError or ValueError."""
+    """Check what needs no compiling. Raises TypeError or ValueError."""
     options = {"json_schema": json_schema, "regex": regex, "choices": choices, "grammar": grammar}
     given = [option for option, value in options.items() if value is not None]
     if not given:
@@ -119,14 +116,16 @@ def _check_schema(schema: Any) -> Any:
     try:
         return copy.deepcopy(dict(schema))
     except RecursionError:
-        raise ValueError("json_schema nests beyond the limit of depth: flatten it") from None
+        raise ValueError("json_schema is nested too deeply: flatten it") from None
 
 
 def check_choices(name: str, choices: Any) -> dict[str, Any]:
-    """Each choice's value, by the text that stands for it. `name` is the argument's."""
-    choices = getattr(choices, "__value__", choices)  # of a `type` statement
-    typed = isinstance(choices, EnumType) or get_origin(choices) in (Literal, Union, UnionType)
-    if not typed and (
+    """Map the text of each choice to its value. `name` is the argument's name, for errors."""
+    choices = getattr(choices, "__value__", choices)  # This unwraps an alias made by `type X =`.
+    is_literal = get_origin(choices) is Literal
+    if is_literal:
+        choices = get_args(choices)
+    elif not isinstance(choices, EnumType) and (
         isinstance(choices, str | bytes | type)
         or get_origin(choices)
         or not isinstance(choices, Iterable)
@@ -135,10 +134,11 @@ def check_choices(name: str, choices: Any) -> dict[str, Any]:
             f"{name} must be a list of strings, an Enum or a Literal, not {type(choices).__name__}"
         )
     spelled: dict[str, Any] = {}
-    for choice in _members(choices) if typed else choices:
+    for choice in choices:
         value = choice.value if isinstance(choice, Enum) else choice
         if not isinstance(value, str):
-            if not (typed or isinstance(choice, Enum)) or not isinstance(value, int | float | None):
+            is_typed = is_literal or isinstance(choice, Enum)
+            if not (is_typed and isinstance(value, int | float | None)):
                 raise TypeError(f"Each of {name} must be a string, not {type(value).__name__}")
             value = json.dumps(value)
         if spelled.setdefault(value, choice) != choice:
@@ -146,28 +146,3 @@ def check_choices(name: str, choices: Any) -> dict[str, Any]:
     if not spelled:
         raise ValueError(f"{name} must hold at least one string")
     return spelled
-
-
-def _check_spellable(choices: Iterable[str]) -> None:
-    if len(text := ",".join(choices)) > LONGEST:
-        raise ConstraintError(
-            f"choices is too large: it has {len(text):,} characters, and the limit is {LONGEST:,}."
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ConstraintError(f"choices: {LONE_SURROGATE}") from None
-
-
-def _members(kind: Any) -> Iterator[Any]:
-    if isinstance(kind, EnumType):
-        yield from kind
-    elif get_origin(kind) is Literal:
-        yield from get_args(kind)
-    elif get_origin(kind) in (Union, UnionType):
-        for part in get_args(kind):
-            yield from _members(part)
-    elif kind is type(None):
-        yield None
-    else:
-        raise TypeError(f"A union of choices may hold only Enums, Literals and None, not {kind}")

@@ -1,4 +1,4 @@
-"""A model's compiled grammars."""
+"""Compiling grammars for one model's vocabulary, and starting a matcher for each reply."""
 
 import functools
 import threading
@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ct2stream.constraints.checking import CACHED_GRAMMARS, NotCached, limits
+from ct2stream.constraints.checking import CACHED_GRAMMARS, NotCached
 from ct2stream.constraints.insets import (
     Inset,
     InsetSource,
@@ -18,7 +18,7 @@ from ct2stream.constraints.insets import (
     UnquotedContents,
 )
 from ct2stream.constraints.matcher import Branch, GrammarMatcher
-from ct2stream.constraints.parsers import failure
+from ct2stream.constraints.parsers import failure, limits
 from ct2stream.constraints.spelling import CHOICES, Spelling
 from ct2stream.text.characters import open_reader
 from ct2stream.text.vocabulary import Vocabulary
@@ -26,15 +26,16 @@ from ct2stream.text.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_QUICK_CHOICES = 2000  # characters in all. More take as long to tokenize as a grammar to compile.
-# The tokens that a grammar forces would be spelled without their escapes.
+# Choices with more characters than this take as long to tokenize as a grammar takes to compile.
+_QUICK_CHOICES = 2000
+# Inside a JSON string, forced tokens would lack their escapes, so none may be forced.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammars:
-    """A model's compiled grammars. Safe to share between threads; it costs nothing until used.
+    """A thread-safe cache of a model's compiled grammars. It loads nothing until it is used.
 
-    `size` is the width of the model's logits, which may not be that of its tokenizer.
+    `size` is the number of the model's logits, which may differ from its tokenizer's size.
     """
 
     def __init__(
@@ -55,10 +56,10 @@ class Grammars:
         wait: bool = True,
         insets: Mapping[str, InsetSource] | None = None,
     ) -> GrammarMatcher:
-        """Start a reply whose text continues `prompt_ids`. Raises ConstraintError.
+        """Start a matcher for a reply whose text continues `prompt_ids`. Raises ConstraintError.
 
-        Compiling is slow, so without `wait` a new grammar raises NotCached. `insets` has what
-        each placeholder stands for: one of some texts, or a string's contents in a grammar.
+        Compiling is slow, so without `wait` a new grammar raises NotCached. `insets` maps each
+        placeholder in the grammar to what it stands for.
         """
         if self._tokens is None and not wait:
             raise NotCached
@@ -66,9 +67,10 @@ class Grammars:
         spaced = spelling.spaced
         branches = [Branch(self._parser(tokenizer, lark, wait))]
         if self._vocabulary.dummy_space and self._drops_space(int(spaced.argmax()), prompt_ids):
-            # The reader never sees a space that begins the first token, so the grammar must not.
+            # Decoding drops a space at the start of the first token, so the grammar must skip it
+            # too.
             spaced_lark = f'start: " " text\ntext: %lark {{\n{lark}\n}}'
-            # Choices have spellings of their own for that, and must not come after a lone space.
+            # A choice's own tokens include that space, so no lone space may come before them.
             leading = spaced & ~spelling.lone_spaces if CHOICES in (insets or ()) else spaced
             after_space = self._parser(tokenizer, spaced_lark, wait)
             branches = [Branch(branches[0].parser, ~spaced), Branch(after_space, leading)]
@@ -103,7 +105,7 @@ class Grammars:
         return lambda _: StringContents(parser.deep_copy(), vocabulary)
 
     def _make_trie(self, choices: tuple[str, ...], drops_space: bool) -> Trie:
-        """Where a first space is dropped, models write a word either with one or without."""
+        """If decoding drops a leading space, a choice may be written with that space or without."""
         texts = list(choices)
         if drops_space:
             texts = [text for text in choices if not text.startswith(" ")]
@@ -131,7 +133,7 @@ class Grammars:
             compiled = self._compiled.pop(key, None)
             if compiled is not None:
                 self._compiled[key] = compiled
-        # Copies share one lexer, which an earlier reply may have driven past its limit.
+        # Copies of a parser share one lexer, which an earlier reply may have pushed past its limit.
         if compiled is None or not _works(compiled):
             if not wait:
                 raise NotCached

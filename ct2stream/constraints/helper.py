@@ -1,14 +1,15 @@
-"""A helper process, which runs helper_program.py, for work that may crash or never end.
+"""A helper process that runs helper_program.py, for work that may crash or never end.
 
-llguidance's own limits leave gaps: a long chain of rules overflows its stack, and a few regexes
-take it hours. In validation, a pattern can backtrack for hours with the GIL held. So each call has
-a limit of processor time, which a busy machine does not use up.
+llguidance's own limits are not enough: a long chain of rules overflows its stack, and a few regexes
+take it hours. In validation, a pattern can backtrack for hours while it holds the GIL. Each call's
+limit is in processor time, so that a busy machine does not cause a timeout.
 """
 
 import json
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -17,58 +18,65 @@ from typing import Any
 from ct2stream.errors import GenerationError
 
 _PROGRAM = Path(__file__).with_name("helper_program.py")
-# The program must find the same libraries as we do, wherever they are.
+# The launcher copies our sys.path, so that the program imports the same libraries as we do.
 _LAUNCHER = (
     "import runpy, sys; sys.path[:] = sys.argv[2:]; "
     "runpy.run_path(sys.argv[1], run_name='__main__')"
 )
-# The exit statuses of a process that ran out of time, and of one that the call did not end.
+# The exit status after a timeout, and the statuses that are not the call's fault.
 _TIMED_OUT = 1 if sys.platform == "win32" else -signal.SIGPROF
 _STOPPED = () if sys.platform == "win32" else (-signal.SIGTERM, -signal.SIGKILL, 1)
 
 
 class HelperDied(Exception):
-    """A call has crashed the process, or has run out of time."""
+    """A call crashed the process, or ran out of time."""
 
     def __init__(self, timed_out: bool) -> None:
         self.timed_out = timed_out
 
 
 class Helper:
-    """For one thread at a time. The process starts when first needed, and again if it has died.
+    """A thread-safe handle to the process, which starts on first use and restarts if it dies.
 
-    `job` is for error messages, where it follows "the process that".
+    `job` completes "the process that ..." in error messages.
     """
 
-    def __init__(self, python: str, job: str) -> None:
+    def __init__(self, python: str | None, job: str) -> None:
         self._python, self._job = python, job
+        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, seconds: float, function: str, *arguments: Any) -> Any:
-        """Call one of the program's functions.
+        """Call one of the program's functions. Without a Python, run it here, with no limits.
 
-        Raises HelperDied, or GenerationError if the call is not to blame for the failure.
+        Raises HelperDied, or GenerationError if the process failed for some other reason.
         """
-        process = self._process
-        if process is None or process.poll() is not None:
-            process = self._start()
-        assert process.stdin is not None and process.stdout is not None
-        with suppress(OSError):
-            process.stdin.write(json.dumps([seconds, function, *arguments]).encode() + b"\n")
-            process.stdin.flush()
-        if answer := process.stdout.readline():
-            return json.loads(answer)
-        if (status := process.wait()) in _STOPPED:
+        if self._python is None:
+            from ct2stream.constraints import helper_program
+
+            return getattr(helper_program, function)(*arguments)
+        with self._lock:
+            process = self._process
+            if process is None or process.poll() is not None:
+                process = self._start(self._python)
+            assert process.stdin is not None and process.stdout is not None
+            with suppress(OSError):
+                process.stdin.write(json.dumps([seconds, function, *arguments]).encode() + b"\n")
+                process.stdin.flush()
+            if answer := process.stdout.readline():
+                return json.loads(answer)
+            status = process.wait()
+        if status in _STOPPED:
             raise GenerationError(
                 f"The process that {self._job} was stopped (status {status}). Try again."
             )
         raise HelperDied(timed_out=status == _TIMED_OUT)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self, python: str) -> "subprocess.Popen[bytes]":
         self.close()
         try:
             self._process = process = subprocess.Popen(
-                [self._python, "-I", "-S", "-c", _LAUNCHER, _PROGRAM, *map(str, sys.path)],
+                [python, "-I", "-S", "-c", _LAUNCHER, _PROGRAM, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -81,7 +89,7 @@ class Helper:
         except OSError as error:
             self.close()
             raise GenerationError(
-                f"{self._python} could not be started as the process that {self._job}: {error}. "
+                f"{python} could not be started as the process that {self._job}: {error}. "
                 "Try again, or set sys.executable to a Python of this version before the model is "
                 "loaded."
             ) from error

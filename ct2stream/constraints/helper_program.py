@@ -1,7 +1,7 @@
-"""The program that a helper process runs. It tries grammars and validates replies.
+"""The program that a helper process runs. It compiles grammars and validates replies.
 
-It reads a call from each line of its input, and writes the result as a line of JSON. It imports
-nothing of ct2stream's, so that it starts quickly.
+It reads one call from each line of its input, and writes the result as a line of JSON. It imports
+nothing from ct2stream, so that it starts quickly.
 """
 
 import faulthandler
@@ -26,7 +26,7 @@ from referencing import Registry
 
 _BYTES = LLTokenizer("byte")
 _MEMORY = 2**30
-# It is smaller than the caller's stack, so a grammar that would overflow that one crashes here.
+# This stack is smaller than the caller's, so a grammar that would crash there crashes here first.
 _STACK = 2**21
 
 
@@ -41,7 +41,7 @@ def try_grammar(lark: str) -> tuple[str, float]:
 
 
 def _pattern(_: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """Python's own module has no Unicode properties, and would keep the GIL."""
+    """Match with `regex`, because `re` has no Unicode properties and holds the GIL."""
     if isinstance(value, str) and not regex.search(pattern, value, concurrent=True):
         yield ValidationError("pattern")
 
@@ -81,7 +81,7 @@ def bad_pattern(patterns: list[tuple[str, str]]) -> tuple[str, str] | None:
     return None
 
 
-def misfit(schema: str, text: str) -> tuple[str, str] | None:
+def first_violation(schema: str, text: str) -> tuple[str, str] | None:
     """The place of a keyword that the JSON breaks, and the path of the value that breaks it.
 
     Returns None if the JSON is valid, and two empty strings if it could not be validated.
@@ -93,7 +93,7 @@ def misfit(schema: str, text: str) -> tuple[str, str] | None:
         return "", ""
     if error is None:
         return None
-    known = isinstance(error.schema, dict)  # the schema `false` keeps no place
+    known = isinstance(error.schema, dict)  # the schema `false` has no $comment with its place
     steps = [error.schema["$comment"], error.validator] if known else ["#", *error.schema_path]
     return "/".join(map(str, steps)), "".join(f"/{step}" for step in error.absolute_path) or "/"
 
@@ -103,7 +103,7 @@ def _exit_after(seconds: float) -> None:
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
     elif seconds:
-        # Windows has no timer for processor time, so this leaves room for a busy machine.
+        # Windows can time only by the clock, so allow extra for a busy machine.
         faulthandler.dump_traceback_later(5 * seconds, exit=True)
     else:
         faulthandler.cancel_dump_traceback_later()
@@ -113,7 +113,7 @@ def main() -> None:
     if sys.platform != "win32":
         import resource
 
-        # Libraries and allocators may have reserved any amount already. Only Linux says how much.
+        # The limit is added to what the libraries have already reserved, which only Linux reports.
         most = getattr(psutil.Process().memory_info(), "data", 0) + _MEMORY
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (most, most))

@@ -1,13 +1,14 @@
-"""Parts of a reply that a grammar cannot describe. It has a placeholder token in each one's place.
+"""Insets: the parts of a reply that llguidance cannot match within a larger grammar.
 
-llguidance matches bytes, so it cannot hold a text to certain tokens, nor apply a grammar to what a
-JSON string means rather than to how it is escaped, nor end a grammar's text at a closing tag.
+llguidance matches bytes. So it cannot require certain tokens for a text, apply a grammar to the
+unescaped value of a JSON string, or end a grammar's text at a closing tag. The grammar has a
+placeholder token for each such part, and one of these classes matches it instead.
 """
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -20,17 +21,6 @@ if TYPE_CHECKING:
 _STRING_CONTENTS = re.compile(rb'(?:[^"\\\x00-\x1f\xff]|\\["\\/bfnrt])+')
 _ESCAPE = re.compile(rb"\\(.)")
 _MEANINGS = bytes.maketrans(b"bfnrt", b"\b\f\n\r\t")
-
-
-class Inset(Protocol):
-    @property
-    def complete(self) -> bool: ...
-
-    def mask(self) -> Mask: ...
-
-    def commit(self, token: int) -> None: ...
-
-    def forced(self) -> list[int]: ...
 
 
 @dataclass(slots=True)
@@ -50,9 +40,9 @@ class Trie:
 
 
 class OneOf:
-    """One of some texts, in its usual tokens.
+    """Matches one of several texts, each only in its usual tokens.
 
-    A model judges any other spelling badly. After a bare space, say, it expects no word at all.
+    A model misjudges any other tokenization. After a lone space, for example, it expects no word.
     """
 
     def __init__(self, trie: Trie, size: int) -> None:
@@ -80,23 +70,20 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class Unquoted:
-    """A string with no quotes or escapes, which follows a grammar and has none of some tags."""
+    """A string without quotes or escapes, which must match a grammar and contain none of `tags`."""
 
     lark: str
     tags: tuple[str, ...]
 
 
-InsetSource = str | tuple[str, ...] | Unquoted
-
-
 class UnquotedContents:
-    """An unquoted string and the line feed before its closing tag, which may share a token."""
+    """Matches an unquoted string and the line feed after it, since one token may hold both."""
 
     def __init__(self, parser: "LLMatcher", spelling: Spelling, tags: Iterable[str]) -> None:
         self._parser, self._spelling = parser, spelling
         self._tags = tuple(tag.encode() for tag in tags)
         self._starts = [tag[:size] for tag in self._tags for size in range(1, len(tag))]
-        self._begun = b""  # the start of a tag that the text ends with
+        self._begun = b""  # the end of the text so far, if it could be the start of a tag
         [self._line_feed] = spelling.longest_first(b"\n")
         self.complete = self._is_over = False
 
@@ -125,9 +112,9 @@ class UnquotedContents:
 
 
 class Unescaped:
-    """A vocabulary as it reads inside a JSON string, in the shape that llguidance asks for.
+    """The vocabulary with JSON's escapes resolved, as a tokenizer for llguidance.
 
-    Each token comes twice: as it is, and then as it reads after a lone backslash.
+    Each token appears twice: first on its own, and then as it reads after a lone backslash.
     """
 
     bos_token_id = None
@@ -152,7 +139,7 @@ def _unescape(token: bytes) -> bytes:
 
 
 class StringContents:
-    """What lies between the quotes of a JSON string whose value follows a grammar."""
+    """Matches the text between the quotes of a JSON string whose value must match a grammar."""
 
     def __init__(self, parser: "LLMatcher", vocabulary: Unescaped) -> None:
         self._parser, self._vocabulary = parser, vocabulary
@@ -177,3 +164,9 @@ class StringContents:
 
     def forced(self) -> list[int]:
         return []
+
+
+# What a placeholder stands for: some choices, an unquoted string, or the grammar of a JSON string.
+InsetSource = tuple[str, ...] | Unquoted | str
+# A reply's progress through one of those. Their methods mean what GrammarMatcher's do.
+Inset = OneOf | UnquotedContents | StringContents

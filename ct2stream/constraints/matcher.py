@@ -13,20 +13,21 @@ from ct2stream.errors import ConstraintError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# Makes an inset, by its placeholder token. It is told whether a space at its start is dropped.
+# For each placeholder token, a function that makes its inset. The argument says whether decoding
+# drops a space at the inset's start.
 Insets = Mapping[int, Callable[[bool], Inset]]
 
 
 class Branch(NamedTuple):
-    """One way in which the text so far may go on."""
+    """One way to parse the text so far."""
 
     parser: "LLMatcher"
-    first: Mask | None = None  # the reply's first tokens that lead here, if only some do
-    inset: Inset | None = None  # that is under way. The parser is already past its placeholder.
+    first: Mask | None = None  # if set, the reply must start with one of these tokens
+    inset: Inset | None = None  # the one in progress, whose placeholder the parser has consumed
 
     @property
     def is_outside(self) -> bool:
-        """Whether the parser may take the next token."""
+        """Whether the next token may go to the parser, because no inset is unfinished."""
         return self.inset is None or self.inset.complete
 
     @property
@@ -44,7 +45,7 @@ class Branch(NamedTuple):
             consume(self.parser, token)
             return [Branch(self.parser)]
         branches = [Branch(self.parser, inset=self.inset)]
-        # A `<` on a new line may go on with an unquoted string, or start its closing tag.
+        # A `<` on a new line may continue an unquoted string, or start its closing tag.
         if self.inset.complete and read_mask(self.parser, size)[token]:
             branches += Branch(self.parser.deep_copy()).after(token, size)
         self.inset.commit(token)
@@ -52,7 +53,7 @@ class Branch(NamedTuple):
 
 
 class GrammarMatcher:
-    """Which tokens may come next. An end token may come wherever the text is complete."""
+    """Tracks which tokens may come next. An end token is allowed wherever the text is complete."""
 
     def __init__(
         self,
@@ -88,7 +89,8 @@ class GrammarMatcher:
             blocked = [i for i in self._end_ids if mask[i]]
             mask[self._end_ids] = False
             # A model whose favourite token is masked tends to write one space after another
-            # instead. Real indentation never needs more than two such tokens.
+            # instead. So allow only two tokens of spaces in a row, which is enough for real
+            # indentation.
             if self._gaps_in_a_row >= 2 and np.count_nonzero(mask) > mask[self._gaps].sum():
                 mask[self._gaps] = False
             mask[self._end_ids] = complete
@@ -129,6 +131,7 @@ class GrammarMatcher:
                 consume(parser := branch.parser.deep_copy(), token)
                 inset = self._insets[token](branch.first is not None)
                 self._branches.append(Branch(parser, inset=inset))
+            # A branch that can continue only with a placeholder is replaced by the new ones.
             if mask[self._size + 1 :].any() and not (mask[: self._size].any() or branch.complete):
                 self._branches = [other for other in self._branches if other is not branch]
 
@@ -139,6 +142,6 @@ class GrammarMatcher:
                 "of stop_token_ids."
             )
         return ConstraintError(
-            "No token can go on from here: the constraint matches no text, or needs a character "
+            "No token can come next: the constraint matches no text, or needs a character "
             "that this model's tokenizer lacks."
         )

@@ -1,7 +1,7 @@
 """A grammar for arguments that are written one parameter at a time, in XML or in Python.
 
-Parameters come in their schema's order. Each value is JSON, except for Python's three words, and
-for a string in XML, which has no quotes.
+Parameters come in their schema's order. Each value is JSON, except that True, False and None are
+also allowed, and that a string in XML has no quotes.
 """
 
 import json
@@ -27,12 +27,12 @@ from ct2stream.constraints.rewriting import Rewriting
 from ct2stream.constraints.unions import Case, Unions, listed_values
 from ct2stream.errors import ConstraintError
 
-_MOST_PARAMETERS = 256  # each makes the rules nest one deeper
+_MOST_PARAMETERS = 256  # each one nests the rules a level deeper
 _ANYTHING = f"{ANY_CHARACTER}*"
 _TAGS = "|".join(map(escape, qwen3_coder.TAGS))
 _WITHOUT_TAGS = f"/{_ANYTHING}/ & ~/{_ANYTHING}(?:{_TAGS}){_ANYTHING}/"
-# The lexer never goes back, so it must not take another value and its closing tag for the start of
-# a string whose pattern has yet to match.
+# llguidance's lexer never backtracks. So it must not mistake a number or a word, with its closing
+# tag, for the start of a string whose pattern could still match later.
 _NOT_AFTER_NUMBER = rf" & ~/-?[0-9][-+.0-9eE]*\n{_ANYTHING}/"
 _WORDS = "|".join([*PYTHON_WORDS, *PYTHON_WORDS.values()])
 _NOT_AFTER_WORD = rf" & ~/(?:{_WORDS})\n<\/parameter>{_ANYTHING}/"
@@ -42,17 +42,17 @@ _PUNCTUATION = {
     "xml": (rf"{SPACE}<parameter=", r">\n", r"\n<\/parameter>", rf"{SPACE}<\/function>"),
     "python": (SPACE, "=", "", rf"{SPACE}\)"),
 }
-_OF_ALL_PARAMETERS = ("const", "enum", "minProperties", "maxProperties", "patternProperties")
+_WHOLE_OBJECT_KEYWORDS = ("const", "enum", "minProperties", "maxProperties", "patternProperties")
 
 
 def _key(name: str, syntax: Syntax) -> str:
     if not re.fullmatch(_KEYS[syntax], name):
-        raise SchemaFault(f"this model's calls cannot spell the parameter {shown(name)}. Rename it")
+        raise SchemaFault(f"this model cannot write the parameter name {shown(name)}. Rename it")
     return escape(name)
 
 
 def one_string(function: Mapping[str, Any], placeholder: str, syntax: Syntax) -> str:
-    """The arguments of a tool whose only string is an inset."""
+    """A grammar for the arguments of a tool whose only parameter is a string, which is an inset."""
     (name,) = function["parameters"]["properties"]
     if syntax == "json":
         key = escape(json.dumps(name, ensure_ascii=False))
@@ -63,7 +63,7 @@ def one_string(function: Mapping[str, Any], placeholder: str, syntax: Syntax) ->
         raise ConstraintError(f"Tool {function['name']!r}: {fault}.") from None
     before_key, after_key, after_value, end = _PUNCTUATION[syntax]
     quote = '"' if syntax == "python" else ""
-    closer = after_value.removeprefix(r"\n")  # the inset takes that
+    closer = after_value.removeprefix(r"\n")  # the inset matches the line feed
     return f"/{before_key}{key}{after_key}{quote}/ {placeholder} /{quote}{closer}{end}/"
 
 
@@ -97,20 +97,20 @@ class Parameters:
 
     def expression(self) -> str:
         if not self._objects:
-            raise SchemaFault("no object can fit them. Change them")
+            raise SchemaFault("no object can fit this schema. Change it")
         nodes = [node for case in self._objects for node in case.nodes]
         keywords = ("properties", "required")
         names = dict.fromkeys(name for k in keywords for node in nodes for name in node.get(k, ()))
         if len(names) > _MOST_PARAMETERS:
-            raise SchemaFault(f"this model's calls can have {_MOST_PARAMETERS} at most. List fewer")
-        self._loosen(nodes, "#", _OF_ALL_PARAMETERS)
+            raise SchemaFault(f"this model can write {_MOST_PARAMETERS} at most. List fewer")
+        self._loosen(nodes, "#", _WHOLE_OBJECT_KEYWORDS)
         if len(self._objects) > 1:
             self._rewriting.loosened["which parameters go together"] = None
 
         schemas = {name: self._schema(name) for name in [*names, None]}
 
-        # From the last parameter back: `first` is the rest of them if none has been written yet,
-        # and `later` is the rest if one has.
+        # The rules are built from the last parameter back to the first. `first` matches the
+        # remaining parameters if none has been written yet, and `later` matches them if one has.
         comma = '","' if self._syntax == "python" else ""
         first = later = f"/{self._end}/"
         if value := self._value(None, schemas[None]):
@@ -127,7 +127,7 @@ class Parameters:
                 this = self._parameter(f"/{_key(name, self._syntax)}/", value)
                 first = self._define(f"{this} {later}" + ("" if is_required else f" | {first}"))
                 later = self._define(f"({comma} {this}){'' if is_required else '?'} {later}")
-        # A lazy rule ends at its first match, and so a bare string ends at its first closing tag.
+        # A lazy rule ends at its first match, so an unquoted string ends at its first closing tag.
         lines = [
             f"{name}{'[lazy]' if name.startswith('text') else ''}: {body}"
             for body, name in self._names.items()
@@ -151,7 +151,7 @@ class Parameters:
         return {"anyOf": [{"allOf": way} for way in ways]}
 
     def _value(self, name: str | None, schema: Node) -> str:
-        """A parameter's value and what closes it, or "" if it can have none."""
+        """A rule for a parameter's value and what closes it, or "" if no value is valid."""
         cases = self._unions.cases(schema)
         types = {kind for case in cases for kind in case.types}
         choices = [
@@ -166,8 +166,8 @@ class Parameters:
             strings = [self._unquoted(c, name, others) for c in cases if "string" in c.types]
             text = f"({' | '.join(strings)})"
             if any(map(_takes_all, cases)):
-                types = set()  # any text is read as some value
-            elif types & {"array", "object"}:  # it is read as one of those if it can be
+                types = set()  # any text is valid, so the other types need no rule
+            elif types & {"array", "object"}:  # a text that starts like one would be parsed as one
                 text += rf" & ~/\s*[\[{{]{_ANYTHING}/"
             choices.append(self._define(f"({text}) /{self._after_value}/", "text"))
         if types:
@@ -176,7 +176,7 @@ class Parameters:
         return self._define(" | ".join(choices)) if choices else ""
 
     def _unquoted(self, case: Case, name: str | None, others: set[str]) -> str:
-        """`others` are the parameter's other types."""
+        """A terminal for an unquoted string. `others` are the parameter's other types."""
         place = "#/additionalProperties" if name is None else f"#/properties/{name}"
         self._loosen(list(case.nodes), place, ("format",))
         regexes = []
@@ -184,7 +184,7 @@ class Parameters:
             if (values := listed_values(node)) is not None:
                 regexes.append("|".join(escape(v) for v in values if isinstance(v, str)))
             if "minLength" in node or "maxLength" in node:
-                # A closing tag that came too soon would count towards a longer minLength.
+                # With a longer minLength, an early closing tag would count as part of the string.
                 least = min(1, node.get("minLength", 0))
                 if node.get("minLength", 0) > 1:
                     self._loosen([node], place, ("minLength",))
@@ -195,7 +195,8 @@ class Parameters:
                     regexes.append(regex)
                 else:
                     self._loosen([node], place, ("pattern",))
-        if not regexes:  # llguidance runs out of fuel if it seeks tags while it counts characters
+        # Tags are excluded only here, since doing that beside a length exceeds llguidance's limits.
+        if not regexes:
             return _WITHOUT_TAGS
         text = " & ".join(f"/(?:{regex})/" for regex in regexes)
         if any("pattern" in node for node in case.nodes):
@@ -204,7 +205,7 @@ class Parameters:
         return text
 
     def _definitions(self, schema: Schema) -> Node:
-        """Only those that a schema needs, since each parameter's JSON has a copy of them."""
+        """Only the definitions that `schema` uses, since each parameter gets its own copy."""
         needed: dict[str, Schema] = {}
         pending = [schema]
         while pending:

@@ -8,7 +8,7 @@ ANY_CHARACTER = r"[\s\S]"
 # This allows the spacing that models write by themselves, but not endless whitespace.
 SPACE = r"(?:\n{0,2}\x20{0,12})"
 
-# Nothing here backtracks, since the patterns that it reads are untrusted.
+# These regexes never backtrack, because the patterns that they read are untrusted.
 _ESCAPE = (
     r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[pPux]\{[\w=]{1,40}\}|\\k<\w{1,40}>|\\c[A-Za-z]|\\."
 )
@@ -24,10 +24,10 @@ _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 
 
 class Regular(NamedTuple):
-    """Patterns with no look-around, all of which match whatever the original does."""
+    """Patterns without look-around. A text that matches the original matches all of them."""
 
     patterns: list[str]
-    exact: bool  # whether together they match nothing else
+    exact: bool  # whether the reverse is also true
 
 
 def _literal(character: str) -> str:
@@ -38,7 +38,7 @@ def _literal(character: str) -> str:
 
 
 def _escape(token: str) -> str:
-    """An escape, spelled so that both Rust and Python read it."""
+    """Respell an escape sequence so that both Rust and Python read it as JavaScript does."""
     letter, rest = token[1], token[2:]
     if letter in "ux" and re.fullmatch(r"\{[0-9a-fA-F]{1,5}\}", rest):
         return _literal(chr(int(rest[1:-1], 16)))
@@ -97,7 +97,11 @@ def for_python(pattern: str) -> str:
 
 
 def regular(pattern: str) -> Regular:
-    """A look-ahead right after `^` becomes a pattern of its own. Other look-around is dropped."""
+    """Translate a pattern for llguidance, which has no look-around or backreferences.
+
+    A look-ahead right after `^` becomes a pattern of its own. Other look-around is dropped, and a
+    backreference matches anything.
+    """
     kept: list[str] = []
     ahead: list[str] = []
     look: list[str] = []  # the look-around that is being read
@@ -127,9 +131,9 @@ def regular(pattern: str) -> Regular:
 
 
 def whole_match(pattern: str) -> str | None:
-    """For a regular pattern, a Lark regex for the texts in which it is found.
+    """Turn a pattern that may match anywhere in a text into a Lark regex for the whole text.
 
-    None if it has an anchor anywhere but at an end of one of its outermost branches.
+    Returns None if an anchor is anywhere but at the start or end of a top-level alternative.
     """
     branches: list[list[str]] = [[]]
     depth = 0
@@ -150,7 +154,7 @@ def whole_match(pattern: str) -> str | None:
 
 
 def escape(text: str) -> str:
-    """A Lark regex for just this text."""
+    """A Lark regex that matches only this text."""
     return re.sub(r"[^\w]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
 
 
@@ -159,7 +163,7 @@ def _is_regular(token: str) -> bool:
 
 
 def none_of(texts: Collection[str]) -> str:
-    """A pattern for every text except these: one that differs at some character, or is shorter."""
+    """A pattern for every text except these, with an alternative for each of their prefixes."""
     following: dict[str, dict[str, None]] = {"": {}}
     for text in texts:
         for index, character in enumerate(text):

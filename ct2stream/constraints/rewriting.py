@@ -1,7 +1,7 @@
 """Rewriting a canonical schema with only the keywords that llguidance supports.
 
 A keyword that cannot be expressed with those is loosened: it is left out, and its place is listed.
-Every other change allows the same values or fewer. benchmarks/schema_rewrites.py measures each.
+No other rewrite allows more than the schema does. benchmarks/schema_rewrites.py measures them.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from ct2stream.constraints.patterns import ANY_CHARACTER, none_of, regular
 from ct2stream.constraints.unions import Unions, listed_values, type_of, types_of
 
 FORMATS = "date time date-time duration email hostname ipv4 ipv6 uri uuid".split()
-# The keywords that can be loosened. Of two that do not compile together, the later one goes.
+# The keywords that can be loosened. If two do not compile together, the later one is loosened.
 LOOSENABLE = (
     "$ref anyOf oneOf allOf required type const enum minItems maxItems minimum maximum "
     "exclusiveMinimum exclusiveMaximum patternProperties pattern format minLength maxLength "
@@ -35,8 +35,9 @@ LOOSENABLE = (
 _MOST_CONDITIONS = 4  # each may double the grammar
 _MOST_UNIQUE = 4  # every permutation of the values is listed
 _MOST_EXCLUDED = 1_000  # characters in all the strings that a `not` excludes
-_MOST_OPTIONAL = 1_500  # a step's time is quadratic in them
+_MOST_OPTIONAL = 1_500  # optional properties in a row, since a step's time is quadratic in them
 _COMBINATORS = {"allOf", "anyOf", "oneOf", "$ref"}
+# An object with one of these keywords may need properties that it does not list.
 _ASK_FOR_MORE = {"additionalProperties", "minProperties", "enum", "const"}
 _SHAPE = {"properties", "patternProperties", "required", "prefixItems", "items"} | _ASK_FOR_MORE
 
@@ -65,7 +66,7 @@ class Analysis:
         for node in nodes:
             if (width := self._width(node)) > _MOST_OPTIONAL:
                 raise SchemaFault(
-                    f"{shown(node[PLACE])} lets one of {width:,} optional properties come next, "
+                    f"{shown(node[PLACE])} has {width:,} optional properties in a row, "
                     f"and the limit is {_MOST_OPTIONAL:,}. List fewer, or require some"
                 )
 
@@ -85,7 +86,7 @@ class Analysis:
 
 
 class Rewriting:
-    """`skipped` are the places of keywords to loosen, even if they could be expressed."""
+    """One rewriting of a schema. It also loosens the keywords at the places in `skipped`."""
 
     def __init__(self, analysis: Analysis, skipped: Collection[str]) -> None:
         self._analysis, self._skipped = analysis, skipped
@@ -93,9 +94,9 @@ class Rewriting:
         self._referred: list[str] = []
         self._defined: dict[str, Schema] = {}
         self.loosened: dict[str, None] = {}
-        self.kept: dict[str, str] = {}  # the keyword at each place that could yet be loosened
+        self.kept: dict[str, str] = {}  # the keywords that were not skipped, by their places
         self.schema = self._schema(analysis.root)
-        for reference in self._referred:  # the list grows as it is read
+        for reference in self._referred:  # the list grows during the loop
             name = reference.removeprefix(DEFINED)
             self._defined[name] = self._schema(target(analysis.root, reference))
         self.definitions = {"$defs": self._defined} if self._defined else {}
@@ -104,7 +105,7 @@ class Rewriting:
         if isinstance(node, bool):
             return node
         out: Node = {}
-        also: list[Schema] = []  # what the value must fit as well
+        also: list[Schema] = []  # more schemas that the value must match
         for keyword, value in node.items():
             if keyword in ("items", "additionalProperties"):
                 out[keyword] = self._schema(value)
@@ -123,7 +124,7 @@ class Rewriting:
         self.loosened[f"{node[PLACE]}/{keyword}"] = None
 
     def _keep(self, node: Node, keyword: str, out: Node, also: list[Schema]) -> bool:
-        """Add what can be expressed of a keyword to `out` or `also`. True if that is all of it."""
+        """Add what llguidance can enforce of a keyword to `out` or `also`. True if that is all."""
         value, place = node[keyword], f"{node[PLACE]}/{keyword}"
         if place in self._skipped:
             return False
@@ -157,18 +158,18 @@ class Rewriting:
             case "minProperties" | "maxProperties":
                 return _count_properties(node, keyword, out)
             case "propertyNames":
-                return self._name_properties(node, also)
+                return self._restrict_names(node, also)
             case "uniqueItems":
-                return not value or self._list_arrangements(node, also)
+                return not value or self._list_permutations(node, also)
             case "not":
-                opposite = _opposite(value)
-                also += [] if opposite is None else [opposite]
-                return opposite is not None
+                negation = _negation(value)
+                also += [] if negation is None else [negation]
+                return negation is not None
             case "if":
                 return self._branch(value, node.get("then", True), node.get("else", True), also)
             case "dependentSchemas":
                 given = [({"type": "object", "required": [n]}, s) for n, s in value.items()]
-                # A list, so that one failure does not keep the others from being added.
+                # all() gets a list, so that it does not stop adding at the first one that fails.
                 return all([self._branch(*pair, True, also) for pair in given])  # noqa: C419
             case "contains" | "unevaluatedItems" | "unevaluatedProperties":
                 return keyword != "contains" and value is True
@@ -178,7 +179,7 @@ class Rewriting:
 
     def _refer(self, reference: str, out: Node, also: list[Schema]) -> bool:
         name = reference.removeprefix(DEFINED)
-        if target(self._analysis.root, reference) is False:  # llguidance would refuse the whole
+        if target(self._analysis.root, reference) is False:  # llguidance refuses a $ref to false
             also.append(False)
             return True
         if name not in self._defined:
@@ -187,14 +188,14 @@ class Rewriting:
         out["$ref"] = reference
         return True
 
-    def _plain(self, schema: Schema) -> Schema:
+    def _dereference(self, schema: Schema) -> Schema:
         """The schema itself or, if it is only a `$ref`, its target."""
         if isinstance(schema, dict) and schema.keys() == {PLACE, "$ref"}:
             return target(self._analysis.root, schema["$ref"])
         return schema
 
-    def _name_properties(self, node: Node, also: list[Schema]) -> bool:
-        names = self._plain(node["propertyNames"])
+    def _restrict_names(self, node: Node, also: list[Schema]) -> bool:
+        names = self._dereference(node["propertyNames"])
         rules = {"enum": []} if names is False else {} if names is True else dict(names)
         rules.pop(PLACE, None)
         if "string" in types_of(rules):
@@ -217,11 +218,11 @@ class Rewriting:
         also.append({"patternProperties": {pattern: True}, "additionalProperties": False})
         return exact
 
-    def _list_arrangements(self, node: Node, also: list[Schema]) -> bool:
+    def _list_permutations(self, node: Node, also: list[Schema]) -> bool:
         """Enforce `uniqueItems` over a few strings, by listing every array that is allowed."""
         if node.get("maxItems", 2) < 2 or "array" not in types_of(node):
             return True
-        items = self._plain(node.get("items", True))
+        items = self._dereference(node.get("items", True))
         values = listed_values(items) if isinstance(items, dict) else None
         if not values or "prefixItems" in node or node.get("type") != "array":
             return False
@@ -233,14 +234,14 @@ class Rewriting:
         return True
 
     def _branch(self, test: Schema, then: Schema, otherwise: Schema, also: list[Schema]) -> bool:
-        """Express a condition as: the test and `then`, or its opposite and `otherwise`."""
+        """Rewrite a condition as (`test` and `then`) or (not `test` and `otherwise`)."""
         if then is True and otherwise is True:
             return True
-        if (opposite := _opposite(test)) is None or not self._conditions:
+        if (negation := _negation(test)) is None or not self._conditions:
             return False
         self._conditions -= 1
-        # A test that has an opposite uses only keywords that llguidance supports.
-        ways = [[_bare(test), self._schema(then)], [opposite, self._schema(otherwise)]]
+        # A test that can be negated uses only keywords that llguidance supports.
+        ways = [[_strip_places(test), self._schema(then)], [negation, self._schema(otherwise)]]
         also.append({"anyOf": [{"allOf": way} for way in ways]})
         return True
 
@@ -266,10 +267,10 @@ def _one_pattern(pattern: str) -> str | None:
 
 
 def _count_properties(node: Node, keyword: str, out: Node) -> bool:
-    """Pass on a count of properties if llguidance supports it. True if it is then exact.
+    """Keep minProperties or maxProperties if llguidance supports it. True if that is exact.
 
     llguidance supports few counts on objects with optional properties. It also counts a repeated
-    name twice, so it can be trusted with a minimum only when one more name is needed.
+    name twice, so a minimum is exact only if at most one more name is needed.
     """
     required = set(node.get("required", ()))
     beyond = node[keyword] - len(required)
@@ -282,17 +283,19 @@ def _count_properties(node: Node, keyword: str, out: Node) -> bool:
     return keyword == "maxProperties" or 1 in (node[keyword], beyond)
 
 
-def _bare(schema: Schema) -> Schema:
-    """A copy of a schema that `_opposite` understands, without its places."""
+def _strip_places(schema: Schema) -> Schema:
+    """A copy of a schema that `_negation` understands, without its places."""
     if isinstance(schema, bool):
         return schema
     bare = {keyword: value for keyword, value in schema.items() if keyword != PLACE}
     if "properties" in bare:
-        bare["properties"] = {name: _bare(each) for name, each in bare["properties"].items()}
+        bare["properties"] = {
+            name: _strip_places(each) for name, each in bare["properties"].items()
+        }
     return bare
 
 
-def _opposite(schema: Schema) -> Schema | None:
+def _negation(schema: Schema) -> Schema | None:
     """The schema's negation. None if it tests more than types, plain values and properties."""
     if isinstance(schema, bool):
         return not schema
@@ -304,9 +307,9 @@ def _opposite(schema: Schema) -> Schema | None:
             ways += [{"type": "object", "properties": {name: False}} for name in value]
         elif keyword == "properties":
             for name, each in value.items():
-                if (opposite := _opposite(each)) is None:
+                if (negation := _negation(each)) is None:
                     return None
-                ways.append({"type": "object", "properties": {name: opposite}, "required": [name]})
+                ways.append({"type": "object", "properties": {name: negation}, "required": [name]})
         elif keyword in ("const", "enum"):
             if (others := _other_values([value] if keyword == "const" else value)) is None:
                 return None
@@ -334,7 +337,10 @@ def _other_values(values: list[Any]) -> list[Schema] | None:
 
 
 def _intersects(node: Node) -> bool:
-    """Whether one value must fit several schemas, each of which may list only some properties."""
+    """Whether one value must match several schemas, each of which lists only some properties.
+
+    If so, no object in the schema is closed, since that could forbid what another part lists.
+    """
     terms = [node[keyword] for keyword in ("then", "else", "contains") if keyword in node]
     terms += node.get("dependentSchemas", {}).values()
     if isinstance(negated := node.get("not"), dict) and "properties" in negated:
@@ -356,7 +362,7 @@ def _intersects(node: Node) -> bool:
 
 
 def _lists_its_properties(node: Node) -> bool:
-    """Whether to close an object. Left open, a small model invents properties without end."""
+    """Whether to forbid unlisted properties. Otherwise a small model invents them without end."""
     listed = node.get("properties", {}).keys()
     if node.keys() & _ASK_FOR_MORE or bool(listed) == bool(node.get("patternProperties")):
         return False

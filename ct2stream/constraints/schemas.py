@@ -1,4 +1,8 @@
-"""A JSON Schema as a part of a Lark grammar."""
+"""Writing a JSON Schema as a part of a Lark grammar.
+
+The schema is converted to one draft (canonical.py), rewritten for llguidance (rewriting.py) and
+compiled. If it does not compile, the keywords at fault are found and loosened.
+"""
 
 import json
 import re
@@ -17,7 +21,7 @@ from ct2stream.constraints.canonical import (
     shown,
     subschemas,
 )
-from ct2stream.constraints.checking import LONE_SURROGATE, Check, Subgrammar, Uncompilable
+from ct2stream.constraints.checking import Check, Subgrammar, Uncompilable, check_encodable
 from ct2stream.constraints.parameters import Parameters
 from ct2stream.constraints.patterns import for_python
 from ct2stream.constraints.rewriting import FORMATS, LOOSENABLE, Analysis, Rewriting
@@ -25,13 +29,12 @@ from ct2stream.constraints.validation import Postcondition
 from ct2stream.errors import ConstraintError
 
 _COMPILER_OPTIONS = {
-    # Compact, spaced and indented JSON all pass, but a model cannot write blanks for ever.
+    # This allows compact, spaced and indented JSON, but not endless whitespace.
     "whitespace_pattern": r"(?: |\r?\n(?: {0,24}|\t{0,8}))",
     "json_allow_general_unicode_escapes": True,
 }
-_TOO_DEEP = "nests beyond the limit of depth. Flatten it."
 _PLACES_SHOWN = 5
-# The keywords that constrain nothing on their own, with OpenAPI's and vendors' extensions.
+# The keywords that constrain nothing on their own, including OpenAPI's and vendors' extensions.
 _ANNOTATION = re.compile(
     r"\$(schema|id|anchor|dynamicAnchor|recursiveAnchor|vocabulary|comment|defs)|id|definitions"
     r"|title|description|default|examples?|deprecated|readOnly|writeOnly|additionalItems"
@@ -47,11 +50,11 @@ def json_expression(
     within: Callable[[Schema], Node] | None = None,
     syntax: Syntax = "json",
 ) -> str:
-    """The body of a Lark rule for the JSON that fits `schema`, which is a tool's or the answer's.
+    """The body of a Lark rule that matches the JSON for `schema`: a tool's, or else the answer's.
 
-    What the grammar cannot hold is loosened, and left to a postcondition if the schema is `strict`.
-    If it is not, its invalid keywords are loosened too. `within` embeds it in a larger schema.
-    `syntax` is how a tool's arguments are written.
+    Keywords that a grammar cannot enforce are loosened. If `strict`, a postcondition checks them
+    afterwards. If not, nothing does, and invalid keywords are loosened too. `within` wraps the
+    schema in a larger one. `syntax` is how a tool's arguments are written.
     """
     name = _name_of(tool)
     check_has_keyword(schema, tool)
@@ -61,11 +64,11 @@ def json_expression(
     except SchemaFault as fault:
         raise ConstraintError(f"{name}: {fault}.") from None
     except RecursionError:
-        raise ConstraintError(f"{name} {_TOO_DEEP}") from None
+        raise ConstraintError(f"{name}: it is nested too deeply. Flatten it.") from None
 
 
 def check_has_keyword(schema: Mapping[str, Any], tool: str | None) -> None:
-    """Unknown keys are ignored, so a sketch such as {"city": "string"} would allow any value."""
+    """Refuse a sketch such as {"city": "string"}, whose unknown keys would allow any value."""
     fields = [str(k) for k, v in schema.items() if v in TYPES or not _ANNOTATION.fullmatch(str(k))]
     if fields and CONSTRAINING.isdisjoint(fields):
         raise ConstraintError(
@@ -82,15 +85,13 @@ def _name_of(tool: str | None) -> str:
 def _dump(schema: Mapping[str, Any], name: str) -> str:
     try:
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
-        return text.encode().decode()
-    except UnicodeEncodeError:
-        raise ConstraintError(f"{name}: {LONE_SURROGATE}") from None
     except (TypeError, ValueError) as error:
         raise ConstraintError(f"{name} is not JSON: {error}") from None
+    return check_encodable(text, name)
 
 
 def postcondition(root: Node, tool: str | None, loosened: bool) -> Postcondition:
-    """What validates a finished reply against a canonical schema."""
+    """Prepare a canonical schema for validating a finished reply."""
     schema, patterns = json.loads(json.dumps(root)), []
     for node in subschemas(schema):
         if node.get("format") not in FORMATS:
@@ -99,7 +100,7 @@ def postcondition(root: Node, tool: str | None, loosened: bool) -> Postcondition
             node["pattern"] = for_python(node["pattern"])
             patterns.append((f"{node[PLACE]}/pattern", node["pattern"]))
         if "patternProperties" in node:
-            # Two patterns may be spelled alike in Python, so a comment keeps them apart.
+            # Two patterns may have the same translation, so a regex comment keeps the keys apart.
             given = enumerate(node["patternProperties"].items())
             named = {f"{for_python(pattern)}(?#{i})": each for i, (pattern, each) in given}
             node["patternProperties"] = named
@@ -108,7 +109,10 @@ def postcondition(root: Node, tool: str | None, loosened: bool) -> Postcondition
 
 
 def _has_open_object(rewriting: Rewriting) -> bool:
-    """In such an object, llguidance takes a listed name with an escape in it for a new name."""
+    """Whether an object lists properties and also allows others.
+
+    There llguidance takes a listed name that is written with an escape for one of the others.
+    """
     return any(
         (node.get("properties") or node.get("patternProperties"))
         and node.get("additionalProperties") is not False
@@ -134,15 +138,15 @@ class _Expression:
     def write(self) -> str:
         rewriting = Rewriting(self._analysis, ())
         try:
-            return self._settle(rewriting)
+            return self._checked(rewriting)
         except Uncompilable as error:
             culprits = self._culprits(rewriting.kept, error)
-            if self._strict and "Unsatisfiable" in error.fault:
+            if self._strict and "Unsatisfiable schema" in str(error):
                 place = shown(culprits[0])
                 raise SchemaFault(
-                    f"no value can fit {place} as well as the keywords around it. Change one"
+                    f"no value can fit {place} together with the other keywords. Change one of them"
                 ) from None
-        return self._settle(Rewriting(self._analysis, set(culprits)))
+        return self._checked(Rewriting(self._analysis, set(culprits)))
 
     def _json(self, schema: Schema, definitions: Node) -> str:
         whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
@@ -157,9 +161,9 @@ class _Expression:
             body = Parameters(rewriting, self._syntax, self._json).expression()
         return Subgrammar(f"start: {body}", self._name, has_regex, optional=not self._strict)
 
-    def _settle(self, rewriting: Rewriting) -> str:
+    def _checked(self, rewriting: Rewriting) -> str:
         part = self._subgrammar(rewriting)
-        # In another syntax, a value may be read as another type than the grammar took it for.
+        # In XML or Python, the reply's parser may give a value another type than the grammar did.
         is_converted = self._syntax != "json" and self._tool is not None
         if places := [*self._invalid, *rewriting.loosened]:
             listed = ", ".join(map(shown, places[:_PLACES_SHOWN]))
@@ -178,7 +182,7 @@ class _Expression:
         return part.lark.removeprefix("start: ")
 
     def _culprits(self, kept: Mapping[str, str], error: Uncompilable) -> list[str]:
-        """The places of the keywords without which it compiles, found by bisection."""
+        """Bisect to find the places of the keywords that keep the schema from compiling."""
         places = sorted(kept, key=lambda place: LOOSENABLE.index(kept[place]))
         skipped = set(places)
 

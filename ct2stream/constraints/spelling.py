@@ -1,4 +1,4 @@
-"""A model's vocabulary, in the shape of the tokenizer that llguidance asks for."""
+"""A model's vocabulary, with the interface that llguidance expects of a tokenizer."""
 
 import re
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from ct2stream.chat.tools import MOST_FORMATS
 from ct2stream.errors import ConstraintError
 from ct2stream.text.vocabulary import Vocabulary
 
-_SPECIAL = b"\xff"  # llguidance's mark on a token that no text matches
-# Tokens that no model writes. In a grammar, each stands for an inset.
+_SPECIAL = b"\xff"  # llguidance's prefix for a special token, which no text matches
+# Placeholder tokens, which no model can write. In a grammar, each stands for an inset.
 CHOICES = "<|ct2stream_choices|>"
 TOOL_INPUTS = [f"<|ct2stream_input_{number}|>" for number in range(MOST_FORMATS)]
 
 
 class Spelling:
-    """The bytes are those that the reader is shown, so the grammar and the text cannot differ."""
+    """Each token has the bytes that the decoder gives it, so the grammar sees the reply's text."""
 
     bos_token_id = None
 
@@ -26,8 +26,8 @@ class Spelling:
     ) -> None:
         if vocabulary.spell is None:
             raise ConstraintError(
-                "This model's tokenizer spells a token differently by its neighbours, so its "
-                "replies cannot be constrained. Use a byte-level or SentencePiece model."
+                "This model's replies cannot be constrained, because the text of a token depends "
+                "on its neighbours. Use a model with a byte-level or SentencePiece tokenizer."
             )
         self._encode, self.size = encode, size
         self.tokens = [
@@ -35,7 +35,8 @@ class Spelling:
         ]
         self.spaced = np.array([token.startswith(b" ") for token in self.tokens])
         self.lone_spaces = np.array([token == b" " for token in self.tokens])
-        # The tokens of a few spaces, unless single ones are the only way to indent.
+        # The tokens of 1 to 7 spaces, which the matcher allows only twice in a row. There is no
+        # such limit if the model can indent only one space at a time.
         gaps = [i for i, token in enumerate(self.tokens) if token and token in b" " * 7]
         self.gaps = gaps if b"  " in self.tokens else []
         # Each request has its own end tokens, so llguidance's is one that no model can write.
@@ -46,13 +47,13 @@ class Spelling:
         self.completing = cache(self._completing)
 
     def _completing(self, before: bytes, tags: tuple[bytes, ...]) -> list[int]:
-        """The tokens that would put one of some tags into a text that ends with `before`."""
+        """The tokens that would complete one of `tags` after a text that ends with `before`."""
         search = re.compile(b"|".join(map(re.escape, tags))).search
         return [i for i, token in enumerate(self.tokens[: self.size]) if search(before + token)]
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens that the model would know `text` by, in the middle of a reply."""
-        # An encoder may add a dummy space, which a line break keeps away from the text.
+        """Tokenize `text` as it would usually be tokenized in the middle of a reply."""
+        # The tokenizer may add a space at the start. A line break keeps that away from the text.
         for lead in ("", "\n"):
             ids = self._encode(lead + text.decode())
             start, spelled = len(ids), b""
@@ -61,22 +62,20 @@ class Spelling:
                 spelled = self.tokens[min(ids[start], self.eos_token_id)] + spelled
             if spelled == text:
                 return ids[start:]
-        return self.longest_first(text)  # it normalizes the text, or reads a special token in it
+        # The tokenizer has normalized the text, or found a special token in it.
+        return self.longest_first(text)
 
     def longest_first(self, text: bytes) -> list[int]:
-        """A byte that has no token becomes the end token, which stops the grammar there."""
+        """Tokenize greedily. A byte with no token becomes the end token, which stops a grammar."""
         ids: list[int] = []
         start = 0
         while start < len(text):
-            pieces = (
-                text[start : start + length]
-                for length in range(min(self._longest, len(text) - start), 0, -1)
-            )
-            piece = next((piece for piece in pieces if piece in self._ids), None)
-            if piece is None:
+            ends = range(min(start + self._longest, len(text)), start, -1)
+            end = next((end for end in ends if text[start:end] in self._ids), None)
+            if end is None:
                 return [*ids, self.eos_token_id]
-            ids.append(self._ids[piece])
-            start += len(piece)
+            ids.append(self._ids[text[start:end]])
+            start = end
         return ids
 
     @cached_property

@@ -1,7 +1,8 @@
 """One Lark grammar for a whole reply: its reasoning, its tool calls and its answer.
 
-llguidance's lexer takes the longest match and never goes back. So free text and a marker that is
-spelled after it make one terminal, and so does each run of a call's fixed text.
+llguidance's lexer takes the longest match and never backtracks. So free text and the marker after
+it must be one terminal, unless the marker is a special token. Each run of a call's fixed text is
+one terminal too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,7 +35,7 @@ def reply_grammar(
     constraint: Constraint | None,
     check: Check,
 ) -> str | None:
-    """`constraint` is on the answer's text. None if nothing has to be enforced."""
+    """The grammar, or None if there is nothing to enforce. `constraint` applies to the answer."""
     answer = constraint.lark(check) if constraint else None
     reasoning = dialect.reasoning_after(prompt_ids)
     free = answer is None and not (toolset and toolset.required)
@@ -59,7 +60,8 @@ def reply_grammar(
     think, end_think = dialect.think
     thought = grammar.up_to(grammar.text_without(end_think), end_think)
     if not free:
-        # The parser drops two line feeds at most, and none of them may be the answer's own.
+        # The reply's parser drops up to two line feeds after the reasoning. If a choice starts with
+        # a line feed, require both, so that the choice keeps its own.
         choices = constraint.value if constraint and constraint.option == "choices" else ()
         needs_two = any(choice.startswith("\n") for choice in choices)
         thought += r" /\n\n/" if needs_two else r" /\n{1,2}/"
@@ -71,12 +73,12 @@ def reply_grammar(
 
 
 def placeholders(toolset: Toolset) -> dict[str, str]:
-    """What stands for the string of each tool that has a grammar or a regex."""
+    """The placeholder token for the string of each tool that has a grammar or a regex."""
     return dict(zip(toolset.formats, TOOL_INPUTS, strict=False))
 
 
 def tool_input(dialect: Dialect, lark: str) -> str | Unquoted:
-    """The inset for a tool's string that follows this grammar."""
+    """The inset for a tool's string that must match this grammar."""
     is_xml = dialect.format and dialect.format.layout(dialect.template).syntax == "xml"
     return Unquoted(lark, TAGS) if is_xml else lark
 
@@ -90,7 +92,7 @@ def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(function: Mapping[str, Any], required: bool, check: Check, syntax: Syntax) -> str:
-    """A call that the model was made to write keeps to its schema too, where that is possible."""
+    """A rule for a tool's arguments. A required call follows its schema even if not strict."""
     name, strict, warning = function["name"], bool(function.get("strict")), ""
     if strict or required:
         try:
@@ -105,7 +107,7 @@ def _arguments(function: Mapping[str, Any], required: bool, check: Check, syntax
 
 
 def _call_as_json(function: Mapping[str, Any], key: str, check: Check) -> str:
-    """For when an answer may start with a brace too: llguidance follows both only as %json."""
+    """A whole call as `%json`, the only form that llguidance can follow beside a JSON answer."""
     schema = _parameters(function) if function.get("strict") else {"type": "object"}
 
     def call(arguments: Schema) -> Node:
@@ -117,7 +119,7 @@ def _call_as_json(function: Mapping[str, Any], key: str, check: Check) -> str:
 
 
 def _bare_start(toolset: Toolset) -> str:
-    """What the parser takes for the start of a call with no opener."""
+    """A regex for the text that the reply's parser takes as the start of a call with no opener."""
     names = "|".join(map(escape, sorted(toolset.schemas)))
     as_json = rf'\{{ ("type" : "function" , )*"name" : "(?:{names})"'
     return rf"{as_json}|\[ (?:{names})\(".replace(" ", r"\s*")
@@ -142,7 +144,7 @@ class _Grammar:
         return self._define(f"%lark {{\n{lark}\n}}")
 
     def text_without(self, *markers: str, start: str = "") -> str:
-        """Free text with none of `markers` in it, and which does not start with a given regex."""
+        """Free text that contains none of `markers`, and does not start with the regex `start`."""
         unwanted = f"{_ANY}(?:{'|'.join(map(escape, markers))})" + (start and rf"|\s*(?:{start})")
         return self._define(f"/{_ANY}/ & ~/(?:{unwanted}){_ANY}/", "TEXT")
 
@@ -152,10 +154,12 @@ class _Grammar:
         return self._define(f"{text} /{escape(marker)}/", "TEXT")
 
     def pieces(self, pieces: Sequence[str], name: str = "", arguments: str = "") -> str:
-        """The pieces of a Layout."""
+        """An expression that matches the pieces of a Layout, for one tool's name and arguments."""
         special, parts = self._dialect.special, []
-        for apart, run in groupby(pieces, lambda piece: piece == ARGUMENTS or piece in special):
-            if apart:
+        for is_separate, run in groupby(
+            pieces, lambda piece: piece == ARGUMENTS or piece in special
+        ):
+            if is_separate:
                 parts += [arguments if p == ARGUMENTS else f"<[{special[p]}]>" for p in run]
             else:
                 regex = "".join(escape(p) if p in self._markers else p for p in run)
@@ -164,7 +168,7 @@ class _Grammar:
 
     def with_tools(self, format: Format, toolset: Toolset, answer: str | None) -> str:
         self._markers |= {*format.openers, *format.markers}
-        # Text that starts as reasoning or a call does must go on as one.
+        # Free text must not start like reasoning or like a call, or it would be parsed as one.
         start = escape(self._dialect.think.start)
         if format.bare:
             start += f"|{_bare_start(toolset)}"
@@ -175,7 +179,7 @@ class _Grammar:
         calls = self._calls(layout, arguments)
 
         def rest() -> str:
-            """The calls, from after what comes before the first."""
+            """The calls, without the layout's `before`."""
             return self._calls(replace(layout, before=()), arguments)
 
         opener = self._define(" | ".join(self.pieces([one]) for one in format.openers))
@@ -189,7 +193,7 @@ class _Grammar:
             key, formats = format.bare, toolset.formats
             plain = [f for f in toolset.allowed if f["name"] not in formats]
             if layout.syntax == "python":
-                # A JSON answer's bracket is a terminal of its own, so that of the calls must be.
+                # A JSON answer's `[` is a terminal of its own, so the calls' `[` must be one too.
                 bare = [f"{self.pieces(layout.before)} {rest()}" if "%json" in answer else calls]
             else:
                 bare = [_call_as_json(f, key, self._check) for f in plain] if key else []
@@ -221,7 +225,7 @@ class _Grammar:
         return rules
 
     def _calls(self, layout: Layout, arguments: Mapping[str, str]) -> str:
-        """All that follows one opener."""
+        """A rule for everything that follows one opener."""
 
         def call(*before: str) -> str:
             each = (self.pieces([*before, *layout.call], *tool) for tool in arguments.items())

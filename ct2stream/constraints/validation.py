@@ -1,7 +1,6 @@
 """Validating a finished reply against the keywords that its grammar could not enforce."""
 
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ct2stream.constraints.canonical import shown
 from ct2stream.constraints.helper import Helper, HelperDied
@@ -11,27 +10,27 @@ _SECONDS = 2
 
 
 class Postcondition(NamedTuple):
-    """A schema that the answer, or each call of a tool, must fit once it is whole."""
+    """A schema that the finished answer, or each finished call of a tool, must match."""
 
     tool: str | None
-    name: str
-    schema: str  # canonical, with its patterns spelled for Python
+    name: str  # for error messages
+    schema: str  # canonical, with its patterns in Python's syntax
     patterns: tuple[tuple[str, str], ...]  # pairs of a place and a pattern
-    loosened: bool  # if not, only a name that is written with escapes can break the schema
+    loosened: bool  # whether the grammar leaves out any of the schema's keywords
 
 
 class Validation:
-    """Safe to share between threads. With no `python`, it works in this process, with no limit."""
+    """Validates replies in a helper process. It is thread-safe."""
 
     def __init__(self, python: str | None) -> None:
-        self._lock = threading.Lock()
-        self._helper = Helper(python, "validates replies") if python else None
+        self._helper = Helper(python, "validates replies")
 
     def check_patterns(self, condition: Postcondition) -> None:
-        """Raises ConstraintError for a pattern that could not be used at the end."""
+        """Raise ConstraintError now, and not after the reply, if a pattern does not compile."""
+        if not (condition.loosened and condition.patterns):
+            return
         try:
-            wanted = condition.loosened and condition.patterns
-            found = wanted and self._call("bad_pattern", condition.patterns)
+            found = self._helper.call(_SECONDS, "bad_pattern", condition.patterns)
         except HelperDied:
             raise ConstraintError(
                 f"{condition.name}: its patterns take over {_SECONDS} s to compile. Simplify them."
@@ -42,11 +41,12 @@ class Validation:
 
     def validate(self, condition: Postcondition, text: str) -> None:
         """Raises ConstraintError, which quotes the text, unless the text is known to be valid."""
-        # A call's arguments have been parsed and written again, which hides any escapes.
+        # If nothing was loosened, an answer can break its schema only through an escape in a
+        # property's name. A call is always validated, since parsing it has removed its escapes.
         if not condition.loosened and condition.tool is None and r"\u" not in text:
             return
         try:
-            found = self._call("misfit", condition.schema, text)
+            found = self._helper.call(_SECONDS, "first_violation", condition.schema, text)
         except HelperDied:
             found = "", ""
         if found is None:
@@ -54,22 +54,13 @@ class Validation:
         keyword, value = found
         what = "reply" if condition.tool is None else "call"
         fault = (
-            f"at {shown(value)} the {what} breaks {shown(keyword)}, which could not be enforced "
-            "as it was written. State that rule in the prompt, or sample again."
+            f"at {shown(value)} the {what} breaks {shown(keyword)}, which the grammar could not "
+            "enforce. State that rule in the prompt, or sample again."
             if keyword
-            else f"the {what} could not be validated within the limits of {_SECONDS} s, memory and "
-            "depth. Simplify the schema's patterns and references."
+            else f"the {what} could not be validated within the limits on time ({_SECONDS} s), "
+            "memory and depth. Simplify the schema's patterns and references."
         )
         raise ConstraintError(f"{condition.name}: {fault}\nThe {what} was: {text}")
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        if self._helper is None:
-            from ct2stream.constraints import helper_program
-
-            return getattr(helper_program, name)(*arguments)
-        with self._lock:
-            return self._helper.call(_SECONDS, name, *arguments)
-
     def close(self) -> None:
-        if self._helper is not None:
-            self._helper.close()
+        self._helper.close()

@@ -435,7 +435,7 @@ def test_what_a_grammar_for_xml_cannot_hold_is_named(parameters, place, caplog):
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"properties": {"a > b": STRING}}, "cannot spell the parameter 'a > b'"),
+        ({"properties": {"a > b": STRING}}, "cannot write the parameter name 'a > b'"),
         ({"properties": {"a": False}, "required": ["a"]}, "no value can fit the parameter 'a'"),
         ({"properties": {f"a{n}": STRING for n in range(257)}}, "256 at most"),
         ({"enum": [1]}, "no object can fit"),

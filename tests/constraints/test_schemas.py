@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 import ct2stream
 from ct2stream.constraints import validation
-from ct2stream.constraints.checking import limits
 from ct2stream.constraints.constraint import check_constraint
+from ct2stream.constraints.parsers import limits
 from ct2stream.server import create_app
 from tests.dialects import tool
 from tests.helpers import CHECKER, serving
@@ -276,7 +276,7 @@ def test_many_optional_properties_are_finished_or_refused_before_any_text(puppet
         assert any(held.after(text).compute_bitmask())
     assert held.writes({"p0": 1, "p1": 1, "p519": 1})
     stream = puppet.generate(ANSWERING, json_schema={"items": {"allOf": [wide(800), wide(800)]}})
-    with pytest.raises(ct2stream.ConstraintError, match="'#/items' lets one of 1,600 optional"):
+    with pytest.raises(ct2stream.ConstraintError, match="'#/items' has 1,600 optional"):
         next(iter(stream))
 
 
@@ -373,7 +373,7 @@ def test_a_program_with_no_python_validates_by_itself():
     [
         (Size, {"s": Size.SMALL, "l": Size.LARGE}),
         (Literal["a", "b"], {"a": "a", "b": "b"}),
-        (Literal[7] | None, {"7": 7, "null": None}),
+        (Literal[7, None], {"7": 7, "null": None}),
         ([Size.LARGE], {"l": Size.LARGE}),
     ],
     ids=range(4),
