@@ -78,8 +78,7 @@ class Grammars:
             spelling.placeholders[name]: self._inset_maker(inset, wait)
             for name, inset in (insets or {}).items()
         }
-        gaps = spelling.gaps if "%json" in lark else []
-        matcher = GrammarMatcher(branches, self._size, end_ids, gaps, makers)
+        matcher = GrammarMatcher(branches, self._size, end_ids, makers)
         matcher.mask()
         return matcher
 

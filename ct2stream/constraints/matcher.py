@@ -56,15 +56,9 @@ class GrammarMatcher:
     """Tracks which tokens may come next. An end token is allowed wherever the text is complete."""
 
     def __init__(
-        self,
-        branches: list[Branch],
-        size: int,
-        end_ids: Collection[int],
-        gaps: list[int],
-        insets: Insets,
+        self, branches: list[Branch], size: int, end_ids: Collection[int], insets: Insets
     ) -> None:
         self._branches, self._size, self._insets = branches, size, insets
-        self._gaps, self._gaps_in_a_row = gaps, 0
         self._end_ids = [i for i in end_ids if i < size]
         self._mask: Mask | None = None
         self._ended = False
@@ -87,12 +81,6 @@ class GrammarMatcher:
             complete = self.complete
             mask = np.logical_or.reduce([branch.mask(self._size) for branch in self._branches])
             blocked = [i for i in self._end_ids if mask[i]]
-            mask[self._end_ids] = False
-            # A model whose favourite token is masked tends to write one space after another
-            # instead. So allow only two tokens of spaces in a row, which is enough for real
-            # indentation.
-            if self._gaps_in_a_row >= 2 and np.count_nonzero(mask) > mask[self._gaps].sum():
-                mask[self._gaps] = False
             mask[self._end_ids] = complete
             if not complete and not mask.any():
                 raise self._dead_end(blocked)
@@ -111,8 +99,6 @@ class GrammarMatcher:
             branches = [branch for branch in branches if branch.mask(self._size)[token]]
         self._branches = [new for branch in branches for new in branch.after(token, self._size)]
         self._mask = None
-        is_gap = token in self._gaps and not any(branch.inset for branch in self._branches)
-        self._gaps_in_a_row = self._gaps_in_a_row + 1 if is_gap else 0
         self._open_insets()
 
     def forced(self) -> list[int]:

@@ -35,10 +35,6 @@ class Spelling:
         ]
         self.spaced = np.array([token.startswith(b" ") for token in self.tokens])
         self.lone_spaces = np.array([token == b" " for token in self.tokens])
-        # The tokens of 1 to 7 spaces, which the matcher allows only twice in a row. There is no
-        # such limit if the model can indent only one space at a time.
-        gaps = [i for i, token in enumerate(self.tokens) if token and token in b" " * 7]
-        self.gaps = gaps if b"  " in self.tokens else []
         # Each request has its own end tokens, so llguidance's is one that no model can write.
         self.eos_token_id = size
         self.tokens.append(_SPECIAL + b"[end]")

@@ -129,13 +129,7 @@ def test_whitespace_cannot_run_on(smol_text, blank):
         assert not smol_text.passes(text.replace("_", blank * 26), json_schema={"type": "array"})
 
 
-def test_a_model_cannot_stall_one_space_at_a_time(smol_text):
-    [space] = smol_text.encode(" ")
-    stalling = smol_text.matcher(json_schema={})
-    for token in [*smol_text.encode("[\n"), space, space]:
-        assert stalling.allows(token)
-        stalling.commit(token)
-    assert not stalling.allows(space)
+def test_deeply_indented_json_needs_no_correction(smol_text):
     assert smol_text.passes(json.dumps([[[[[[1]]]]]], indent=4), json_schema={})
 
 
