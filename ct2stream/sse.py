@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -44,14 +45,22 @@ def status_of(error: ct2stream.Error) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
+@asynccontextmanager
+async def task_group() -> AsyncIterator[TaskGroup]:
+    """Raises a task's exception unwrapped, because an app's handlers do not look inside groups."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
 class StreamsResponse(Response):
-    """Answers from streams. It watches the client all along, and however it ends, they end."""
+    """A response made from streams or translations, which are cancelled however it ends."""
 
     media_type = "text/event-stream"
 
-    def __init__(
-        self, streams: Sequence[ct2stream.Stream], headers: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, streams: Sequence[Any], headers: Mapping[str, str] | None = None) -> None:
         self.streams, self.status_code, self.background = streams, 200, None
         # Without the second, nginx would hold the pieces back.
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
@@ -90,14 +99,12 @@ class StreamsResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._ending, self._turn = send, False, anyio.Lock(fast_acquire=True)
         try:
-            async with anyio.create_task_group() as tasks:
+            async with task_group() as tasks:
                 self._scope = tasks.cancel_scope
                 tasks.start_soon(self._watch_for_leaving, receive)
                 tasks.start_soon(self._watch_for_stalling, receive)
                 await self._answer(scope, receive, tasks)
                 self._scope.cancel()
-        except ExceptionGroup as errors:  # an app's handlers know its HTTPException, and no group
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
         finally:
             for stream in self.streams:
                 stream.cancel()
@@ -119,9 +126,8 @@ class StreamsResponse(Response):
         last = b""
         try:
             await self.send_events()
-        except* ct2stream.Error as failures:
-            first: Any = failures.exceptions[0]
-            last = self.failure(first)
+        except ct2stream.Error as error:
+            last = self.failure(error)
         self._ending = True
         await self._send_in_turn({"type": "http.response.body", "body": last})
 
@@ -193,7 +199,7 @@ class EventStreamResponse(StreamsResponse):
                 f"{type(stream).__name__}."
             )
         is_one = isinstance(stream, ct2stream.Stream)
-        super().__init__([stream] if isinstance(stream, ct2stream.Stream) else [], headers)
+        super().__init__([stream] if is_one else [], headers)
         self._items: AsyncIterator[Any] = _only(stream) if is_one else aiter(stream)
         self._next: ct2stream.Stream | bytes | None = None
 

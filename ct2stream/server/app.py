@@ -27,7 +27,7 @@ from ct2stream.server.metrics import Metrics
 from ct2stream.server.offloading import SMALL_BODY_BYTES, Offloader
 from ct2stream.server.protocols import (
     chat,
-    echo,
+    completions,
     encoders,
     messages,
     responses,
@@ -42,7 +42,7 @@ from ct2stream.sse import json_response
 Handler = Callable[[Any, Any], Response]  # of a site and a body
 _POSTS: dict[str, tuple[type[Body], Handler]] = {
     "/v1/chat/completions": (ChatRequest, chat.ChatCompletion),
-    "/v1/completions": (CompletionRequest, echo.complete),
+    "/v1/completions": (CompletionRequest, completions.create),
     "/v1/responses": (ResponseRequest, responses.Response),
     "/v1/messages": (messages.MessageRequest, messages.create),
     "/v1/messages/count_tokens": (messages.CountRequest, messages.count_tokens),

@@ -63,13 +63,15 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
+    def for_route(self, scope: Mapping[str, Any]) -> Json:
+        if route_path(scope) in ("/translate", "/languages"):  # LibreTranslate's format
+            return {"error": str(self)}
+        return self.for_anthropic() if is_anthropic(scope) else self.for_openai()
+
     def response(self, scope: Mapping[str, Any]) -> "Response":
         from ct2stream.sse import json_response
 
-        body = self.for_anthropic() if is_anthropic(scope) else self.for_openai()
-        if route_path(scope) in ("/translate", "/languages"):  # as LibreTranslate has it
-            body = {"error": str(self)}
-        response = json_response(body, self.status)
+        response = json_response(self.for_route(scope), self.status)
         if self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response

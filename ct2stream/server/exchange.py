@@ -1,7 +1,8 @@
-"""One request for a reply, from its acceptance to its last byte or its client's leaving."""
+"""The base classes of responses, which last until the final byte or until the client leaves."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from starlette.responses import Response
@@ -9,21 +10,52 @@ from starlette.types import Receive, Scope, Send
 
 import ct2stream
 from ct2stream.server.access import Record
+from ct2stream.server.body import Body
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.generation import Generation
 from ct2stream.server.site import Site, blaming
-from ct2stream.sse import StreamsResponse, json_response
+from ct2stream.sse import StreamsResponse, event, json_response
 
-B = TypeVar("B", bound=Generation)
+B = TypeVar("B", bound=Body)
+G = TypeVar("G", bound=Generation)
 
 
-class Exchange(StreamsResponse, Generic[B]):
-    """It starts the streams. A protocol gives `reply`, `send_events` and `error_events`."""
+class ApiResponse(StreamsResponse, Generic[B]):
+    """Sends errors in the route's format, and records for the log how the response ended."""
 
-    def __init__(self, site: Site, body: B) -> None:
-        self.site, self.asked, self.call = site, body, body.call(site)
+    def __init__(self, body: B, streams: Sequence[Any] = ()) -> None:
+        super().__init__(streams)
+        self.asked = body  # Starlette already uses the name `body`
+
+    def error_events(self, error: ApiError) -> bytes:
+        return event(error.for_route(self._request))
+
+    def refusal(self, error: ct2stream.Error) -> Response:
+        return ApiError.of(error, self.asked.blame(error)).response(self._request)
+
+    def failure(self, error: ct2stream.Error) -> bytes:
+        described = ApiError.of(error, self.asked.blame(error))
+        self.record.error_event = described.status
+        return self.error_events(described)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._request, self.record = scope, Record.of(scope)
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self.record.cut_off = self.cut_off
+
+
+class Exchange(ApiResponse[G]):
+    """Starts a request's replies. A protocol implements `reply` and `send_events`."""
+
+    streams: Sequence[ct2stream.Stream]
+
+    def __init__(self, site: Site, body: G) -> None:
+        super().__init__(body)
+        self.site, self.call = site, body.call(site)
         self.options = site.with_defaults(body.options())
-        super().__init__(self.start())
+        self.streams = self.start()
 
     def start(self) -> list[ct2stream.Stream]:
         is_chat, prompts, arguments, n = self.call
@@ -33,35 +65,18 @@ class Exchange(StreamsResponse, Generic[B]):
         with blaming(self.asked):
             return [method(prompt, **(one | arguments)) for prompt in prompts for one in each]
 
-    async def reply(self, results: list[ct2stream.Result]) -> Json:
-        """The whole reply, once every stream has ended."""
+    async def reply(self) -> Json:
+        """The body of a response that is not streamed."""
         raise NotImplementedError
-
-    def error_events(self, error: ApiError) -> bytes:
-        raise NotImplementedError
-
-    async def results(self) -> list[ct2stream.Result]:
-        return [await stream.result() for stream in self.streams]
 
     async def whole(self) -> Response | None:
-        return None if self.asked.stream else json_response(await self.reply(await self.results()))
-
-    def refusal(self, error: ct2stream.Error) -> Response:
-        return ApiError.of(error, self.asked.blame(error)).response(self._request)
-
-    def failure(self, error: ct2stream.Error) -> bytes:
-        described = ApiError.of(error, self.asked.blame(error))
-        Record.of(self._request).error_event = described.status
-        return self.error_events(described)
+        return None if self.asked.stream else json_response(await self.reply())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._request = scope
         try:
             await super().__call__(scope, receive, send)
         finally:
-            record = Record.of(scope)
-            record.cut_off = self.cut_off
-            with anyio.CancelScope(shield=True):  # they have all ended, so nothing waits
+            with anyio.CancelScope(shield=True):  # the streams have ended, so this does not wait
                 for stream in self.streams:
                     with suppress(ct2stream.Error):
-                        record.results.append(await stream.result())
+                        self.record.results.append(await stream.result())

@@ -1,9 +1,7 @@
 """What the requests for a reply share: the library's options, under each name that they go by."""
 
-import functools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 import pydantic
@@ -61,13 +59,6 @@ class ModelCall(NamedTuple):
     n: int = 1  # replies to each prompt
 
 
-@dataclass(frozen=True)
-class Means:
-    """Marks a field as another name of one of the library's options."""
-
-    option: str
-
-
 def _from_json_text(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -82,12 +73,6 @@ def _seed(seed: int) -> int | None:
 def _unlimited(count: int) -> int:
     """llama.cpp's -1. The library ends a reply where the context does."""
     return 2**31 - 1 if count == -1 else count
-
-
-def _at_least_one(count: int) -> int:
-    if count < 1:
-        raise ValueError("It must be 1 or more, or -1 for no limit")
-    return count
 
 
 def _not_ahead(priority: int) -> int:
@@ -107,7 +92,6 @@ def _predicted(value: str | Prediction) -> str:
 
 
 Schema = Annotated[Json, BeforeValidator(_from_json_text)]
-_Limit = Annotated[int, AfterValidator(_unlimited), AfterValidator(_at_least_one)]
 # How JSON, or other servers' habits, make an option differ from the library's own.
 _ON_THE_WIRE: dict[str, Any] = {
     "seed": Annotated[int, AfterValidator(_seed)],
@@ -123,6 +107,18 @@ _ON_THE_WIRE: dict[str, Any] = {
 # Each protocol has its own way to ask for these, and to give them.
 LOGPROBS = ("logprobs", "top_logprobs")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+_TYPES = get_type_hints(ct2stream.Options) | _ON_THE_WIRE
+# The option that each field sets. If two fields set the same option, the later one here wins.
+_OPTION_OF = {name: name for name in _TYPES if name not in LOGPROBS} | {
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+    "guided_grammar": "grammar",
+    "repeat_penalty": "repetition_penalty",
+    "n_predict": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+}
 
 if TYPE_CHECKING:
 
@@ -131,15 +127,8 @@ if TYPE_CHECKING:
         request_id: str | None
 
 else:
-    _Options = pydantic.create_model(
-        "Options",
-        __base__=Body,
-        **{
-            name: (_ON_THE_WIRE.get(name, kind) | None, None)
-            for name, kind in get_type_hints(ct2stream.Options).items()
-            if name not in LOGPROBS
-        },
-    )
+    _fields = {name: (_TYPES[option] | None, None) for name, option in _OPTION_OF.items()}
+    _Options = pydantic.create_model("Options", __base__=Body, **_fields)
 
 
 class Generation(_Options):
@@ -148,35 +137,13 @@ class Generation(_Options):
     refused = ELSEWHERE
 
     stream: bool = False
-    # The protocols' and other servers' names for our options.
-    guided_json: Annotated[Schema | None, Means("json_schema")] = None
-    guided_regex: Annotated[str | None, Means("regex")] = None
-    guided_choice: Annotated[list[str] | None, Means("choices")] = None
-    guided_grammar: Annotated[str | None, Means("grammar")] = None
-    repeat_penalty: Annotated[float | None, Means("repetition_penalty")] = None
-    n_predict: Annotated[_Limit | None, Means("max_tokens")] = None
-    max_output_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
-    max_completion_tokens: Annotated[_Limit | None, Means("max_tokens")] = None
 
     def call(self, site: Site) -> ModelCall:
         raise NotImplementedError
 
-    @classmethod
-    @functools.cache
-    def _meanings(cls) -> dict[str, str]:
-        """The option that each field sets. Of two fields for one option, the later wins."""
-        names = ct2stream.Options.__annotations__.keys() - LOGPROBS
-        own = {name: name for name in cls.model_fields if name in names}
-        return own | {
-            name: mark.option
-            for name, field in cls.model_fields.items()
-            for mark in field.metadata
-            if isinstance(mark, Means)
-        }
-
     def given(self) -> Iterator[tuple[str, str, Any]]:
         """(field, option, value) for what was sent. Protocols add what they spell otherwise."""
-        for name, option in self._meanings().items():
+        for name, option in _OPTION_OF.items():
             yield name, option, getattr(self, name)
 
     def options(self) -> Json:

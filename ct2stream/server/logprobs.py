@@ -4,23 +4,13 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Protocol
 
 import ct2stream
 from ct2stream.server.errors import Json
 
 _NO_CHANCE = -9999.0  # JSON has no infinity
 
-
-class Scored(Protocol):
-    """A `Chunk`, a `TextDelta`, a `Result` or a `Score`."""
-
-    @property
-    def token_ids(self) -> list[int]: ...
-    @property
-    def logprobs(self) -> list[float] | None: ...
-    @property
-    def top_logprobs(self) -> list[dict[int, float]] | None: ...
+Scored = ct2stream.Chunk | ct2stream.TextDelta | ct2stream.Result | ct2stream.Score
 
 
 def _likeliest(score: ct2stream.Score, count: int) -> list[dict[int, float]]:

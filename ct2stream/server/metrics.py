@@ -39,24 +39,13 @@ class Metrics:
         self._models = models
         registry = self._registry = CollectorRegistry()
         registry.register(self)
-        self._finished = Counter(
-            _PREFIX + "request_success",
-            "Requests that ended with a result.",
-            ["model_name", "finished_reason"],
-            registry=registry,
-        )
-        self._failed = Counter(
-            _PREFIX + "request_failure",
-            "Requests that ended with an error.",
-            ["model_name", "error"],
-            registry=registry,
-        )
-        self._http_errors = Counter(
-            _PREFIX + "http_errors",
-            "Error responses and error events.",
-            ["model_name", "status"],
-            registry=registry,
-        )
+
+        def counter(metric: str, label: str, about: str) -> Counter:
+            return Counter(_PREFIX + metric, about, ["model_name", label], registry=registry)
+
+        self._finished = counter("request_success", "finished_reason", "Requests with a result.")
+        self._failed = counter("request_failure", "error", "Requests that ended with an error.")
+        self._http_errors = counter("http_errors", "status", "Error responses and error events.")
         self._histograms = {
             metric: Histogram(
                 _PREFIX + metric,

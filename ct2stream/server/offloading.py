@@ -6,6 +6,8 @@ from typing import TypeVar
 import anyio
 from starlette.requests import ClientDisconnect, Request
 
+from ct2stream.sse import task_group
+
 T = TypeVar("T")
 SMALL_BODY_BYTES = 16 * 2**10
 
@@ -30,14 +32,11 @@ class Offloader:
             turn.cancel()
 
         results: list[T] = []
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(watch)
-                with turn:  # a thread cannot be stopped, so this cancels only the wait for one
-                    results.append(await anyio.to_thread.run_sync(function, limiter=limiter))
-                tasks.cancel_scope.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        async with task_group() as tasks:
+            tasks.start_soon(watch)
+            with turn:  # a thread cannot be stopped, so this cancels only the wait for one
+                results.append(await anyio.to_thread.run_sync(function, limiter=limiter))
+            tasks.cancel_scope.cancel()
         if turn.cancel_called:
             results.clear()  # which cancels any stream that it has started
             raise ClientDisconnect

@@ -18,18 +18,12 @@ def document(posts: Mapping[str, type[Body]], keyed: bool) -> Json:
     references, schemas = models_json_schema(
         [(body, "validation") for body in posts.values()], ref_template=_SCHEMAS
     )
-    paths: Json = {
-        path: {
-            "post": {
-                **_operation(body.__doc__, _OBJECT | _EVENTS if _streams(body) else _OBJECT),
-                "requestBody": {
-                    "required": True,
-                    "content": {"application/json": {"schema": references[body, "validation"]}},
-                },
-            }
-        }
-        for path, body in posts.items()
-    }
+    paths: Json = {}
+    for path, body in posts.items():
+        streams = "stream" in body.model_fields
+        post = _operation(body.__doc__, _OBJECT | _EVENTS if streams else _OBJECT)
+        content = {"application/json": {"schema": references[body, "validation"]}}
+        paths[path] = {"post": {**post, "requestBody": {"required": True, "content": content}}}
     name = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
     paths |= {
         "/v1/models": {"get": _operation("List the models.")},
@@ -50,10 +44,6 @@ def document(posts: Mapping[str, type[Body]], keyed: bool) -> Json:
         "components": {"schemas": schemas["$defs"], "securitySchemes": schemes},
         "security": [{scheme: []} for scheme in schemes] if keyed else [],
     }
-
-
-def _streams(body: type[Body]) -> bool:
-    return "stream" in body.model_fields
 
 
 def _operation(summary: str | None, content: Json = _OBJECT) -> Json:

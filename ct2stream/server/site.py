@@ -132,4 +132,8 @@ def blaming(body: Body) -> Iterator[None]:
     except ct2stream.Error as error:
         raise ApiError.of(error, body.blame(error)) from None
     except (TypeError, ValueError) as error:
-        raise ApiError(str(error), body.blame(error)) from None
+        field, message = body.blame(error), str(error)
+        # The library uses its own name for an option, which may not be the name that was sent.
+        if field and field not in message:
+            message = f"{field}: {message}"
+        raise ApiError(message, field) from None

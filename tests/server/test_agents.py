@@ -263,6 +263,8 @@ def test_no_tokens_caches_the_prompt(shared_model):
             ).json()
             for n in (0, 1)
         )
+        cut = {"messages": long, "max_tokens": 0, "truncate": "oldest"}
+        assert "truncate is not supported" in httpx.post(url + MESSAGES, json=cut).text
     assert (warm["content"], warm["stop_reason"]) == ([], "max_tokens")
     assert warm["usage"]["cache_creation_input_tokens"] == shared_model.count_tokens(long)
     assert used["usage"]["cache_read_input_tokens"] > shared_model.count_tokens(long) / 2

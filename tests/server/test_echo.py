@@ -65,8 +65,9 @@ def test_a_stream_has_the_same_choices(http, max_tokens):
     assert whole["usage"]["completion_tokens"] == 4 * max_tokens
 
 
-def test_no_tokens_and_no_echo_is_an_empty_reply(http):
-    reply = http.post(TEXT, json={"prompt": ids(9), "max_tokens": 0}).json()
+@pytest.mark.parametrize("name", ["max_tokens", "n_predict"])
+def test_no_tokens_and_no_echo_is_an_empty_reply(http, name):
+    reply = http.post(TEXT, json={"prompt": ids(9), name: 0}).json()
     assert reply["choices"] == [
         {"index": 0, "text": "", "logprobs": None, "finish_reason": "length"}
     ]
@@ -112,6 +113,7 @@ def test_a_refusal_names_its_field(http, body, param):
     asked = {"prompt": PROMPT, "echo": True, "logprobs": 1, "max_tokens": 0}
     response = http.post(TEXT, json=asked | body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert param in response.json()["error"]["message"] or param == "prompt"
 
 
 def test_only_a_decoder_s_completions_have_them(http, load, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from ct2stream.server import create_app, guards
 from ct2stream.server.body import Body
 from ct2stream.server.page import markdown
-from ct2stream.server.protocols.chat import ChatRequest
+from ct2stream.server.protocols.choice_requests import ChatRequest
 from tests.helpers import PATIENCE, serving, wait_for
 from tests.wire import ASKS, CHAT, HI, MESSAGES, RESPONSES, TEXT, send_raw
 

@@ -217,6 +217,18 @@ def test_one_history_makes_one_prompt_in_every_protocol(prompt_of):
     assert got == expected
 
 
+def test_every_block_of_a_turns_reasoning_reaches_the_template(prompt_of):
+    said, thoughts = {"role": "assistant", "content": "Wait."}, ("First.", "Second.")
+    turn = {**said, "reasoning_content": "\n\n".join(thoughts)}
+    expected = prompt_of(CHAT, messages=[*HI, turn, *HI])
+    assert "First.\n\nSecond." in expected
+    items = [{"type": "reasoning", "content": [{"text": text}]} for text in thoughts]
+    assert prompt_of(RESPONSES, input=[*HI, items[0], said, items[1], *HI]) == expected
+    first, second = ({"type": "thinking", "thinking": text} for text in thoughts)
+    turn = {**said, "content": [first, {"type": "text", "text": "Wait."}, second]}
+    assert prompt_of(MESSAGES, messages=[*HI, turn, *HI]) == expected
+
+
 def test_a_reply_can_go_on_from_the_last_message(chat, ask, prompt_of):
     begun = [*HI, {"role": "assistant", "content": "Hello"}]
     rest = GREETING.removeprefix("Hello")
@@ -336,6 +348,8 @@ def answered(**fields):
         (MESSAGES, answered(content=[{"type": "image"}]), "content.0: The type 'image' is not"),
         (MESSAGES, answered(status="running"), "status: A call cannot be kept running"),
         (MESSAGES, {"max_tokens": 0}, "no reply to stream"),
+        (MESSAGES, {"stop_sequences": ["a"] * 65}, "stop_sequences: "),
+        (CHAT, {"repeat_penalty": 0}, "repeat_penalty: repetition_penalty must be"),
         (MESSAGES, {"messages": PICTURE}, "messages.0.content.0: The type 'input_image'"),
         (MESSAGES, {"stop_sequences": "x"}, "stop_sequences: Input should be a valid list"),
         ("/tokenize", {"prompt": "a", "messages": HI}, "either"),

@@ -66,11 +66,12 @@ class Blocks(Exchange[B]):
     def encode(self, events: list[Json]) -> bytes:
         return b"".join(event(one, one["type"]) for one in events)
 
-    async def reply(self, results: list[ct2stream.Result]) -> Json:
+    async def reply(self) -> Json:
+        result = await self.streams[0].result()
         async for item in self.streams[0].events():
             self._take(item)
-        self._finish(results[0])
-        return self.final(results[0])
+        self._finish(result)
+        return self.final(result)
 
     async def send_events(self) -> None:
         await self.write(self.encode(self.began()))

@@ -10,11 +10,12 @@ from ct2stream.server.site import Site
 
 class ChatCompletion(Choices[ChatRequest]):
     def __init__(self, site: Site, body: ChatRequest) -> None:
-        super().__init__(site, body)
-        self.open("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(site, body, "chatcmpl", kind)
         self._split: bool = self.call.arguments["separate_reasoning"]
 
-    async def whole_choice(self, index: int, result: ct2stream.Result) -> Json:
+    async def whole_choice(self, index: int) -> Json:
+        result = await self.streams[index].result()
         tokens, items = Describer(self.site.model), []
         if not self._split:
             message: Json = {"role": "assistant", "content": result.text}
@@ -67,5 +68,5 @@ class ChatCompletion(Choices[ChatRequest]):
         if self.asked.truncate:
             ending["dropped_messages"] = result.dropped_messages
         if self.asked.separate_reasoning:  # which only those who know this server send
-            ending["usage"] = usage([result])
+            ending["usage"] = usage([result.usage])
         return ending

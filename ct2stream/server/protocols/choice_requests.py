@@ -13,7 +13,6 @@ from ct2stream.server.site import Site
 
 MAX_N = 16
 MAX_CHOICES = 128  # n times the number of prompts
-_MOST_LOGPROBS = 20
 ANY_OBJECT = {"type": "object"}
 
 
@@ -183,7 +182,12 @@ class CompletionRequest(ChoicesBody):
     truncate: Literal["oldest", "end"] | None = None
     suffix: str = ""
     echo: bool = False
-    prompt_logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0)] | None = None
+
+    @property
+    def top_count(self) -> int:
+        """How many of the likeliest tokens `logprobs` asks for at each position."""
+        return 0 if isinstance(self.logprobs, bool) else self.logprobs
 
     @property
     def about_prompt(self) -> str | None:
@@ -214,4 +218,9 @@ class CompletionRequest(ChoicesBody):
         yield from super().given()
         if self.logprobs is not False:
             yield "logprobs", "logprobs", True
-            yield "logprobs", "top_logprobs", (self.logprobs is not True and self.logprobs) or None
+            yield "logprobs", "top_logprobs", self.top_count or None
+
+    def field_for(self, argument: str) -> str | None:
+        if argument == "top_logprobs" and (self.prompt_logprobs or 0) > self.top_count:
+            return "prompt_logprobs"
+        return super().field_for(argument)

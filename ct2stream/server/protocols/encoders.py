@@ -11,19 +11,16 @@ import anyio
 import numpy as np
 from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 import ct2stream
-from ct2stream.server.access import Record
 from ct2stream.server.body import REFUSED, Body, TextPart
 from ct2stream.server.errors import Json
+from ct2stream.server.exchange import ApiResponse
 from ct2stream.server.site import EncoderSite, blaming
-from ct2stream.sse import StreamsResponse, to_json
+from ct2stream.sse import to_json
 
 _FEW = 4096  # numbers, which take less time to write out than to hand to a thread
-_TIKTOKEN = "LangChain sends tiktoken's ids unless it has check_embedding_ctx_length=False."
 _ONLY_THE_END = "Only a text's end can be cut."
-_TRUNCATE = "With --truncate, the server cuts every text to fit."
 _REFUSED = {
     **REFUSED,
     "max_chunks_per_doc": ((1,), "Send truncate: true, which fits each text to the model."),
@@ -38,12 +35,8 @@ _REFUSED = {
 
 
 def _as_switch(truncate: Any) -> Any:
-    """Cohere writes these in capitals."""
-    return (
-        {"end": True, "none": False}.get(truncate.lower(), truncate)
-        if isinstance(truncate, str)
-        else truncate
-    )
+    """Cohere sends "END" or "NONE"."""
+    return {"end": True, "none": False}.get(str(truncate).lower(), truncate)
 
 
 class EncoderRequest(Body):
@@ -65,9 +58,11 @@ class EncoderRequest(Body):
     def field_for(self, argument: str) -> str | None:
         return "truncate_prompt_tokens" if argument == "max_length" else super().field_for(argument)
 
-    @property
-    def has_token_ids(self) -> bool:
-        return False
+    def hint(self, error: ct2stream.Error) -> str | None:
+        """Advice to add to an error's message."""
+        if isinstance(error, ct2stream.ContextLengthError):
+            return "With --truncate, the server cuts every text to fit."
+        return None
 
 
 class EmbeddingRequest(EncoderRequest):
@@ -81,9 +76,11 @@ class EmbeddingRequest(EncoderRequest):
     dimensions: int | None = None
     prompt_name: str | None = None
 
-    @property
-    def has_token_ids(self) -> bool:
-        return not all(isinstance(item, str) for item in self.input)
+    def hint(self, error: ct2stream.Error) -> str | None:
+        is_about_input = type(error) is ct2stream.PromptError and not vars(error).get("argument")
+        if is_about_input and not all(isinstance(item, str) for item in self.input):
+            return "LangChain sends tiktoken's ids unless it has check_embedding_ctx_length=False."
+        return super().hint(error)
 
 
 class RerankRequest(EncoderRequest):
@@ -101,8 +98,8 @@ class RerankRequest(EncoderRequest):
     use_activation: bool = True  # vLLM's way to ask for those
 
 
-class _Encoding(StreamsResponse):
-    """It has no streams, but its work too ends when its client leaves."""
+class _Encoding(ApiResponse[EncoderRequest]):
+    """Runs `encode`, which is cancelled if the client leaves, and sends what `write` returns."""
 
     def __init__(
         self,
@@ -111,32 +108,21 @@ class _Encoding(StreamsResponse):
         encode: Callable[..., Awaitable[Any]],
         write: Callable[[Any, Json], bytes],
     ) -> None:
-        super().__init__([])
-        self._site, self._body, self._encode, self._write = site, body, encode, write
-        self._tokens: list[int] = []
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await super().__call__(scope, receive, send)
-        record = Record.of(scope)
-        record.cut_off, record.prompt_tokens = self.cut_off, sum(self._tokens)
+        super().__init__(body)
+        self._site, self._encode, self._write = site, encode, write
 
     async def whole(self) -> Response:
         began = time.perf_counter()
-        with blaming(self._body):
+        counts: list[int] = []
+        with blaming(self.asked):
             try:
-                array = await self._encode(on_usage=self._tokens.append)
+                array = await self._encode(on_usage=counts.append)
             except ct2stream.Error as error:
                 self._site.observe(error)
-                if isinstance(error, ct2stream.ContextLengthError):
-                    error.args = (f"{error} {_TRUNCATE}",)
-                elif (
-                    isinstance(error, ct2stream.PromptError)
-                    and self._body.has_token_ids
-                    and not vars(error).get("argument")
-                ):
-                    error.args = (f"{error} {_TIKTOKEN}",)
+                if hint := self.asked.hint(error):
+                    error.args = (f"{error} {hint}",)
                 raise
-        (tokens,) = self._tokens
+        tokens = self.record.prompt_tokens = sum(counts)
         self._site.observe((tokens, time.perf_counter() - began))
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         write = partial(self._write, array, {"model": self._site.name, "usage": usage})

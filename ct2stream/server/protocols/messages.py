@@ -18,7 +18,7 @@ from ct2stream.server.conversation import (
 )
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.exchange import Exchange
-from ct2stream.server.generation import Generation, Means, ModelCall
+from ct2stream.server.generation import Generation, ModelCall
 from ct2stream.server.protocols.blocks import Blocks, ContentBlock, Delta
 from ct2stream.server.site import Site, blaming
 from ct2stream.sse import event, json_response
@@ -87,6 +87,9 @@ class MessageParam(BodyPart):
             return
         texts = [block for block in self.content if isinstance(block, TextBlock)]
         message: Json = {"role": self.role, "content": _joined(texts)}
+        thoughts = [block.thinking for block in self.content if isinstance(block, ThinkingBlock)]
+        if any(thoughts):
+            message["reasoning_content"] = "\n\n".join(filter(None, thoughts))
         for block in self.content:
             match block:
                 case ToolResult():
@@ -96,8 +99,6 @@ class MessageParam(BodyPart):
                 case ToolUse():
                     call = tool_call(block.id, block.name, block.input)
                     message.setdefault("tool_calls", []).append(call)
-                case ThinkingBlock() if block.thinking:
-                    message["reasoning_content"] = block.thinking
         if texts or not any(isinstance(block, ToolResult) for block in self.content):
             yield message
 
@@ -197,7 +198,7 @@ class CountRequest(TemplateFields, Body):
 class MessageRequest(CountRequest, Generation):
     """Reply to a conversation."""
 
-    stop_sequences: Annotated[list[str] | None, Means("stop")] = None
+    stop_sequences: list[str] | None = None
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
     truncate: Literal["oldest"] | None = None
 
@@ -211,6 +212,7 @@ class MessageRequest(CountRequest, Generation):
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
+        yield "stop_sequences", "stop", self.stop_sequences
         formats = {"output_format": self.output_format, "output_config": self.output_config.format}
         for name, wanted in formats.items():
             yield name, "json_schema", wanted and wanted.definition
@@ -261,12 +263,12 @@ class MessageReply(Blocks[MessageRequest]):
         return [{"type": "content_block_stop", "index": block.index}]
 
     def ended(self, result: ct2stream.Result) -> list[Json]:
-        last = {"type": "message_delta", "delta": _stop(result), "usage": _usage(result)}
+        last = {"type": "message_delta", "delta": _stop(result), "usage": _usage(result.usage)}
         return [last, {"type": "message_stop"}]
 
     def final(self, result: ct2stream.Result) -> Json:
-        content = list(map(_content, self.blocks))
-        return {**self._envelope, "content": content, **_stop(result), "usage": _usage(result)}
+        content, usage = list(map(_content, self.blocks)), _usage(result.usage)
+        return {**self._envelope, "content": content, **_stop(result), "usage": usage}
 
     def error_events(self, error: ApiError) -> bytes:
         return self.encode([error.for_anthropic()])
@@ -278,24 +280,20 @@ class Prewarm(Exchange[MessageRequest]):
     def __init__(self, site: Site, body: MessageRequest) -> None:
         if body.stream:
             raise ApiError("max_tokens: 0 gives no reply to stream. Leave stream out.", "stream")
+        if body.truncate:  # how much to cut would depend on the later request's max_tokens
+            raise ApiError.unsupported("truncate", "max_tokens: 0 caches the whole prompt.")
         super().__init__(site, body)
         (self._messages,) = self.call.prompts
         self._arguments = {name: self.call.arguments[name] for name in ("template_args", "tools")}
         with blaming(body):
             self._count = site.model.count_tokens(self._messages, **self._arguments)
 
-    async def reply(self, results: list[ct2stream.Result]) -> Json:
-        model, truncate = self.site.model, self.asked.truncate
+    async def reply(self) -> Json:
         salt = self.options.get("cache_salt")
-        fitted = await model.prefill(
-            self._messages, truncate=truncate, cache_salt=salt, **self._arguments
-        )
-        usage = {
-            "input_tokens": 0 if fitted else self._count,
-            "cache_read_input_tokens": 0,
-            "cache_creation_input_tokens": self._count if fitted else 0,
-            "output_tokens": 0,
-        }
+        fitted = await self.site.model.prefill(self._messages, cache_salt=salt, **self._arguments)
+        usage = _usage(ct2stream.Usage(self._count, 0, 0, 0, 0))
+        if fitted:
+            usage |= {"input_tokens": 0, "cache_creation_input_tokens": self._count}
         stop = {"stop_reason": "max_tokens", "stop_sequence": None}
         return {**_envelope(self.site), "content": [], **stop, "usage": usage}
 
@@ -324,8 +322,7 @@ def _stop(result: ct2stream.Result) -> Json:
     return {"stop_reason": reason, "stop_sequence": result.stop_string}
 
 
-def _usage(result: ct2stream.Result) -> Json:
-    counts = result.usage
+def _usage(counts: ct2stream.Usage) -> Json:
     return {
         "input_tokens": counts.prompt_tokens - counts.cached_tokens,  # as this API counts them
         "cache_read_input_tokens": counts.cached_tokens,

@@ -152,11 +152,11 @@ class ResponseRequest(TemplateFields, Generation):
         """One turn of the assistant is several items here, and one message to a template."""
         messages: list[Json] = []
 
-        def add(role: str, text: str = "") -> Json:
+        def add(role: str, text: str = "", key: str = "content") -> Json:
             if role == "user" or not messages or messages[-1]["role"] != role:
                 messages.append({"role": role, "content": ""})
             last = messages[-1]
-            last["content"] = "\n\n".join(filter(None, [last["content"], text]))
+            last[key] = "\n\n".join(filter(None, [last.get(key), text]))
             return last
 
         if self.instructions:
@@ -169,7 +169,7 @@ class ResponseRequest(TemplateFields, Generation):
                     add("system" if item.role == "developer" else item.role, _joined(item.content))
                 case ReasoningItem():
                     if text := _joined(item.content or item.summary or ""):
-                        add("assistant")["reasoning_content"] = text
+                        add("assistant", text, "reasoning_content")
                 case FunctionCall() | CustomCall():
                     name = qualified(item.name, item.namespace)
                     call = tool_call(item.call_id, name, item.arguments)

@@ -9,15 +9,14 @@ from langcodes import Language, tag_is_valid
 from python_multipart.multipart import FormParser, parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 import ct2stream
 from ct2stream.server import guards
-from ct2stream.server.access import Record
 from ct2stream.server.body import Body
 from ct2stream.server.errors import ApiError, Json
+from ct2stream.server.exchange import ApiResponse
 from ct2stream.server.site import LANGUAGES, Site, blaming
-from ct2stream.sse import StreamsResponse, event, json_response
+from ct2stream.sse import event, json_response
 
 MAX_TEXTS = 128
 _MAX_FIELDS = 2 * MAX_TEXTS
@@ -86,10 +85,8 @@ def _parts(content_type: str, data: bytes | bytearray) -> dict[str, list[str]]:
     return form
 
 
-class Translate(StreamsResponse):
+class Translate(ApiResponse[TranslateRequest]):
     def __init__(self, site: Site, body: TranslateRequest) -> None:
-        super().__init__([])
-        self._body = body
         texts = [body.q] if isinstance(body.q, str) else body.q
         if len(texts) > MAX_TEXTS:
             raise ApiError(f"q may hold at most {MAX_TEXTS} texts. Send fewer.", "q")
@@ -106,47 +103,26 @@ class Translate(StreamsResponse):
         options |= {"prefix": body.prefix, "format": body.format, "beam_size": body.beam_size}
         options["request_id"] = body.request_id  # so that its texts take their turns as one
         with blaming(body):
-            self._translations = [site.model.translate(text, **options) for text in texts]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._request = scope
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            Record.of(scope).cut_off = self.cut_off
-            for translation in self._translations:
-                translation.cancel()
-
-    async def begin(self) -> None:
-        for translation in self._translations:
-            await translation.__aenter__()
+            super().__init__(body, [site.model.translate(text, **options) for text in texts])
 
     async def whole(self) -> Response | None:
-        if self._body.stream:
+        if self.asked.stream:
             return None
-        results = [await translation.result() for translation in self._translations]
-        texts = [result.text for result in results]
-        reply: Json = {"translatedText": texts[0] if isinstance(self._body.q, str) else texts}
-        if self._body.alternatives:
-            reply["alternatives"] = [] if isinstance(self._body.q, str) else [[] for _ in texts]
+        results = [await translation.result() for translation in self.streams]
+        texts, is_one = [result.text for result in results], isinstance(self.asked.q, str)
+        reply: Json = {"translatedText": texts[0] if is_one else texts}
+        if self.asked.alternatives:
+            reply["alternatives"] = [] if is_one else [[] for _ in texts]
         flaws = [flaw for index, result in enumerate(results) for flaw in _flaws(index, result)]
         return json_response(reply | ({"flaws": flaws} if flaws else {}))
 
     async def send_events(self) -> None:
-        for index, translation in enumerate(self._translations):
+        for index, translation in enumerate(self.streams):
             async for piece in translation:
                 await self.write(event({"index": index, "translatedText": piece}))
             if flaws := _flaws(index, await translation.result()):
                 await self.write(event({"index": index, "translatedText": "", "flaws": flaws}))
         await self.write(b"data: [DONE]\n\n")
-
-    def refusal(self, error: ct2stream.Error) -> Response:
-        return ApiError.of(error).response(self._request)
-
-    def failure(self, error: ct2stream.Error) -> bytes:
-        described = ApiError.of(error)
-        Record.of(self._request).error_event = described.status
-        return event({"error": str(described)})
 
 
 def _flaws(index: int, result: ct2stream.TranslationResult) -> list[Json]:
