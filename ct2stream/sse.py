@@ -1,4 +1,4 @@
-"""Streams as server-sent events, for Starlette and FastAPI. It uses the public API alone."""
+"""Streams as server-sent events, for Starlette and FastAPI. It uses only the public API."""
 
 import json
 import re
@@ -18,8 +18,8 @@ import ct2stream
 
 __all__ = ["EventStreamResponse"]
 
-STALL_SECONDS = 60.0  # a client that takes nothing for this long is dropped
-KEEP_ALIVE_SECONDS = 10.0  # of silence; proxies and clients give up on a stream after 30 or more
+STALL_SECONDS = 60.0  # a client that reads nothing for this long is disconnected
+KEEP_ALIVE_SECONDS = 10.0  # proxies and clients may give up on a stream after 30 silent seconds
 # ASCII only: some clients split lines at U+2028, or decode each packet by itself.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _Item = ct2stream.Stream | tuple[str, Any]
@@ -36,7 +36,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 def event(data: Any, name: str | None = None) -> bytes:
-    """As JSON, data that holds a line break is still one event."""
+    """One server-sent event. The data is JSON, so a line break in it cannot split the event."""
     heading = f"event: {name}\n" if name else ""
     return f"{heading}data: {_encode(data)}\n\n".encode("ascii")
 
@@ -62,15 +62,15 @@ class StreamsResponse(Response):
 
     def __init__(self, streams: Sequence[Any], headers: Mapping[str, str] | None = None) -> None:
         self.streams, self.status_code, self.background = streams, 200, None
-        # Without the second, nginx would hold the pieces back.
+        # Without x-accel-buffering, nginx would buffer the events.
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
         self.headers.update(headers or {})
-        self.cut_off: str | None = None  # why the client did not get it all
+        self.cut_off: str | None = None  # why the client did not get the whole response
         self._sending_since: float | None = None
         self._sent_at = 0.0
 
     async def begin(self) -> None:
-        """Wait for all that could refuse the request, which must come before the headers."""
+        """Wait until the request is accepted, so that a refusal can still be an HTTP status."""
         for stream in self.streams:
             await stream.__aenter__()
 
@@ -78,7 +78,7 @@ class StreamsResponse(Response):
         return b": keep-alive\n\n"
 
     async def whole(self) -> Response | None:
-        """A response to send in place of events."""
+        """An ordinary response to send instead, or None to stream events."""
         return None
 
     async def send_events(self) -> None:
@@ -90,7 +90,7 @@ class StreamsResponse(Response):
         raise NotImplementedError
 
     def failure(self, error: ct2stream.Error) -> bytes:
-        """The last events, for an error that came after them."""
+        """The last events, for an error that came after the headers."""
         raise NotImplementedError
 
     async def write(self, data: bytes) -> None:
@@ -122,7 +122,7 @@ class StreamsResponse(Response):
             return await response(scope, receive, self._send_in_turn)
         start = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
         await self._send_in_turn(start)
-        tasks.start_soon(self._break_silences)
+        tasks.start_soon(self._send_keep_alives)
         last = b""
         try:
             await self.send_events()
@@ -140,8 +140,8 @@ class StreamsResponse(Response):
                 self._leave("disconnected")
             self._sending_since, self._sent_at = None, time.monotonic()
 
-    async def _break_silences(self) -> None:
-        """A request may be queued, read a long prompt, or write a call that is held back."""
+    async def _send_keep_alives(self) -> None:
+        """A stream is silent while it is queued, during prefill, and while a call is buffered."""
         while not self._ending:
             silent = time.monotonic() - self._sent_at
             if silent < KEEP_ALIVE_SECONDS:
@@ -162,14 +162,14 @@ class StreamsResponse(Response):
         self._leave("disconnected")
 
     async def _watch_for_stalling(self, receive: Receive) -> None:
-        """One timer for the whole response: one for each write would cost more than the write."""
+        """One timer serves the whole response. A timer per write would cost more than the write."""
         waited = 0.0
         while waited < STALL_SECONDS:
             await anyio.sleep(STALL_SECONDS - waited)
             waited = 0 if self._sending_since is None else time.monotonic() - self._sending_since
         self.cut_off = "stalled"
-        # ASGI has no way to drop a client. When an app just returns, uvicorn logs an error, and
-        # keeps the socket until its buffer has been read. So reset it, which is a disconnect.
+        # ASGI has no way to drop a client. If the app just returns, uvicorn logs an error and keeps
+        # the socket until its buffer has been read. So abort the connection, if we can reach it.
         transport = getattr(getattr(receive, "__self__", None), "transport", None)
         if transport is not None:
             transport.abort()
@@ -220,7 +220,7 @@ class EventStreamResponse(StreamsResponse):
             item = await anext(self._items)
         except StopAsyncIteration:
             return
-        except ExceptionGroup as errors:  # from a task group of the app's
+        except ExceptionGroup as errors:  # from a task group in the app's generator
             if all(isinstance(error, ct2stream.Error) for error in errors.exceptions):
                 raise errors.exceptions[0] from None
             raise RuntimeError("The generator of events failed") from errors
@@ -243,7 +243,7 @@ class EventStreamResponse(StreamsResponse):
                 await self._advance()
         except ct2stream.Error:
             raise
-        except Exception:  # the app's own, whose message is for its log alone
+        except Exception:  # the app's own error, whose message must not reach the client
             failed = {"type": "Error", "message": "The server failed. Its log has the cause."}
             await self.write(event(failed, "error"))
             raise

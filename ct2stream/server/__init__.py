@@ -1,6 +1,6 @@
-"""OpenAI's and Anthropic's APIs as an ASGI app over a `Model`. It uses the public API alone.
+"""OpenAI's and Anthropic's APIs as an ASGI app. It uses only the library's public API.
 
-The app is imported on first use: the command reads batch files' requests without Starlette.
+The app is imported on first use, so that the command can parse batch files without Starlette.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Each request's id, and its line in the log. No line holds a prompt or a reply."""
+"""Each request's id, and its line in the log. The line never contains a prompt or a reply."""
 
 import logging
 import re
@@ -17,20 +17,20 @@ from ct2stream.server.errors import is_anthropic, route_path
 logger = logging.getLogger("ct2stream.server")
 _PLAIN_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/metrics", "/page/")
-CLIENT_LEFT = 499  # as nginx logs it
+CLIENT_LEFT = 499  # the status that nginx logs for a disconnect
 
 
 @dataclass(slots=True)
 class Record:
-    """What an endpoint adds to its request's line."""
+    """The facts that are collected for one request's line in the log."""
 
     request_id: str
-    api_key: int = 0  # which of them was sent
+    api_key: int = 0  # the index of the key that was sent
     status: int = CLIENT_LEFT
     error_event: int | None = None  # the status that a failure after the headers would have had
     cut_off: str | None = None
-    model: str | None = None  # once it is known which
-    prompt_tokens: int | None = None  # of a request that has no results
+    model: str | None = None  # set once the request has been matched to a model
+    prompt_tokens: int | None = None  # used only if there are no results
     results: list[ct2stream.Result] = field(default_factory=list)
 
     @classmethod
@@ -54,7 +54,7 @@ class Record:
 
 
 class AccessLog:
-    """ASGI middleware."""
+    """ASGI middleware that gives each request an id, logs it, and counts errors."""
 
     def __init__(self, app: ASGIApp, count_error: Callable[[str | None, int], None]) -> None:
         self._app, self._count_error = app, count_error
@@ -78,7 +78,7 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            if record.status != 500:  # it came too late for that
+            if record.status != 500:  # the headers had already been sent
                 record.error_event = 500
             raise
         finally:

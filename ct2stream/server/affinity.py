@@ -1,7 +1,7 @@
 """Keeping a conversation on one Ray replica, where its prefix is cached.
 
-Ray routes by a session's id, but its proxy looks for one only in a header that no model's client
-sends. So a relay stands before the replicas, and names the session after the request's body.
+Ray can route by session id, but its proxy reads that id only from a header that LLM clients do not
+send. So a relay in front of the replicas derives a session id from the request's body.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ _SCOPE = "type http_version method scheme path root_path query_string headers".s
 
 
 def session_of(body: bytes) -> str | None:
-    """A name for what every turn of a conversation repeats: its user's first words."""
+    """A hash of `prompt_cache_key` or of the first user message, which every turn repeats."""
     try:
         fields = json.loads(body)
         opening = fields.get("prompt_cache_key") or fields.get("messages") or fields["input"]
@@ -28,12 +28,12 @@ def session_of(body: bytes) -> str | None:
         if not isinstance(opening, str):
             opening = "".join(part.get("text", "") for part in opening)
     except (ValueError, TypeError, KeyError, AttributeError, StopIteration, RecursionError):
-        return None  # it is no conversation, or a replica will say what is wrong with it
+        return None  # it is not a conversation, or it is invalid and the replica will say why
     return hashlib.sha256(opening.encode(errors="replace")).hexdigest()
 
 
 class Relay:
-    """An ASGI app that has `answer` run on a replica."""
+    """An ASGI app that forwards each request to `answer` on a replica."""
 
     def __init__(self, replicas: Any) -> None:
         self._replicas = replicas.options(method_name="answer", stream=True)
@@ -47,12 +47,12 @@ class Relay:
             async for part in request.stream():
                 body += part
                 if len(body) > MAX_BODY_BYTES:
-                    break  # which is enough for the replica to refuse it
+                    break  # the replica needs no more than this to refuse it
         except ClientDisconnect:
             return
         session = request.headers.get("x-session-id") or session_of(bytes(body))
-        # A conversation has one turn at a time. Requests that merely open alike, as with worked
-        # examples, must not all go to one replica.
+        # A conversation runs one turn at a time. So if this session is busy, the request only
+        # starts with the same message, as few-shot prompts do, and it is routed by load instead.
         held = {session} - self._busy if session else set()
         self._busy |= held
         replicas = self._replicas.options(session_id=session) if held else self._replicas
@@ -72,7 +72,7 @@ class Relay:
 
 
 async def answer(app: ASGIApp, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-    """What `app` sends. Each item costs Ray a call, so it takes all that has piled up."""
+    """Run `app` and yield its messages. They go in batches, since each yield is a remote call."""
     inbox: asyncio.Queue[Message] = asyncio.Queue()
     inbox.put_nowait({"type": "http.request", "body": body})
     outbox: list[Message] = []

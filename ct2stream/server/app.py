@@ -1,4 +1,4 @@
-"""The routes."""
+"""`create_app`, and the routes of the app that it makes."""
 
 import functools
 import json
@@ -39,7 +39,7 @@ from ct2stream.server.protocols.response_request import ResponseRequest
 from ct2stream.server.site import LANGUAGES, EncoderSite, Site, Skipped
 from ct2stream.sse import json_response
 
-Handler = Callable[[Any, Any], Response]  # of a site and a body
+Handler = Callable[[Any, Any], Response]  # it takes a site and a parsed body
 _POSTS: dict[str, tuple[type[Body], Handler]] = {
     "/v1/chat/completions": (ChatRequest, chat.ChatCompletion),
     "/v1/completions": (CompletionRequest, completions.create),
@@ -70,10 +70,10 @@ def create_app(
 ) -> Starlette:
     """Serve a model or an encoder as `name`, or a dict of them. The caller still closes them.
 
-    Of several API keys, each has a prefix cache of its own. `defaults` are options for requests
-    that leave them out, and `system` is a system prompt for conversations that have none.
-    `separate_reasoning` is the default of that field of a chat, and `truncate` of an encoder's.
-    With `allowed_hosts`, it answers only to those names and to loopback's.
+    Each API key has its own prefix cache. `defaults` are options for requests that leave them out,
+    and `system` is a system prompt for conversations that have none. `separate_reasoning` and
+    `truncate` are the defaults of those fields, in chat and encoder requests respectively. With
+    `allowed_hosts`, the Host header must be one of those names or a loopback name.
     """
     origins = [cors_origins] if isinstance(cors_origins, str) else list(cors_origins)
     names = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts or ())
@@ -93,9 +93,9 @@ def create_app(
         if not isinstance(value, kind):
             raise TypeError(f"{option} must be {wanted}, not {type(value).__name__}.")
     if api_key is not None and (not keys or any(not key or key != key.strip() for key in keys)):
-        raise ValueError("The API key is empty or has spaces around it. For no key, give none.")
+        raise ValueError("An API key is empty or has spaces around it. To need no key, omit it.")
     if isinstance(model, Mapping) and name != "ct2stream":
-        raise ValueError("name is for a single model. A dict's keys are its models' names.")
+        raise ValueError("name is for a single model. In a dict, the keys are the names.")
     catalog = Catalog(model if isinstance(model, Mapping) else {name: model})
     metrics, skip = Metrics(catalog.models), Skipped()
     given = {key: value for key, value in (defaults or {}).items() if value is not None}
@@ -127,7 +127,7 @@ def create_app(
 
     class App(Starlette):
         def build_middleware_stack(self) -> ASGIApp:
-            # Outside Starlette's own layers, so that the response to a crash passes through too.
+            # The log wraps Starlette's own middleware, so that it also sees the 500 after a crash.
             return AccessLog(super().build_middleware_stack(), metrics.count_http_error)
 
     known = (ApiError, HTTPException, ClientDisconnect, Exception)
@@ -142,11 +142,11 @@ def create_app(
 
 
 def _checked(model: ct2stream.Model, given: Json, languages: Json) -> Json:
-    """A model's defaults for replies. They have the languages only if it has tokens for those."""
+    """Check a model's default options. They include the languages if it has language tokens."""
     if theirs := given.keys() & {*CONSTRAINTS, *LOGPROBS}:
         raise ValueError(f"defaults cannot set {min(theirs)}: each client must ask for it.")
     if given:
-        model.generate_batch([], **given)  # it checks them, and runs nothing
+        model.generate_batch([], **given)  # an empty batch only checks the options
     if languages and model.can_translate:
         with suppress(ValueError):
             model.generate_batch([], **languages)
@@ -163,13 +163,14 @@ def _routes(
     metrics: Metrics,
     keys: Sequence[str],
 ) -> list[Route]:
-    # Each kind of work has its own, so that no reply waits for a tokenization or for Markdown.
+    # Each kind of work has its own threads, so a reply never waits for /tokenize or Markdown.
     replying, encoding, tokenizing, parsing = (Offloader() for _ in range(4))
 
     async def take(
         offloader: Offloader, request: Request, use: Callable[[Json], Response]
     ) -> Response:
-        is_libre = route_path(request.scope) == "/translate"  # whose key may be in its body
+        """Check a request's key and size, and pass its fields to `use`."""
+        is_libre = route_path(request.scope) == "/translate"  # its key may be in the body
         record = Record.of(request.scope)
         if not is_libre:
             record.api_key = guards.check_key(request, keys)
@@ -182,7 +183,7 @@ def _routes(
             record.api_key = guards.check_key(request, keys, fields.get("api_key"))
             return use(fields)
 
-        # A thread would take longer.
+        # For these, handing a small body to a thread would take longer than the work itself.
         if offloader in (replying, encoding) and len(data) <= SMALL_BODY_BYTES:
             return work()
         return await offloader.run(request, len(data), work)
@@ -203,7 +204,7 @@ def _routes(
 
         if kind.task != "generate":
             return await take(encoding, request, answer)
-        # The model tokenizes for a reply on its own threads, and otherwise on the caller's.
+        # The model tokenizes a reply's prompt on its own threads. The other routes do it here.
         return await take(replying if issubclass(kind, Generation) else tokenizing, request, answer)
 
     async def health(request: Request) -> Response:

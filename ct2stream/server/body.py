@@ -1,4 +1,4 @@
-"""What the bodies of all protocols share: how they are checked."""
+"""The base classes of request bodies, which validate fields and refuse unsupported ones."""
 
 import difflib
 import functools
@@ -13,21 +13,21 @@ from ct2stream.server.catalog import Task
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.names import letters
 
-# Fields that we know and cannot honour: the values that ask for nothing, and what to do instead.
-# A protocol that can honour one declares it.
+# Fields that are known but unsupported. Each has the values that are accepted because they have no
+# effect, and advice for any other value. A protocol that supports such a field declares it.
 Refusals = Mapping[str, tuple[tuple[Any, ...], str]]
 _OMIT = "Leave it out."
-_IN_COMPLETIONS = "It belongs to /v1/completions."
+_IN_COMPLETIONS = "It works only in /v1/completions."
 _ONLY_TEXT = "This server reads only text."
-_NO_BEAMS = "Replies are streamed, which beam search cannot do. Send n for several."
+_NO_BEAMS = "Replies are streamed, which beam search cannot do. For several, send n."
 REFUSED: Refusals = {
     "tools": (([],), "Tools need a conversation: use /v1/chat/completions."),
     "tool_choice": (("none", "auto"), _OMIT),
     "functions": (([],), "Send tools."),
     "function_call": (("none", "auto"), "Send tool_choice."),
-    "modalities": ((["text"],), "This server makes only text."),
-    "audio": ((), "This server makes only text."),
-    "moderation": ((), "This server moderates nothing."),
+    "modalities": ((["text"],), "This server generates only text."),
+    "audio": ((), "This server generates only text."),
+    "moderation": ((), "This server has no moderation."),
     "store": ((False,), "This server stores nothing."),
     "echo": ((False,), _IN_COMPLETIONS),
     "suffix": (("",), "Filling in the middle needs /v1/completions."),
@@ -55,14 +55,14 @@ REFUSED: Refusals = {
     "include_stop_str_in_output": ((False,), _OMIT),
     "prompt_logprobs": ((), _IN_COMPLETIONS),
 }
-# Labels and hints, which change no reply.
+# These do not affect a reply, so a misspelling of one is not refused.
 _LABELS = ("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
 _NEAR = 0.88  # "max_token" is a typo, but "reasoning_format" is not one for "reasoning_effort"
-_MOST_COMPARED = 64  # of a part's unknown fields, since each comparison is slow
+_MOST_COMPARED = 64  # unknown fields of one object that are checked for typos, which is slow
 
 
 def _fail_fast(schema: Any) -> None:
-    """Stop at a list's first bad item: to describe thousands would hold the GIL for a second."""
+    """Stop at a list's first bad item. Describing thousands would hold the GIL for a second."""
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
@@ -72,7 +72,7 @@ def _fail_fast(schema: Any) -> None:
 
 
 class BodyPart(pydantic.BaseModel):
-    """An object in a request. Nothing is coerced, and a null is a field left out."""
+    """An object in a request. Nothing is coerced, and a null counts as a missing field."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
 
@@ -89,12 +89,12 @@ class BodyPart(pydantic.BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
     def unknown(self) -> Iterator[str]:
-        """The fields that were sent and mean nothing here."""
+        """The names of the fields that were sent but are not declared."""
         for path, part in self._parts():
             yield from (path + name for name in part.model_extra or ())
 
     def _parts(self, path: str = "") -> Iterator[tuple[str, "BodyPart"]]:
-        """It and the objects within it, except those in lists."""
+        """This object and those nested in it, with their paths. Objects in lists are left out."""
         yield path, self
         for name in self.model_fields_set:
             if isinstance(part := self.__dict__.get(name), BodyPart):
@@ -114,7 +114,7 @@ class Body(BodyPart):
     """A whole request."""
 
     refused: ClassVar[Refusals] = REFUSED
-    prompt_field: ClassVar[str]
+    prompt_field: ClassVar[str]  # the field to blame for a bad prompt
     task: ClassVar[Task] = "generate"
 
     model: Any = None
@@ -154,12 +154,12 @@ class Body(BodyPart):
 
 
 def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
-    """Report the complaint with the longest path: in a union, it is about the intended member."""
+    """Report the deepest error. In a union, that one is about the member that the client meant."""
     complaints: dict[tuple[str, ...], list[str]] = {}
     for complaint in error.errors(include_url=False):
         path: list[str] = []
         value: Any = data
-        for step in complaint["loc"]:  # the names of a union's members are among them
+        for step in complaint["loc"]:  # skip the steps that only name a member of a union
             is_index = isinstance(value, list) and isinstance(step, int) and step < len(value)
             if is_index or (isinstance(value, dict) and step in value):
                 value = value[step]
@@ -169,7 +169,7 @@ def _explained(error: pydantic.ValidationError, data: Json) -> ApiError:
         message = complaint["msg"].removeprefix("Value error, ")
         if complaint["type"] == "union_tag_invalid":
             tag, known = complaint["ctx"]["tag"][:80], complaint["ctx"]["expected_tags"]
-            known = known.removesuffix(", 'hosted'")  # our own name for the tools that are skipped
+            known = known.removesuffix(", 'hosted'")  # that tag is internal to this server
             message = f"The type {tag!r} is not supported here. Leave it out, or use one of {known}"
         elif complaint["type"] == "union_tag_not_found":
             message = "It needs a type"

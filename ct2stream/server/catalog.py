@@ -49,7 +49,7 @@ class Catalog:
         return [name for name, model in self.models.items() if _can_chat(model)]
 
     def pick(self, task: Task, name: Any, is_chat: bool = False) -> str:
-        """A task's only model answers to any name, and its first to none."""
+        """Choose a request's model. If only one can do the task, the name does not matter."""
         able = [known for known, model in self.models.items() if can(model, task)]
         if name in able:
             return str(name)

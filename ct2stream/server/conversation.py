@@ -1,4 +1,4 @@
-"""A conversation in the library's terms, which every chat protocol translates its own into."""
+"""The common form of a conversation, into which every chat protocol converts its requests."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -21,7 +21,7 @@ class Thinking(BodyPart):
 
 
 class TemplateFields(BodyPart):
-    """The ways to steer the template: vLLM's, and each protocol's to ask for reasoning."""
+    """Fields for the chat template: vLLM's, and those with which protocols ask for reasoning."""
 
     chat_template_kwargs: Json = Field(
         {}, validation_alias=AliasChoices("chat_template_kwargs", "template_args")
@@ -34,7 +34,7 @@ class TemplateFields(BodyPart):
     enable_thinking: bool | None = None
 
     def effort(self) -> tuple[str, str] | None:
-        """The field that decides how much the model is to reason, and what it says."""
+        """The deciding field and its reasoning effort. "Off" beats a level, which beats "on"."""
         thinking = self.thinking
         if isinstance(thinking, Thinking):
             thinking = thinking.type in ("enabled", "adaptive")
@@ -73,25 +73,27 @@ class Conversation:
     parallel_tool_calls: bool = True
 
     def prompt_arguments(self) -> Json:
-        """Beside the messages, for `tokenize` and `count_tokens`."""
+        """The keyword arguments for `tokenize` and `count_tokens`."""
         return {"template_args": self.template_args, "tools": self.tools or None}
 
     def call(self, n: int = 1, **arguments: Any) -> ModelCall:
         choice = {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
-        # What a client has had as a call's arguments, it must not get again as text.
+        # A broken call has already been streamed as arguments, so it must not come again as text.
         arguments |= self.prompt_arguments() | choice | {"keep_broken_calls": True}
         return ModelCall(True, [self.messages], arguments, n)
 
     def allow_only(self, names: set[str], mode: str) -> None:
-        """OpenAI's `allowed_tools`."""
+        """Apply OpenAI's `allowed_tools`."""
         self.tools = [tool for tool in self.tools if tool["function"]["name"] in names]
         if not self.tools or len(self.tools) < len(names):
-            raise ApiError("tool_choice must allow some of the tools, by name.", "tool_choice")
+            raise ApiError(
+                "tool_choice must name one or more of the request's tools.", "tool_choice"
+            )
         self.tool_choice = mode
 
 
 class Definition(BodyPart):
-    """Of a function, in OpenAI's protocols."""
+    """A function's definition, in OpenAI's protocols."""
 
     name: str
 
@@ -105,12 +107,12 @@ class Definition(BodyPart):
 
 
 def is_hosted(tool: Any, kinds: tuple[str, ...]) -> bool:
-    """Whether its type starts with one of `kinds`, which an API's own server would run."""
+    """Whether the API's provider would run this tool. `kinds` are the prefixes of such types."""
     return isinstance(tool, dict) and str(tool.get("type")).startswith(kinds)
 
 
 def function(**definition: Any) -> Json:
-    """A tool, or the choice of one."""
+    """The shape that OpenAI uses for a tool, a tool choice and a tool call."""
     given = {name: value for name, value in definition.items() if value is not None}
     return {"type": "function", "function": given}
 

@@ -1,11 +1,11 @@
-"""Failures, in the shapes that OpenAI's and Anthropic's clients read."""
+"""Errors, in the formats of OpenAI, Anthropic and LibreTranslate."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import ct2stream
 
-# To read a request takes no Starlette, so only what answers one imports it.
+# The command parses batch files without Starlette, so only the methods that respond import it.
 if TYPE_CHECKING:
     from starlette.responses import Response
 
@@ -30,7 +30,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: ct2stream.Error, param: str | None = None) -> "ApiError":
-        """`param` is the field to blame, if the fault is the request's."""
+        """Convert a library error. `param` is the field to blame if the request is at fault."""
         from ct2stream.sse import status_of
 
         message, status, code = str(error), status_of(error), None
@@ -44,8 +44,8 @@ class ApiError(Exception):
         return cls(message, param if status == 400 else None, status=status, code=code)
 
     @classmethod
-    def unsupported(cls, param: str, cure: str = "Leave it out.") -> "ApiError":
-        message = f"{param} is not supported as given. {cure}"
+    def unsupported(cls, param: str, advice: str = "Leave it out.") -> "ApiError":
+        message = f"{param} is not supported as given. {advice}"
         return cls(message, param, code="unsupported_parameter")
 
     def for_openai(self) -> Json:

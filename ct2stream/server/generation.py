@@ -1,4 +1,4 @@
-"""What the requests for a reply share: the library's options, under each name that they go by."""
+"""The base class of requests for a reply. It takes the library's options and their aliases."""
 
 import json
 from collections.abc import Iterator
@@ -12,14 +12,14 @@ from ct2stream.server.body import REFUSED, Body, BodyPart, Refusals, TextPart
 from ct2stream.server.errors import ApiError, Json
 from ct2stream.server.site import Site
 
-_IN_CHAT = "It belongs to /v1/chat/completions."
+_IN_CHAT = "It works in /v1/chat/completions."
 _STATELESS = "This server stores nothing, so send the whole conversation."
 _SYSTEM = "In a conversation, send a message with the role system."
 _SCHEMA = (
     "Send response_format in chat completions, text.format in Responses, and output_config.format "
     "in Messages."
 )
-# Fields of one protocol, or of another server's, for the protocols that do not declare them.
+# Fields of another protocol or another server. A protocol refuses those that it does not declare.
 ELSEWHERE: Refusals = {
     **REFUSED,
     **dict.fromkeys(["system", "system_prompt", "instructions"], (("",), _SYSTEM)),
@@ -51,7 +51,7 @@ ELSEWHERE: Refusals = {
 
 
 class ModelCall(NamedTuple):
-    """What a request asks of the library, beside its options."""
+    """The call of `chat` or `generate` that a request stands for, without its options."""
 
     is_chat: bool
     prompts: list[Any]
@@ -63,7 +63,7 @@ def _from_json_text(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except RecursionError:
-        raise ValueError("It nests too deep") from None
+        raise ValueError("It is nested too deeply") from None
 
 
 def _seed(seed: int) -> int | None:
@@ -71,7 +71,7 @@ def _seed(seed: int) -> int | None:
 
 
 def _unlimited(count: int) -> int:
-    """llama.cpp's -1. The library ends a reply where the context does."""
+    """As in llama.cpp, -1 means no limit. The library still stops at the end of the context."""
     return 2**31 - 1 if count == -1 else count
 
 
@@ -92,7 +92,7 @@ def _predicted(value: str | Prediction) -> str:
 
 
 Schema = Annotated[Json, BeforeValidator(_from_json_text)]
-# How JSON, or other servers' habits, make an option differ from the library's own.
+# Options whose type in a request differs from the library's, because of JSON or of other servers.
 _ON_THE_WIRE: dict[str, Any] = {
     "seed": Annotated[int, AfterValidator(_seed)],
     "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],
@@ -104,7 +104,7 @@ _ON_THE_WIRE: dict[str, Any] = {
     "choices": list[Any],
     "grammar": Annotated[str, AfterValidator(lambda text: text or None)],
 }
-# Each protocol has its own way to ask for these, and to give them.
+# Each protocol has its own fields for log-probs.
 LOGPROBS = ("logprobs", "top_logprobs")
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _TYPES = get_type_hints(ct2stream.Options) | _ON_THE_WIRE
@@ -132,7 +132,7 @@ else:
 
 
 class Generation(_Options):
-    """A request for a reply. It takes every option of the library under the library's name."""
+    """A request for a reply. It has a field for each name in `_OPTION_OF`."""
 
     refused = ELSEWHERE
 
@@ -142,7 +142,7 @@ class Generation(_Options):
         raise NotImplementedError
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
-        """(field, option, value) for what was sent. Protocols add what they spell otherwise."""
+        """(field, option, value or None) for each field that sets an option. Protocols add more."""
         for name, option in _OPTION_OF.items():
             yield name, option, getattr(self, name)
 
@@ -154,10 +154,12 @@ class Generation(_Options):
                 continue
             if option in CONSTRAINTS:
                 if constraint is not None:
-                    raise ApiError(f"{name} and {constraint} both shape the reply. Send one.", name)
+                    raise ApiError(
+                        f"{name} and {constraint} both constrain the reply. Send one.", name
+                    )
                 constraint = name
             options[option] = value
-        if options.get("top_p") == 0:  # only the likeliest token is left
+        if options.get("top_p") == 0:  # the library refuses 0, which means greedy decoding
             options.update(top_p=None, top_k=1)
         return options
 

@@ -1,4 +1,4 @@
-"""What a request must pass before it is understood: the key, and limits on its body."""
+"""The checks that come before a request is validated: its API key, and limits on its body."""
 
 import hashlib
 import hmac
@@ -20,14 +20,14 @@ _TOKEN_IDS = ("prompt", "tokens", "input")
 
 
 def check_key(request: Request, api_keys: Sequence[str], in_body: Any = None) -> int:
-    """The place among `api_keys` of the one that was sent, or 0 if none is needed."""
+    """The index of the key that was sent, or 0 if the server needs no key."""
     if not api_keys:
         return 0
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
     keys = [key.strip().encode("latin-1") for key in given]
     keys += [in_body.encode(errors="replace")] if isinstance(in_body, str) else []
-    # Digests have one length, so the time taken does not give away the key's either.
+    # All digests have the same length, so the comparison's time does not reveal the key's length.
     digests = [hashlib.sha256(key).digest() for key in keys]
     wanted = [hashlib.sha256(key.encode()).digest() for key in api_keys]
     for digest, (place, other) in product(digests, enumerate(wanted)):
@@ -42,7 +42,7 @@ def check_key(request: Request, api_keys: Sequence[str], in_body: Any = None) ->
 
 
 def parse_object(data: bytes | bytearray) -> dict[str, Any]:
-    """A body's JSON object. Its counts are checked before anything looks at its items."""
+    """Parse a body as a JSON object, and check the limits on its size and depth."""
     too_deep = ApiError(f"The body nests more than {MAX_DEPTH} levels deep. Flatten it.")
     too_many = ApiError(f"The body holds more than {MAX_VALUES:,} values. Send less at a time.")
     if len(data) > MAX_VALUES and _count_containers(data) > MAX_VALUES:
@@ -73,14 +73,14 @@ def parse_object(data: bytes | bytearray) -> dict[str, Any]:
 
 
 def _count_containers(data: bytes | bytearray) -> int:
-    """Without parsing, which holds the GIL throughout and is slowest for lists and objects."""
+    """Count lists and objects without parsing, which holds the GIL and is slowest for those."""
     unescaped = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"")
     outside_strings = b"".join(unescaped.split(b'"')[::2])
     return outside_strings.count(b"[") + outside_strings.count(b"{")
 
 
 def _count_ids(value: Any) -> int:
-    """Of a list of token ids, or a list of such lists."""
+    """The number of token ids in a list of them, or in a list of such lists."""
     if not isinstance(value, list) or not value:
         return 0
     rows = value[:MAX_VALUES] if isinstance(value[0], list) else [value]
@@ -94,7 +94,7 @@ def _finite(text: str) -> float:
 
 
 async def read_bytes(request: Request) -> bytearray:
-    # Any web page may post a form or plain text here unasked. JSON needs CORS to allow it.
+    # A browser lets any page post a form or plain text here, but it posts JSON only if CORS allows.
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if "origin" in request.headers and kind != "application/json":
         raise ApiError("From a browser, send Content-Type: application/json.", status=415)

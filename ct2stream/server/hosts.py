@@ -18,7 +18,7 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.*-]+?)\.?)(?::\d*)?", re.ASCII)
 
 
 def name_of(host: str) -> str | None:
-    """Without its port, as names are compared."""
+    """The host's name in lower case and without its port, or None if it is malformed."""
     found = _HOST.fullmatch(host.lower())
     return found and (found[1] or found[2])
 
@@ -44,13 +44,13 @@ def check_names(hosts: Sequence[str]) -> list[str]:
 
 
 class HostCheck:
-    """ASGI middleware."""
+    """ASGI middleware that checks the Host header."""
 
     def __init__(self, app: ASGIApp, names: Sequence[str]) -> None:
         self._app, self._names = app, names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # No browser leaves the header out.
+        # Browsers always send the header, so a request without it is not a rebinding attack.
         host = Headers(scope=scope).get("host") if scope["type"] == "http" else None
         if host is None or self._allows(name_of(host[:300]) or ""):
             return await self._app(scope, receive, send)

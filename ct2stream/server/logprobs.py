@@ -18,29 +18,29 @@ def _likeliest(score: ct2stream.Score, count: int) -> list[dict[int, float]]:
 
 
 class Describer:
-    """Describes one reply's tokens, and keeps count of those that it has described."""
+    """Formats the log-probs of one reply's tokens, and counts the tokens that it has formatted."""
 
     def __init__(self, model: ct2stream.Model, offset: int = 0) -> None:
-        """`offset` is where its text starts, after an echoed prompt."""
+        """`offset` is where the reply's text starts, after an echoed prompt."""
         self._model, self._offset = model, offset
         self.described = 0
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     def as_items(self, scored: Scored, skip: int = 0) -> list[Json]:
-        """For chat completions and responses."""
+        """The format of chat completions and of Responses: one object for each token."""
         return [
             {**self._item(*chosen), "top_logprobs": [self._item(*one) for one in top.items()]}
             for chosen, top in self._tokens(scored, skip)
         ]
 
     def as_columns(self, scored: Scored, skip: int = 0) -> Json:
-        """For completions. The chosen token is always among the top ones."""
+        """The format of completions: parallel lists. The top tokens include the chosen one."""
         tokens, values, tops, offsets = [], [], [], []
         for chosen, top in self._tokens(scored, skip):
             item = self._item(*chosen)
             tokens.append(item["token"])
             values.append(item["logprob"])
-            # Of tokens that are spelled alike, as parts of characters are, the likeliest is kept.
+            # Tokens that are parts of characters can have the same text. Keep the likeliest.
             likely: Json = {}
             for one in (*(self._item(*one) for one in top.items()), item):
                 likely.setdefault(one["token"], one["logprob"])
@@ -55,7 +55,7 @@ class Describer:
         }
 
     def prompt_columns(self, text: str, first: int, rest: ct2stream.Score, count: int) -> Json:
-        """For an echoed prompt, whose first token has no log-prob."""
+        """Like `as_columns`, for an echoed prompt. Its first token has no log-prob."""
         head = self.as_columns(ct2stream.Chunk("", [first], [0], None))
         head |= {"token_logprobs": [None], "top_logprobs": [None]}
         tail = self.as_columns(replace(rest, top_logprobs=_likeliest(rest, count)))
@@ -66,7 +66,7 @@ class Describer:
         return columns if count else columns | {"top_logprobs": None}
 
     def prompt_logprobs(self, rest: ct2stream.Score, count: int) -> list[Json | None]:
-        """vLLM's: after the first token, each with the `count` likeliest in its place, by id."""
+        """vLLM's format: at each position, the actual token and the `count` likeliest, by id."""
         places: list[Json | None] = [None]
         for index, top in enumerate(_likeliest(rest, count)):
             own = rest.token_ids[index], rest.logprobs[index], rest.ranks[index]

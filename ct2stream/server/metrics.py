@@ -14,26 +14,26 @@ _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)
 _TOKENS = [step * 10**power for power in range(5) for step in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "Time from a request to its first token.",
-    "request_queue_time_seconds": "Time that a request waited for the engine.",
+    "request_queue_time_seconds": "Time that a request waited in the queue.",
     "request_time_per_output_token_seconds": "A request's mean time between tokens.",
     "e2e_request_latency_seconds": "Time from a request to its end.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in a reply.",
 }
 _FROM_STATS = (
-    (GaugeMetricFamily, "num_requests_running", "running", "Requests in the engine."),
+    (GaugeMetricFamily, "num_requests_running", "running", "Requests that are running."),
     (GaugeMetricFamily, "num_requests_waiting", "waiting", "Requests in the queue."),
-    (CounterMetricFamily, "prompt_tokens", "prompt_tokens", "Prompt tokens taken in."),
+    (CounterMetricFamily, "prompt_tokens", "prompt_tokens", "Prompt tokens received."),
     (CounterMetricFamily, "generation_tokens", "generated_tokens", "Tokens generated."),
     (CounterMetricFamily, "prefix_cache_queries", "prompt_tokens", "Prompt tokens looked up."),
     (CounterMetricFamily, "prefix_cache_hits", "cached_tokens", "Prompt tokens found cached."),
-    (CounterMetricFamily, "num_preemptions", "preemptions", "Rows that had to make room."),
+    (CounterMetricFamily, "num_preemptions", "preemptions", "Pre-emptions of requests."),
     (CounterMetricFamily, "recomputed_tokens", "recomputed_tokens", "Tokens computed again."),
 )
 
 
 class Metrics:
-    """Each app has its own registry, so that one process can hold several."""
+    """Each app has its own registry, so that one process can run several apps."""
 
     def __init__(self, models: Mapping[str, Served]) -> None:
         self._models = models
@@ -57,15 +57,15 @@ class Metrics:
             for metric, about in _HISTOGRAMS.items()
         }
         for histogram, name in product(self._histograms.values(), models):
-            histogram.labels(name)  # so that it is there before the first request
+            histogram.labels(name)  # this exports it before the first request
 
     def count_http_error(self, name: str | None, status: int) -> None:
-        """One that came before a model was picked counts for the only model, or for none."""
+        """If no model was chosen yet, the error counts for the only model, or has an empty name."""
         only = next(iter(self._models)) if len(self._models) == 1 else ""
         self._http_errors.labels(name or only, status).inc()
 
     def observe_encoding(self, name: str, outcome: tuple[int, float] | ct2stream.Error) -> None:
-        """Count a request that an encoder got over HTTP, by its tokens and seconds."""
+        """Count an HTTP request to an encoder. `outcome` is (tokens, seconds), or an error."""
         if isinstance(outcome, ct2stream.Error):
             return self.observe(name, outcome)
         self._finished.labels(name, "stop").inc()

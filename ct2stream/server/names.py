@@ -1,4 +1,4 @@
-"""How the names of fields are compared, in a request and in a file of prompts."""
+"""Comparing the names of fields, in requests and in prompt files."""
 
 import re
 

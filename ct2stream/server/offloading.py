@@ -1,4 +1,4 @@
-"""Work that would hold up the event loop, done only while its client still waits for it."""
+"""Running slow work off the event loop, and skipping it if its client has disconnected."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,14 +15,14 @@ SMALL_BODY_BYTES = 16 * 2**10
 class Offloader:
     """One thread for small bodies and one for large ones, so large ones delay only each other.
 
-    More would gain nothing: this work holds the GIL, which the engine needs for every token.
+    More threads would not help: this work holds the GIL, which generation needs for every token.
     """
 
     def __init__(self) -> None:
         self._small, self._large = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
 
     async def run(self, request: Request, size: int, function: Callable[[], T]) -> T:
-        """For a request whose body, of `size` bytes, has been read."""
+        """Run `function` on a thread. The request's body, of `size` bytes, must have been read."""
         limiter = self._small if size <= SMALL_BODY_BYTES else self._large
         turn = anyio.CancelScope()
 
@@ -38,6 +38,6 @@ class Offloader:
                 results.append(await anyio.to_thread.run_sync(function, limiter=limiter))
             tasks.cancel_scope.cancel()
         if turn.cancel_called:
-            results.clear()  # which cancels any stream that it has started
+            results.clear()  # dropping a response cancels any streams that it started
             raise ClientDisconnect
         return results[0]

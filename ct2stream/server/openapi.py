@@ -1,4 +1,4 @@
-"""The OpenAPI document, from the same declarations that check requests."""
+"""The OpenAPI document, made from the classes that validate requests."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from ct2stream.server.errors import Json
 _SCHEMAS = "#/components/schemas/{model}"
 _OBJECT = {"application/json": {"schema": {"type": "object"}}}
 _EVENTS = {"text/event-stream": {"schema": {"type": "string"}}}
-_ERROR = {"description": "An error, in its protocol's shape.", "content": _OBJECT}
+_ERROR = {"description": "An error, in its protocol's format.", "content": _OBJECT}
 
 
 def document(posts: Mapping[str, type[Body]], keyed: bool) -> Json:
@@ -39,7 +39,7 @@ def document(posts: Mapping[str, type[Body]], keyed: bool) -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "ct2stream", "version": ct2stream.__version__},
-        "servers": [{"url": "."}],  # beside this document, wherever the app is mounted
+        "servers": [{"url": "."}],  # relative, since the app may be mounted under a path
         "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": schemes},
         "security": [{scheme: []} for scheme in schemes] if keyed else [],

@@ -37,10 +37,10 @@ _RAY_ARGS = {
     "num_gpus": int | float,
     "routing": Literal["conversation", "load"],
 }
-# Ray's default of 5 would starve the batches. Past this, the model's own queue refuses.
+# Ray's default of 5 would keep batches small. The model's own queue limit refuses requests first.
 _MAX_ONGOING_REQUESTS = 2048
 _TARGET_ONGOING_REQUESTS = 16  # Ray's default of 2 would add a replica before any batch formed
-# A replica that is no longer wanted leaves once it is idle. Ray would cut its replies after 20 s.
+# A replica that is being removed exits once it is idle. By default, Ray would kill it after 20 s.
 _DRAINING = {"graceful_shutdown_timeout_s": 3600}
 _BY_SESSION = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
@@ -82,7 +82,7 @@ class _Router:
 
 
 def _without_request_id(app: ASGIApp) -> ASGIApp:
-    """Ray's proxy adds that header, with the same id."""
+    """Drop our X-Request-Id header, because Ray's proxy adds one with the same id."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_without(message: Message) -> None:
@@ -96,7 +96,7 @@ def _without_request_id(app: ASGIApp) -> ASGIApp:
 
 
 def _typed(name: str, value: Any) -> Any:
-    """On the command line of `serve run` every value is text. It is read as in a config file."""
+    """Check an argument's type. `serve run` passes command-line values as text, which is YAML."""
     kinds: dict[str, Any] = _LOAD_ARGS | _APP_ARGS | _RAY_ARGS
     if name not in kinds:
         known = ", ".join(sorted(_APP_ARGS | _RAY_ARGS))
@@ -158,7 +158,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
     router = serve.deployment(
         serve.ingress()(_Router),
         name="ct2stream-router",
-        max_ongoing_requests=2**20,  # it only passes them on
+        max_ongoing_requests=2**20,  # it only forwards requests
         ray_actor_options={"num_cpus": 0},
         **_DRAINING,
     )

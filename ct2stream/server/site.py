@@ -1,4 +1,4 @@
-"""One model of an app, with what its routes need beside it, such as the server's defaults."""
+"""A site is one served model, together with the server's settings for it, such as defaults."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from ct2stream.server.errors import ApiError, Json
 
 LANGUAGES = ("source_lang", "target_lang")
 _MOST_SKIPPED = 256
-# Claude Code starts its system prompt with this, new each time, so that no prefix would be cached.
+# Claude Code starts its system prompt with this line. It changes, which defeats the prefix cache.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^\s;]*;?)*\s*")
 _EFFORTS = ("none", "auto", "minimal", "low", "medium", "high", "xhigh", "max")
 _GREETING = [{"role": "user", "content": "Hi"}]
@@ -27,7 +27,7 @@ _REASONING_VARIABLES = {
 
 
 class Skipped:
-    """Says, the first time, that something in a request has no effect."""
+    """Logs a warning the first time that a field or a tool in a request is ignored."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -45,8 +45,8 @@ class Skipped:
 class EncoderSite:
     model: ct2stream.Encoder
     name: str
-    observe: Callable[[tuple[int, float] | ct2stream.Error], None]  # tokens and seconds
-    truncate: bool  # for requests that do not say
+    observe: Callable[[tuple[int, float] | ct2stream.Error], None]  # takes (tokens, seconds)
+    truncate: bool  # the default for requests
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Site:
     model: ct2stream.Model
     name: str
     defaults: Mapping[str, Any]
-    languages: Mapping[str, Any]  # for translations that name none
+    languages: Mapping[str, Any]  # the defaults for /translate
     system: str | None
     separate_reasoning: bool
     skip: Skipped
@@ -66,6 +66,7 @@ class Site:
         return merged
 
     def with_system(self, messages: list[Json]) -> list[Json]:
+        """Drop any billing header, and add the default system prompt if there is no other."""
         for place, message in enumerate(messages):
             if message["role"] not in ("system", "developer"):
                 break
@@ -80,11 +81,11 @@ class Site:
         return [{"role": "system", "content": self.system}, *messages]
 
     def reasoning_args(self, effort: str | None, param: str) -> Json:
-        """The template's arguments for an effort, which may be "none" or "auto"."""
+        """The template's arguments for a reasoning effort. `param` is the field that gave it."""
         if effort is None:
             return {}
         if effort not in _EFFORTS:
-            self.skip("the field", param, "Its effort is not one that this server knows.")
+            self.skip("the field", param, "This server does not know that reasoning effort.")
             return {}
         variables = self._reasoning_variables
         if variables is None and effort != "none":
@@ -96,7 +97,7 @@ class Site:
 
     @functools.cached_property
     def _reasoning_variables(self) -> list[str] | None:
-        """Those that change the prompt: none if the model always reasons, None if it never does."""
+        """The variables that the template uses. It is [] if it always reasons, None if never."""
 
         def render(**args: Any) -> str:
             with suppress(ct2stream.PromptError):
@@ -126,7 +127,7 @@ def _unbilled(content: Any) -> Any:
 
 @contextmanager
 def blaming(body: Body) -> Iterator[None]:
-    """Around a call of the library, which is what checks the values of options."""
+    """Turn the errors of a library call into an ApiError that names the field at fault."""
     try:
         yield
     except ct2stream.Error as error:

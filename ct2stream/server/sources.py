@@ -17,13 +17,12 @@ _OF_ONE_MODEL = {
 
 
 def named(entries: Sequence[str], options: Mapping[str, Any]) -> dict[str, str]:
-    """Each source by its name in the API: the one given, else its id, or its folder's name."""
+    """Map API names to sources. The default name is the Hub id, or the folder's name."""
     if not entries:
         raise ValueError("Give at least one model.")
-    for option in _OF_ONE_MODEL:
+    for option, advice in _OF_ONE_MODEL.items():
         if len(entries) > 1 and options.get(option) is not None:
-            cure = _OF_ONE_MODEL[option]
-            raise ValueError(f"{option} is for a single model, and there are several. {cure}.")
+            raise ValueError(f"{option} is for a single model, and there are several. {advice}.")
     sources: dict[str, str] = {}
     for entry in entries:
         name, equals, source = entry.partition("=")
@@ -43,7 +42,7 @@ def named(entries: Sequence[str], options: Mapping[str, Any]) -> dict[str, str]:
 async def opened(
     sources: Mapping[str, str], options: Mapping[str, Any]
 ) -> AsyncIterator[dict[str, Served]]:
-    """`options` are those of `load`. An encoder gets the ones that it has too."""
+    """Load the models. `options` are those of `load`, and encoders get the ones that they take."""
     models: dict[str, Served] = {}
     async with AsyncExitStack() as stack:
         for name, source in sources.items():
@@ -53,7 +52,7 @@ async def opened(
         given = {
             name for name, value in options.items() if value is not None and value is not False
         }
-        if models:  # a length that suits those would not suit an encoder
+        if models:  # a generating model's context length would be too long for an encoder
             theirs.remove("context_length")
         elif given - theirs:
             raise ValueError(f"{min(given - theirs)} is for models that generate. Leave it out.")

@@ -1,4 +1,4 @@
-"""The chat page: its files, and the route that reads Markdown for it."""
+"""The chat page: its files, and the route that parses Markdown for it."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,4 +1,4 @@
-"""A bound on the time that parsing takes, since it shares a process with the engine.
+"""A limit on the time that parsing takes, since it competes with generation for the GIL.
 
 The parser looks ahead and backtracks in many places, so a limit on a text's length does not bound
 its time. Instead it is given one more rule, which matches nothing and looks at the clock.
@@ -21,7 +21,7 @@ class OverBudget(Exception):
 
 
 class TimeBudget:
-    """The time of one request. It makes `parser` raise OverBudget when a text's share is gone."""
+    """One request's time limit. It makes `parser` raise OverBudget when a text takes too long."""
 
     def __init__(self, parser: MarkdownIt) -> None:
         self._end = self._deadline = thread_time() + SECONDS_PER_REQUEST

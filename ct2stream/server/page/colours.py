@@ -1,4 +1,4 @@
-"""Colouring code, within a budget."""
+"""Syntax highlighting, within a time limit."""
 
 import re
 from functools import cache
@@ -10,10 +10,10 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
-# A lexer's time can grow faster than its input, inside patterns whose steps cannot be counted.
+# A lexer's regexes can take superlinear time and cannot be interrupted, so its input is limited.
 MAX_COLOURED = 8_000  # characters in one code block
 MAX_SECONDS = 0.5  # of processor time, in one request
-_LONG_GAP = re.compile(r"\s{100}")  # a single pattern of the C lexers can take minutes over one
+_LONG_GAP = re.compile(r"\s{100}")  # a regex of the C lexers can take minutes on such a gap
 LANGUAGES = frozenset(
     "bash c c# c++ cpp cs csharp css diff dockerfile go html ini java javascript js json jsx "
     "kotlin lua php py python r rb ruby rust sh shell sql swift toml ts typescript xml yaml".split()
@@ -33,7 +33,7 @@ _COLOURS = {
 }
 
 
-class Painter:
+class Highlighter:
     """Colours the code of one request."""
 
     def __init__(self) -> None:

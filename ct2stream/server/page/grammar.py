@@ -39,7 +39,7 @@ _OPENS_EMPHASIS = re.compile(
 # A line of a crontab, a bullet with nothing after it, or an indented comment.
 _NO_MARKER = re.compile(r"\*(?=[ \d/,-]+\*)(?: +[\d*][\d*/,-]*){3} +[\w*?]|[-+*]$|(?<=  )#+ [a-z]")
 _UNDER_HEAD = re.compile(r"(?!-\s)\|?\s*:?-+:?\s*+(?:\|\s*:?-+:?\s*+)*\|?\s*")
-# Each matches a border between cells, or else a stretch whose bars are text. The surest is first.
+# Each matches a border between cells, or a span whose bars are text. The strictest comes first.
 _BORDERS = [
     re.compile(r"\\\||`[^`]*`|^\||\|$|(?<=\s)\|(?=\s)"),
     re.compile(r"\\\||`[^`]*`|\([^()\s]*\)|(?<=.)\|\|(?=.)|\|"),
@@ -52,7 +52,7 @@ _SIDES = {(True, False): "left", (True, True): "center", (False, True): "right"}
 class Grammar(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default", {"inline_definitions": True, "store_labels": True})
-        self.disable(["entity", "newline"])  # one is HTML, and the other drops indentation
+        self.disable(["entity", "newline"])  # entities are HTML; newline drops indentation
         self.inline.ruler.at("escape", _literal)
         self.inline.ruler.at("emphasis", _emphasis)
         blocks = self.block.ruler
@@ -66,7 +66,7 @@ class Grammar(MarkdownIt):
         blocks.at("heading", partial(_marked, rules_block.heading), {"alt": ends})
 
     def validateLink(self, url: str) -> bool:
-        """What leads anywhere else is no link, and stays as written: `handlers[0](event)`."""
+        """Any other target is not a link, so that `handlers[0](event)` stays as it was written."""
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
     def normalizeLink(self, url: str) -> str:
@@ -95,7 +95,7 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
 
 
 def _marked(rule: RuleFuncBlockType, state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A rule for a block that starts with a marker, unless that only looks like one."""
+    """Apply a block's rule, unless the line only seems to start with that block's marker."""
     is_text = _NO_MARKER.match(state.src, *_span(state, start))
     return not is_text and rule(state, start, end, silent)
 
@@ -103,7 +103,7 @@ def _marked(rule: RuleFuncBlockType, state: StateBlock, start: int, end: int, si
 def _indented(
     rule: RuleFuncBlockType, state: StateBlock, start: int, end: int, silent: bool
 ) -> bool:
-    """A rule for a block of text, which may be one part of some code that has no fence."""
+    """Apply a block's rule but keep the indentation, since the text may be unfenced code."""
     first = len(state.tokens)
     found = rule(state, start, end, silent)
     if found and state.sCount[start] > state.blkIndent + 1:
@@ -113,7 +113,7 @@ def _indented(
 
 
 def _definition(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    # Its label, address and title may each have a line. The library copies them all for each more.
+    # Allow a line each for the label, URL and title. With no limit, the rule takes quadratic time.
     last, state.lineMax = state.lineMax, min(state.lineMax, start + 3)
     found = rules_block.reference(state, start, end, silent)
     state.lineMax = last
@@ -123,7 +123,7 @@ def _definition(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The library's would take each bar for a border, cut each long row, and pad each short one."""
+    """Replaces markdown-it's rule, which splits at every bar and drops a row's extra cells."""
     if start + 2 > end or not _UNDER_HEAD.fullmatch(state.src, *_span(state, start + 1)):
         return False
     head, under = _text(state, start), _text(state, start + 1)
@@ -177,7 +177,7 @@ def _text(state: StateBlock, line: int) -> str:
 
 
 def _cells(row: str, columns: int) -> list[str]:
-    """The surest reading that fills the columns. With too many bars for any, there are no cells."""
+    """The strictest split that fills the columns. If all give too many cells, there are none."""
     readings = [_split(row, borders) for borders in _BORDERS]
     rough = [] if any(map(str.strip, readings[1][columns:])) else readings[1][:columns]
     return next((cells for cells in readings if len(cells) == columns), rough)

@@ -10,15 +10,15 @@ from typing import Any
 from markdown_it.token import Token
 
 from ct2stream.server.page.budget import MAX_DEPTH, OverBudget, TimeBudget
-from ct2stream.server.page.colours import Painter
+from ct2stream.server.page.colours import Highlighter
 from ct2stream.server.page.grammar import Grammar
 
 Node = str | list[Any]
 
 MAX_TEXTS = 1_000  # in one request
 MAX_PARSED = 200_000  # characters in one text
-# One long address can serve any number of links, so the characters of addresses are limited.
-_MAX_GROWTH, _MAX_LINKED = 20, 1_000_000  # times a text's length; and in one request
+# Any number of links can refer to one long URL, so the total length of their URLs is limited.
+_MAX_GROWTH, _MAX_LINKED = 20, 1_000_000  # as a multiple of a text's length; in one request
 
 
 def to_json(texts: list[str]) -> str:
@@ -27,13 +27,13 @@ def to_json(texts: list[str]) -> str:
 
 
 class _TreeBuilder:
-    """Reads the texts of one request."""
+    """Parses the texts of one request."""
 
     def __init__(self) -> None:
         self._grammar = Grammar()
         self._budget = TimeBudget(self._grammar)
-        self._painter = Painter()
-        self._linked = self._most_linked = 0  # characters of addresses, in the texts so far
+        self._highlighter = Highlighter()
+        self._linked = self._most_linked = 0  # characters of URLs so far, and their limit
 
     def blocks(self, text: str) -> list[tuple[int, Node]]:
         plain: list[tuple[int, Node]] = [(0, ["p", {}, text])]
@@ -51,7 +51,7 @@ class _TreeBuilder:
             return plain
 
     def _nodes(self, tokens: Iterator[Token], depth: int) -> list[Node]:
-        """Takes tokens up to the one that closes their parent."""
+        """Consume tokens up to the one that closes their parent."""
         if depth > MAX_DEPTH:
             raise OverBudget
         nodes: list[Node] = []
@@ -73,7 +73,7 @@ class _TreeBuilder:
                 return [self._code(token)]
             case "link":
                 return self._link(token, str(token.attrs["href"]), children)
-            case "image":  # a link to it, since fetching it would tell its host what was said
+            case "image":  # shown as a link, since loading it could leak text to its host
                 label: list[Node] = [token.content] if token.content else []
                 return self._link(token, str(token.attrs["src"]), label)
             case "definition":  # models list their sources this way, whether cited or not
@@ -83,7 +83,7 @@ class _TreeBuilder:
                 return [["p", {}, before, *link, after]]
             case "heading":  # the page's own headings come first
                 return [[f"h{min(int(token.tag[1]) + 2, 6)}", {"aria-level": 3}, *children]]
-            case "list_item" if token.info:  # its own number, which need not be the next
+            case "list_item" if token.info:  # keep its number, even if it is out of order
                 mark = token.info + token.markup
                 attributes = {"value": token.info, "data-mark": mark}
                 return [["li", attributes | {"class": "long" if len(mark) > 3 else ""}, *children]]
@@ -104,9 +104,9 @@ class _TreeBuilder:
 
     def _code(self, token: Token) -> Node:
         code, label = token.content, token.info.strip()
-        # A block is coloured once its fence closes: until then it is sent again and again.
+        # The page resends an open block as it grows, so it is coloured only once its fence closes.
         closed = token.map is not None and token.map[1] - token.map[0] == code.count("\n") + 2
         language = label.partition(" ")[0].lower() if closed and code.endswith("\n") else ""
-        runs = self._painter.runs(code.removesuffix("\n"), language)
+        runs = self._highlighter.runs(code.removesuffix("\n"), language)
         spans = [["span", {"class": colour}, text] if colour else text for colour, text in runs]
         return ["pre", {"language": label}, *spans]

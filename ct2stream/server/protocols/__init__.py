@@ -1,1 +1,1 @@
-"""Each wire protocol: its requests, declared, and its translation of the library's events."""
+"""The wire protocols. Each declares its requests, and formats the library's events as replies."""

@@ -1,4 +1,4 @@
-"""What responses and messages share: one reply as a series of blocks that open and close."""
+"""The base of Responses and Messages, which send a reply as blocks that open, grow and close."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ class ContentBlock:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    call: ct2stream.ToolCall | None = None  # once it is whole
+    call: ct2stream.ToolCall | None = None  # set once the call is complete
 
     @property
     def text(self) -> str:
@@ -30,7 +30,7 @@ class ContentBlock:
 
 
 class Blocks(Exchange[B]):
-    """A protocol gives the events of each step. The last holds what `final` gives unstreamed."""
+    """A protocol implements the events for each step, and `final` for the complete reply."""
 
     def __init__(self, site: Site, body: B) -> None:
         super().__init__(site, body)
@@ -38,9 +38,9 @@ class Blocks(Exchange[B]):
         self._held: list[ct2stream.ToolCallDelta] = []
 
     def holds(self, name: str) -> bool:
-        """Whether a call of this tool is sent only once it is whole, and as text if it never is.
+        """Whether this tool's calls are buffered until complete, and sent as text if broken.
 
-        That is for where a client could not tell a part from the whole, and would run it.
+        That is needed where a client could mistake a partial call for a complete one, and run it.
         """
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Blocks(Exchange[B]):
         raise NotImplementedError
 
     def closed(self, block: ContentBlock, cut: bool) -> list[Json]:
-        """`cut` says that the reply's limit ended it."""
+        """`cut` is true if the token limit ended the block."""
         raise NotImplementedError
 
     def ended(self, result: ct2stream.Result) -> list[Json]:
@@ -85,6 +85,7 @@ class Blocks(Exchange[B]):
         return self._release() + self._close(result.finish_reason == "length")
 
     def _take(self, item: ct2stream.Event) -> list[Json]:
+        """Add one of the library's events to the blocks, and return the protocol's events."""
         if isinstance(item, ct2stream.ToolCall):
             events = self._release(item)
             self.blocks[-1].call = item
@@ -96,6 +97,7 @@ class Blocks(Exchange[B]):
         return events
 
     def _release(self, whole: ct2stream.ToolCall | None = None) -> list[Json]:
+        """Send the buffered call: as a call if it is `whole`, and otherwise as text."""
         if not self._held:
             return []
         first, text = self._held[0], "".join(delta.arguments for delta in self._held)

@@ -24,7 +24,7 @@ class ChatCompletion(Choices[ChatRequest]):
             message = dict(result.message)
             if "tool_calls" in message and not message["content"]:
                 message["content"] = None
-            if result.logprobs:  # those of the content alone, as when it is streamed
+            if result.logprobs:  # report only the content's log-probs, as a stream does
                 async for item in self.streams[index].events():
                     if isinstance(item, ct2stream.TextDelta):
                         items += tokens.as_items(item)
@@ -33,7 +33,7 @@ class ChatCompletion(Choices[ChatRequest]):
     async def send_choice(self, index: int) -> None:
         stream, tokens = self.streams[index], Describer(self.site.model)
         opening = choice(index, {"delta": {"role": "assistant", "content": ""}})
-        if self.asked.truncate:  # here too, for a client that stops before the last chunk
+        if self.asked.truncate:  # a client may stop before the last chunk, which also has it
             opening["dropped_messages"] = stream.dropped_messages
         await self.send_chunk(opening)
         begun: set[int] = set()
@@ -48,7 +48,7 @@ class ChatCompletion(Choices[ChatRequest]):
                     delta = {"reasoning_content": item.text}
                 case ct2stream.ToolCallDelta():
                     call: Json = {"index": item.index, "function": {"arguments": item.arguments}}
-                    if item.index not in begun:  # clients join whatever is sent twice
+                    if item.index not in begun:  # clients concatenate a field that is sent twice
                         begun.add(item.index)
                         call |= {"id": item.id, "type": "function"}
                         call["function"]["name"] = item.name
@@ -56,7 +56,7 @@ class ChatCompletion(Choices[ChatRequest]):
                 case _:
                     continue
             await self.send_chunk(choice(index, {"delta": delta}, logprobs))
-        # The last chunk has the log-probs of the tokens that brought no text.
+        # The last chunk has the log-probs of any final tokens that produced no text.
         result = await stream.result()
         items = [] if self._split else tokens.as_items(result, tokens.described)
         await self.send_chunk(self._last_choice(index, {"delta": {}}, items, result))
@@ -67,6 +67,6 @@ class ChatCompletion(Choices[ChatRequest]):
         ending = choice(index, content, {"content": items} if items else None, result.finish_reason)
         if self.asked.truncate:
             ending["dropped_messages"] = result.dropped_messages
-        if self.asked.separate_reasoning:  # which only those who know this server send
+        if self.asked.separate_reasoning:  # only clients written for this server send that field
             ending["usage"] = usage([result.usage])
         return ending

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions and completions: the requests."""
+"""The requests of OpenAI's chat completions and completions."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -28,7 +28,7 @@ class NamedSchema(BodyPart):
 
     @model_validator(mode="after")
     def _check_place(self) -> Self:
-        """With no schema any object will do, so one that is in the wrong place must not pass."""
+        """A misplaced schema must be refused, or the reply could silently be any JSON object."""
         if self.model_extra and not self._has_schema():
             name = next(iter(self.model_extra))[:80]
             raise ValueError(f"It has {name!r} and no 'schema'. Send the JSON Schema as 'schema'")
@@ -42,7 +42,7 @@ class NamedSchema(BodyPart):
 
 
 class ResponseFormat(NamedSchema):
-    """llama.cpp takes the schema in this object itself."""
+    """As in llama.cpp, the schema may also be in this object itself."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -61,7 +61,7 @@ class ResponseFormat(NamedSchema):
 
 
 class StructuredOutputs(BodyPart):
-    """vLLM's."""
+    """vLLM's way to ask for a constraint."""
 
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
@@ -120,7 +120,7 @@ class AllowedToolsChoice(BodyPart):
 
 
 class ChatFields(TemplateFields):
-    """What makes the prompt, here and in /tokenize."""
+    """The fields that shape a chat's prompt. /tokenize takes them too."""
 
     tools: list[Tool] = []  # noqa: RUF012  (pydantic copies it)
     tool_choice: Literal["auto", "none", "required"] | Tool | AllowedToolsChoice = "auto"
@@ -157,7 +157,7 @@ class ChatRequest(ChatFields, ChoicesBody):
     separate_reasoning: bool | None = None
 
     def call(self, site: Site) -> ModelCall:
-        # A client that asks for none of these may know no reasoning_content, and would lose text.
+        # A client that asks for none of these may not read reasoning_content, and would lose text.
         separate = self.separate_reasoning
         if separate is None:
             separate = site.separate_reasoning or self.effort() is not None
@@ -191,7 +191,7 @@ class CompletionRequest(ChoicesBody):
 
     @property
     def about_prompt(self) -> str | None:
-        """The field that asks for something of the prompt itself."""
+        """The field that asks to echo, score or only count the prompt, if there is one."""
         if self.echo:
             return "echo"
         if self.prompt_logprobs is not None:
@@ -207,7 +207,7 @@ class CompletionRequest(ChoicesBody):
             raise ApiError(message, "prompt")
         if (field := self.about_prompt) and (self.suffix or self.truncate):
             other = "suffix" if self.suffix else "truncate"
-            raise ApiError.unsupported(field, f"It is of the whole prompt, so leave out {other}.")
+            raise ApiError.unsupported(field, f"It needs the exact prompt, so leave out {other}.")
         if self.prompt_logprobs is not None and self.stream:
             raise ApiError.unsupported("prompt_logprobs", "In a stream, send echo and logprobs.")
         return ModelCall(

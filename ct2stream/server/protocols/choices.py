@@ -1,4 +1,4 @@
-"""What OpenAI's completions and chat completions share: numbered choices, in one envelope."""
+"""The base of OpenAI's completions and chat completions, whose replies are numbered choices."""
 
 import secrets
 import time

@@ -19,7 +19,7 @@ from ct2stream.server.exchange import ApiResponse
 from ct2stream.server.site import EncoderSite, blaming
 from ct2stream.sse import to_json
 
-_FEW = 4096  # numbers, which take less time to write out than to hand to a thread
+_FEW = 4096  # encoding this many numbers as JSON is quicker than handing them to a thread
 _ONLY_THE_END = "Only a text's end can be cut."
 _REFUSED = {
     **REFUSED,
@@ -45,7 +45,7 @@ class EncoderRequest(Body):
     truncate: Annotated[Literal["end"] | bool | None, BeforeValidator(_as_switch)] = Field(
         None, validation_alias=AliasChoices("truncate", "truncation")
     )
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # vLLM's, where -1 is the context
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # from vLLM; -1 is the context
 
     def limits(self, site: EncoderSite) -> Json:
         most = self.truncate_prompt_tokens
@@ -91,11 +91,11 @@ class RerankRequest(EncoderRequest):
 
     query: str
     documents: list[str | TextPart]
-    top_n: int = Field(0, ge=0)  # 0 is all
+    top_n: int = Field(0, ge=0)  # 0 returns all
     return_documents: bool = True
-    max_tokens_per_doc: int | None = Field(None, ge=1)  # Cohere's
+    max_tokens_per_doc: int | None = Field(None, ge=1)  # from Cohere
     raw_scores: bool = False
-    use_activation: bool = True  # vLLM's way to ask for those
+    use_activation: bool = True  # in vLLM, false asks for raw scores
 
 
 class _Encoding(ApiResponse[EncoderRequest]):
@@ -144,7 +144,7 @@ def embed(site: EncoderSite, body: EmbeddingRequest) -> Response:
         return to_json({"object": "embedding", "index": index, "embedding": embedding})
 
     def write(vectors: Any, envelope: Json) -> bytes:
-        """Row by row, since to encode JSON holds the GIL."""
+        """Encode one row at a time, because each call of the JSON encoder holds the GIL."""
         head = to_json({"object": "list", **envelope})[:-1]
         return b'%s,"data":[%s]}' % (head, b",".join(map(row, range(len(vectors)), vectors)))
 

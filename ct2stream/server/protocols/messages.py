@@ -81,7 +81,7 @@ class MessageParam(BodyPart):
     )
 
     def plain(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own, to a template."""
+        """This turn as chat messages, in which each tool result is a separate message."""
         if isinstance(self.content, str):
             yield {"role": self.role, "content": self.content}
             return
@@ -104,6 +104,7 @@ class MessageParam(BodyPart):
 
 
 def _declared(tool: Any) -> Any:
+    """Let a hosted tool pass validation, and refuse one whose schema only Anthropic knows."""
     if is_hosted(tool, _HOSTED):
         return {"name": "", **tool, "input_schema": {}}
     if isinstance(tool, dict) and tool.get("type") not in (None, "custom"):
@@ -115,7 +116,7 @@ def _declared(tool: Any) -> Any:
 
 
 class ClientTool(BodyPart):
-    type: str = "custom"  # any other is a hosted tool's
+    type: str = "custom"  # any other type is a hosted tool
     name: str
     description: str | None = None
     input_schema: Json
@@ -148,7 +149,7 @@ class CountRequest(TemplateFields, Body):
     tools: list[Annotated[ClientTool, BeforeValidator(_declared)]] = []  # noqa: RUF012
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
-    cache_control: Any = None  # prefixes are cached unasked
+    cache_control: Any = None  # prefixes are always cached
 
     def conversation(self, site: Site) -> Conversation:
         messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
@@ -156,12 +157,12 @@ class CountRequest(TemplateFields, Body):
             last = messages[-1] if messages else {}
             if message.keys() == last.keys() == {"role", "content"} and (
                 message["role"] == last["role"]
-            ):  # this API joins turns of one role, and many templates refuse them
+            ):  # this API merges consecutive turns of one role, which many templates refuse
                 last["content"] += "\n\n" + message["content"]
             else:
                 messages.append(message)
         args: Json = {}
-        if messages and messages[-1]["role"] == "assistant":  # the reply is to go on from it
+        if messages and messages[-1]["role"] == "assistant":  # the reply continues that message
             args["continue_final_message"] = True
         choice = self.tool_choice
         choices: Json = {"any": "required", "tool": function(name=choice.name)}
@@ -239,13 +240,13 @@ class MessageReply(Blocks[MessageRequest]):
         self._envelope = _envelope(site)
 
     def holds(self, name: str) -> bool:
-        return True  # Anthropic's SDKs make an `input` of any part of the JSON
+        return True  # Anthropic's SDKs parse even partial JSON into an `input`
 
     def keep_alive(self) -> bytes:
         return event({"type": "ping"}, "ping")
 
     def began(self) -> list[Json]:
-        # The counts are not known yet. Those of message_delta replace them.
+        # The counts are not known yet. message_delta will give the real ones.
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         message = {**self._envelope, **empty, "usage": {"input_tokens": 0, "output_tokens": 0}}
         return [{"type": "message_start", "message": message}]
@@ -324,7 +325,7 @@ def _stop(result: ct2stream.Result) -> Json:
 
 def _usage(counts: ct2stream.Usage) -> Json:
     return {
-        "input_tokens": counts.prompt_tokens - counts.cached_tokens,  # as this API counts them
+        "input_tokens": counts.prompt_tokens - counts.cached_tokens,  # excludes cached tokens
         "cache_read_input_tokens": counts.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": counts.completion_tokens,

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: the request, which holds the whole conversation."""
+"""The request of OpenAI's Responses API. It must hold the whole conversation."""
 
 import functools
 from collections.abc import Iterator
@@ -81,8 +81,8 @@ def _typed_item(item: Any) -> Any:
         return item
     if item.get("type") == "item_reference" or item.keys() == {"id"}:
         raise ValueError(
-            "This server stores nothing for an item_reference to name. Send store: false, so that "
-            "the client sends whole items; in Vercel's AI SDK, that is "
+            "This server stores nothing, so it cannot resolve an item_reference. Send store: "
+            "false, so that the client sends whole items. In Vercel's AI SDK, that is "
             "providerOptions: { openai: { store: false } }"
         )
     return {**item, "type": item.get("type") or "message"}
@@ -122,7 +122,7 @@ class ResponseRequest(TemplateFields, Generation):
     truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = []  # noqa: RUF012  (pydantic copies it)
     top_logprobs: int = Field(0, ge=0)
-    store: bool = False  # the reply says that it was not
+    store: bool = False  # true is accepted, and the reply says "store": false
 
     def given(self) -> Iterator[tuple[str, str, Any]]:
         yield from super().given()
@@ -149,7 +149,7 @@ class ResponseRequest(TemplateFields, Generation):
         return conversation.call(truncate=truncate, separate_reasoning=True)
 
     def _messages(self) -> list[Json]:
-        """One turn of the assistant is several items here, and one message to a template."""
+        """The input as chat messages. The items of one assistant turn become one message."""
         messages: list[Json] = []
 
         def add(role: str, text: str = "", key: str = "content") -> Json:

@@ -1,4 +1,4 @@
-"""The Responses API's kinds of tool, as the plain functions that chat templates know."""
+"""Converting the Responses API's kinds of tool into the functions that chat templates know."""
 
 import json
 from collections import Counter
@@ -33,7 +33,7 @@ class InputFormat(BodyPart):
 
 
 class CustomTool(BodyPart):
-    """It takes free text."""
+    """A tool whose input is free text."""
 
     type: Literal["custom"]
     name: str
@@ -100,7 +100,7 @@ def qualified(name: str, namespace: str | None) -> str:
 
 
 def custom_input(arguments: Json) -> str:
-    """Small models misname a lone argument. Anything else is passed on as JSON, to lose none."""
+    """The only string argument, which small models may misname. Anything else is sent as JSON."""
     match list(arguments.values()):
         case [str(text)]:
             return text
@@ -108,7 +108,7 @@ def custom_input(arguments: Json) -> str:
 
 
 class Toolbox:
-    """A request's tools, by the names that the model knows them by."""
+    """A request's tools, under the names that the model sees."""
 
     def __init__(self, tools: list[Tool]) -> None:
         self._hosted = [tool.kind for tool in tools if isinstance(tool, Hosted)]
@@ -119,23 +119,25 @@ class Toolbox:
                 self._offered += inner
             elif not isinstance(tool, Hosted):
                 self._offered.append((tool.name, Offered(tool)))
-        # Models leave a namespace out, which is harmless where the rest names one tool.
+        # Models often omit the namespace, so a bare name is accepted if it is unambiguous.
         counts = Counter(one.tool.name for _, one in self._offered)
         self._named = {one.tool.name: one for _, one in self._offered if counts[one.tool.name] == 1}
         self._named.update(self._offered)
 
     def offer(self, conversation: Conversation, choice: ToolChoice, site: Site) -> None:
+        """Set the conversation's tools and its tool choice."""
         for name, (tool, namespace) in self._offered:
             description = tool.description
-            if namespace and namespace.description and namespace.tools[0] is tool:  # said once
+            # The namespace's description is shown once, with its first tool.
+            if namespace and namespace.description and namespace.tools[0] is tool:
                 description = f"{namespace.description}\n{description or ''}".rstrip()
             definition: Json = {"parameters": tool.parameters, "strict": tool.strict}
             if isinstance(tool, CustomTool) and tool.format.definition:
-                if tool.strict or _requires_a_call(choice):  # as a function's schema is enforced
+                if tool.strict or _requires_a_call(choice):  # the same rule as for a schema
                     key = "grammar" if tool.format.syntax == "lark" else "regex"
                     definition[key] = tool.format.definition
                 else:
-                    reason = "A custom tool's grammar is only shown, unless a call is required."
+                    reason = "A custom tool's grammar is enforced only if it is strict or required."
                     site.skip("the field", "format", reason)
             conversation.tools.append(function(name=name, description=description, **definition))
         match choice:

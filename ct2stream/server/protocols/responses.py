@@ -1,4 +1,4 @@
-"""OpenAI's Responses API: the reply."""
+"""The reply of OpenAI's Responses API."""
 
 import itertools
 import json
@@ -33,10 +33,10 @@ class Response(Blocks[ResponseRequest]):
         self._output: list[Json] = []
 
     def holds(self, name: str) -> bool:
-        return self.asked.toolbox.is_custom(name)  # any part of a free text looks whole
+        return self.asked.toolbox.is_custom(name)  # partial free text looks complete
 
     def keep_alive(self) -> bytes:
-        """Codex counts a stream as idle for as long as it has only comments."""
+        """Codex ignores SSE comments when it times out an idle stream, so send a real event."""
         response = self._response("in_progress", output=[])
         return self.encode([{"type": "response.in_progress", "response": response}])
 
@@ -109,7 +109,7 @@ class Response(Blocks[ResponseRequest]):
         failed = self._response("failed", error={"code": "server_error", "message": str(error)})
         return self.encode(
             [
-                # The SDK raises for the nested form, and its types describe the flat one.
+                # The SDK raises only for a nested `error`, but its types describe flat fields.
                 {**details, "type": "error", "error": details},
                 {"type": "response.failed", "response": failed},
             ]

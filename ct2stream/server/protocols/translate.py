@@ -35,7 +35,7 @@ class TranslateRequest(Body):
     target: str | None = None
     format: Literal["text", "markdown"] = "text"
     api_key: Any = None
-    alternatives: int = 0  # the most that are wanted, and none are made
+    alternatives: int = 0  # a maximum, so it is valid to return none
     prefix: str | None = None
     beam_size: int = 1
     stream: bool = False
@@ -43,9 +43,9 @@ class TranslateRequest(Body):
 
 
 def fields_of(request: Request, data: bytes | bytearray) -> Json:
-    """Its clients post a form as often as JSON. So does curl label any body that it is given."""
+    """Parse JSON or a form. curl labels any body as a form, so one that starts with { is JSON."""
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if not data:  # some put the form in the address
+    if not data:  # some clients put the fields in the query string
         data, kind = request.scope["query_string"], _FORM
     elif kind not in (_FORM, _MULTIPART) or data.lstrip().startswith(b"{"):
         return guards.parse_object(data)
@@ -92,8 +92,8 @@ class Translate(ApiResponse[TranslateRequest]):
             raise ApiError(f"q may hold at most {MAX_TEXTS} texts. Send fewer.", "q")
         if body.source == "auto" and "source_lang" not in site.languages:
             raise ApiError(
-                "This server detects no language. Send source, such as 'en', or start the server "
-                "with --source-lang."
+                "This server cannot detect languages. Send source, such as 'en', or start the "
+                "server with --source-lang."
             )
         left_out = ("boundary", *_SAMPLING * (body.beam_size > 1))
         options = {name: value for name, value in site.defaults.items() if name not in left_out}
@@ -101,7 +101,7 @@ class Translate(ApiResponse[TranslateRequest]):
             usual = site.languages.get(name) if body.prefix is None else None
             options[name] = usual if code in (None, "auto") else code
         options |= {"prefix": body.prefix, "format": body.format, "beam_size": body.beam_size}
-        options["request_id"] = body.request_id  # so that its texts take their turns as one
+        options["request_id"] = body.request_id  # its texts share one place in the queue
         with blaming(body):
             super().__init__(body, [site.model.translate(text, **options) for text in texts])
 

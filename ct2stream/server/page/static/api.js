@@ -4,12 +4,12 @@ const KEY = `ct2stream:${location.pathname}:key`;
 
 const NEEDED = "This server needs its API key. Enter it below.";
 
-/** `wanted` lasts until the server takes a key. `problem` is set only while its last answer was a refusal. */
+/** `wanted` is true until the server accepts a key. `problem` is set if its last response was a 401. */
 export const access = {key: "", wanted: false, problem: ""};
 
 try {
   access.key = sessionStorage.getItem(KEY) ?? "";
-} catch { /* storage is off, which the page says already */ }
+} catch { /* storage is off, and the page already says so */ }
 
 export function setKey(key) {
   access.key = key.trim();
@@ -40,7 +40,7 @@ export async function call(path, body, signal) {
   return response;
 }
 
-/** The chunks of a streamed completion. It throws unless the stream ends as it should. */
+/** The chunks of a streamed completion. Throws if the stream ends without [DONE]. */
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ;) {

@@ -1,4 +1,4 @@
-// The dialog of settings. What is typed there takes effect at once, and Cancel takes it back.
+// The settings dialog. Changes take effect as they are typed, and Cancel undoes them.
 
 import {$, tell} from "./dom.js";
 import {offerField} from "./focus.js";
@@ -13,7 +13,7 @@ export function open() {
   $("dialog").showModal();
 }
 
-/** The request's options; or else nothing, and the dialog shows the mistake. */
+/** Returns the request's options. If one is invalid, shows the error and returns undefined. */
 export function checkedOptions() {
   try {
     return options();
@@ -31,7 +31,7 @@ export function start(onChange) {
   $("revert").onclick = () => {
     for (const [name, value] of before) {
       if ($(name).value !== value) onChange(name, value);
-      $(name).value = value; // a field that holds no number has an empty value too
+      $(name).value = value; // also clears an invalid number, whose value reads as ""
     }
     $("dialog").close();
   };

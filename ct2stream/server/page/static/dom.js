@@ -1,4 +1,4 @@
-// Drawing. A node is a string or [tag, attributes, ...children]; anything false holds a place.
+// Drawing. A node is a string or [tag, attributes, ...children]; a falsy node is an empty placeholder.
 // Text from the user or the model only ever becomes a text node.
 
 export const $ = (id) => document.getElementById(id);
@@ -12,7 +12,7 @@ export function draw(parent, nodes) {
   if (selected && selectedIn(parent)?.text !== selected.text) select(parent, selected);
 }
 
-/** Shows `text` in `element`, or hides it. An alert is read out whenever it is written. */
+/** Shows `text` in `element`, or hides it. Screen readers repeat an alert on every write, so unchanged text is left alone. */
 export function tell(element, text) {
   if (element.textContent !== text) element.textContent = text;
   element.hidden = !text;
@@ -66,7 +66,7 @@ export function selectedIn(root) {
   return {text: range.toString(), start: lead.toString().length};
 }
 
-// Markup that closes rebuilds the nodes under a selection. Find its text again, close by.
+// When streamed markup closes, the selected nodes are rebuilt. Select the same text again, near its old place.
 function select(root, {text, start}) {
   const all = root.textContent;
   const places = [all.lastIndexOf(text, start), all.indexOf(text, start)];

@@ -1,4 +1,4 @@
-// What the box holds: the next message, a tool's result, or the rewrite of an earlier message.
+// What the input box holds: the next message, a tool's result, or the rewrite of an earlier message.
 
 import {openCall, path} from "./turns.js";
 
@@ -16,7 +16,7 @@ export function skip(chat) {
   chat.form.skipped = place(chat, openCall(chat));
 }
 
-/** Ends an edit. The rewrite waits with its message, until that is edited again. */
+/** Ends an edit. The unsent text is kept until that message is edited again. */
 export function putAside({form, turns}) {
   if (form.edit?.text.trim() && form.edit.text !== turns[form.edit.turn].question) form.rewrites[form.edit.turn] = form.edit.text;
   form.edit = null;
@@ -29,7 +29,7 @@ export function edit(chat, turn) {
   delete form.rewrites[turn];
 }
 
-/** Only a message on show can be edited. */
+/** Ends an edit whose message is no longer in the visible branch. */
 export function leaveHiddenEdit(chat) {
   if (chat.form.edit && !path(chat).includes(chat.form.edit.turn)) putAside(chat);
 }

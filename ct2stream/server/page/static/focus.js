@@ -1,14 +1,14 @@
-// Where typing goes.
+// Keyboard focus: which field receives what is typed.
 
 import {access} from "./api.js";
 import {$} from "./dom.js";
 
 const REPEAT_MS = 1000;
-let enteredAt = -Infinity; // when Enter was pressed outside the box, unless more was done since
+let enteredAt = -Infinity; // when Enter was last pressed outside the box; any other input resets it
 
 export const touch = matchMedia("(pointer: coarse)");
 
-/** To the key while the server wants one, since a key in the box would be stored as a draft. */
+/** Focuses the box, or the key's field while a key is needed: a key typed in the box would be stored as a draft. */
 export const focusField = () => $(access.wanted ? "key" : "message").focus();
 
 /** The same, but not on a phone, where focus raises the keyboard. */
@@ -25,7 +25,7 @@ addEventListener("keydown", ({key, target}) => {
 });
 for (const name of ["input", "pointerdown"]) addEventListener(name, () => enteredAt = -Infinity);
 
-// A list would take what is typed next as a search among its options. Arrow keys keep their place.
+// A focused <select> would treat typing as a search of its options, so text moves the focus. Arrow keys do not.
 for (const list of document.querySelectorAll("select")) {
   let byKey = false;
   list.addEventListener("pointerdown", () => byKey = false);

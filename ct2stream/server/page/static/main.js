@@ -20,7 +20,7 @@ let chat, openId; // the conversation that is open
 let oldTitle; // its name before a renaming
 let frame = 0, timer = 0;
 
-// The box is brought up to date at once, lest a key press land in stale text. The rest can wait.
+// The box is updated at once, so that a key press cannot land in stale text. The rest waits for the next frame.
 function changed() {
   if (store.chats.get(chat.id) !== chat) return open(store.find(), "replaceState"); // deleted
   if (chat.id !== openId) history.replaceState(null, "", `#${openId = chat.id}`); // see store.save
@@ -57,7 +57,7 @@ function redraw() {
   const name = chat.turns.length || chat.title ? title(chat) : "";
   $("title").placeholder = name || "New chat";
   document.title = name ? `${name} – ct2stream` : "ct2stream";
-  // A tab that dies says nothing, so look again.
+  // A tab that crashes sends no event, so poll while another tab is writing a reply.
   clearTimeout(timer);
   if (listed.some(runsElsewhere)) timer = setTimeout(changed, 1000);
 }
@@ -68,11 +68,11 @@ function showKeyRow() {
   const moves = access.wanted || row.contains(document.activeElement);
   row.hidden = !access.wanted;
   if (moves) focusField();
-  if (row.hidden && !served.names) connect(); // the key was not entered, but another request took it
+  if (row.hidden && !served.names) connect(); // the key was not submitted, but another request succeeded with it
 }
 
 function fitBox() {
-  // The form must not shrink meanwhile, or the log would grow, and slide under its reader.
+  // The form must not shrink while the box is measured, or the log would grow and lose its scroll position.
   scroll.keepPlace(() => {
     box.style.marginBottom = `${box.offsetHeight}px`;
     box.style.height = "auto";
@@ -206,7 +206,7 @@ box.oninput = () => {
   changed();
 };
 box.onkeydown = (event) => {
-  // A phone has no Shift+Enter. Safari ends a composition before its Enter, which has code 229.
+  // A phone has no Shift+Enter. In Safari, the Enter that ends an IME composition is known only by its code, 229.
   if (event.key !== "Enter" || event.shiftKey || touch.matches || event.isComposing || event.keyCode === 229) return;
   event.preventDefault();
   if (isStray(event)) return;

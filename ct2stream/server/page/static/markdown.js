@@ -1,5 +1,5 @@
-// Markdown is parsed by the server. One request at a time carries every text that has changed,
-// and of a text that is still growing, only its end.
+// The server parses Markdown. One request at a time carries every text that has changed.
+// For a text that is still growing, it carries only the last blocks.
 
 import {call} from "./api.js";
 
@@ -9,7 +9,7 @@ const BATCH_CHARACTERS = 30_000, BATCH_TEXTS = 200; // well inside the server's 
 const views = new Map(); // key -> {text, final, blocks: [[first line, node]], wanted}
 const waiting = new Set();
 let working = false;
-let behind = false; // the server is slow or away: what it has not parsed is shown as plain text
+let behind = false; // the server is slow or unreachable, so what it has not parsed is shown as plain text
 let failedAt = -Infinity;
 
 const fromLine = (text, line) => text.split(/\r\n?|\n/).slice(line).join("\n");
@@ -31,14 +31,14 @@ export function markdown(key, text, final, onChange) {
   return [...nodes.slice(0, -1), ["p", {dir: "auto"}, fromLine(text, view.blocks.at(-1)?.[0] ?? 0)]];
 }
 
-/** Lets the next drawing ask again at once. */
+/** Lets the next redraw retry at once after a failure. */
 export function retry() {
   failedAt = -Infinity;
 }
 
 async function work(onChange) {
   working = true;
-  await null; // the rest of this drawing joins the batch
+  await null; // wait for the rest of this redraw, so that its texts join the batch
   while (waiting.size) {
     const start = performance.now();
     const timer = setTimeout(() => {
@@ -52,7 +52,7 @@ async function work(onChange) {
       failedAt = performance.now();
       waiting.clear();
     } else {
-      // Long blocks are asked for less often, which leaves the server's time to the model.
+      // Pause longer after a slow parse, to leave the server's time for the model.
       const pause = Math.min(Math.max(PAUSE_MS, 4 * (performance.now() - start)), PATIENCE_MS);
       await new Promise((resolve) => setTimeout(resolve, pause));
     }

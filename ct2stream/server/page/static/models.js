@@ -25,13 +25,13 @@ export function modelOf({form: {settings: {model}}, turns}) {
   return !served.names || served.names.includes(model) || (model && begun) ? model : served.names[0] ?? "";
 }
 
-/** Throws unless `model` is served. The server would let its only model answer to any name. */
+/** Throws unless `model` is served. A server with one model would accept any name. */
 export function checkServed(model) {
   if (!served.names.length) throw new Error("No model here can chat. Serve one that has a chat template.");
   if (!served.names.includes(model)) throw new Error(`The server no longer has ${model}. Check the model at the top, then try again.`);
 }
 
-/** One model is named, and several are offered. */
+/** Shows the model's name, or the picker if there are several models. */
 export function showModel(chat) {
   const model = modelOf(chat), names = served.names ?? [];
   const options = names.map((name) => ["option", {value: name}, name]);

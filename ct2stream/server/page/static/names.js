@@ -1,8 +1,8 @@
-// What conversations are called, and how those that start alike differ.
+// The titles of conversations, and hints that tell similar titles apart.
 
 import {path} from "./turns.js";
 
-const ALIKE = 16; // characters: the list has room for few more
+const ALIKE = 16; // titles are alike if this many characters match, since the list shows few more
 
 const shortened = (text) => [...text.trim().slice(0, 200).replace(/\s+/g, " ")].slice(0, 80).join("");
 
@@ -17,7 +17,7 @@ function words(chat) {
   return [chat.title, ...said.length ? said : [chat.form.text]].join(" ").trim();
 }
 
-// Where `text` parts from `other`: at the start of a word, if there is one close by.
+// Where `text` first differs from `other`, moved back to the start of the word if that is near.
 function parting(text, other = "") {
   let at = 0;
   while (at < text.length && text[at] === other[at]) at += 1;
@@ -27,7 +27,7 @@ function parting(text, other = "") {
 }
 
 function tellApart(group) {
-  // In this order, the text most like another is next to it.
+  // After sorting, each text's closest match is one of its neighbours.
   const sorted = group.map((chat) => ({chat, text: words(chat)})).sort((a, b) => a.text < b.text ? -1 : 1);
   return sorted.map(({chat, text}, index) => {
     const rest = shortened(text.slice(Math.max(...[-1, 1].map((step) => parting(text, sorted[index + step]?.text)))));
@@ -45,7 +45,7 @@ export function hints(chats) {
     groups.set(start, [...groups.get(start) ?? [], chat]);
   }
   const alike = [...groups.values()].filter((group) => group.length > 1);
-  // The list is drawn for every token, and these texts may be long.
+  // The result is cached, because the list is redrawn for every token and these texts may be long.
   const state = JSON.stringify(alike.flat().map(({id, title, saved, leaf, run, turns, form}) =>
     [id, title, saved, leaf, !run, turns.length || form.text]));
   if (state !== known.state) known = {state, hints: new Map(alike.flatMap(tellApart))};

@@ -14,13 +14,13 @@ const FIXED = {
   separate_reasoning: true,
 };
 
-/** Whether another tab is writing a reply: that one saves every second. */
+/** Whether another tab is writing a reply. Such a tab saves every second. */
 export function runsElsewhere(chat) {
   const unfinished = chat.turns.some(({replies}) => replies.some(({finish}) => !finish));
   return !chat.run && unfinished && Date.now() - chat.saved < 5 * SAVE_MS;
 }
 
-// Otherwise a piece is taken for a token: the count comes last, and a call's first tokens are unseen.
+// The rate counts chunks until the token count arrives, and for tool calls, whose first tokens are not streamed.
 export const hasExactRate = ({tokens, calls}) => Boolean(tokens) && !calls.length;
 
 export const isBusy = (chat) => Boolean(chat.run) || runsElsewhere(chat);
@@ -31,7 +31,7 @@ export async function ask(chat, {parent, question, call}, options, onChange, giv
   const turn = {parent, question, call, replies: [], chosen: 0};
   remember(chat);
   chat.leaf = chat.turns.push(turn) - 1;
-  if (call && openCall(chat)) { // the model hears all the results together
+  if (call && openCall(chat)) { // wait, since all the results are sent together
     store.save(chat);
   } else if (!await answer(chat, turn, options, onChange)) {
     chat.turns.pop();
@@ -42,7 +42,7 @@ export async function ask(chat, {parent, question, call}, options, onChange, giv
   onChange();
 }
 
-/** Another version of a turn's replies. One with nothing in it is not worth keeping. */
+/** Generates a new version of a turn's replies. It replaces the last turn's if they are empty. */
 export async function regenerate(chat, index, options, onChange) {
   const turn = chat.turns[index];
   if (index !== chat.leaf || turn.replies.some(hasOutput)) return ask(chat, turn, options, onChange);

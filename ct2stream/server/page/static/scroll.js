@@ -1,15 +1,15 @@
-// The reader's place in the log. The log follows its end until the reader moves away from there.
+// The log's scroll position. It follows new text until the reader scrolls away from the end.
 
 import {$, selectedIn} from "./dom.js";
 
 const NEAR = 24; // pixels
 const log = $("log");
 let following = true;
-let top = 0; // where the log was last seen, or put
+let top = 0; // the last known scroll position
 
 const gap = () => log.scrollHeight - log.scrollTop - log.clientHeight;
 
-// Any move up counts, however small, unless a log that got shorter was pushed there.
+// Any scroll up stops the following, unless it happened only because the log got shorter.
 function notice() {
   if (log.scrollTop < top && gap() > 1) following = false;
   else if (log.scrollTop > top && gap() < NEAR) following = true;
@@ -36,13 +36,13 @@ export function toEnd() {
   following = true;
 }
 
-/** Runs `change`, and leaves what `find` gives after it where what it gave before was. */
+/** Runs `change`, and scrolls so that the element that `find` returns stays at the same place on screen. */
 export function hold(find, change) {
   const place = () => find().getBoundingClientRect().top, before = place();
   following = false;
   change();
   const wanted = log.scrollTop + place() - before;
-  log.style.setProperty("--floor", `${wanted + log.clientHeight}px`); // what follows may be short
+  log.style.setProperty("--floor", `${wanted + log.clientHeight}px`); // the new branch may be too short to scroll this far
   log.scrollTop = wanted;
   top = log.scrollTop;
 }

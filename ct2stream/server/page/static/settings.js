@@ -12,7 +12,7 @@ export function show(settings) {
   }
 }
 
-/** The names of those that shape a reply, and could be forgotten behind the dialog. */
+/** The labels of the settings in use that shape a reply. The page shows them, so that they are not forgotten. */
 export function inForce(settings) {
   const labels = {system: "System prompt", schema: "JSON schema", tools: "Tools"};
   return Object.keys(labels).filter((name) => settings[name].trim()).map((name) => labels[name]);
@@ -36,7 +36,7 @@ function json(name, label) {
   }
 }
 
-/** The fields on show, as a request's options. A mistake is thrown, with its `field`. */
+/** The dialog's fields as a request's options. Throws an error, with its `field`, if one is invalid. */
 export function options() {
   const schema = json("schema", "The schema"), tools = json("tools", "The list of tools");
   if (schema !== undefined && !isObject(schema)) {

@@ -1,5 +1,5 @@
 // The conversations, and their copies in local storage.
-// Each has two records of its own, so tabs do not write over each other, and typing writes little.
+// Each has two records, so tabs do not overwrite each other's conversations, and typing writes little.
 //
 // Every key starts with `ct2stream:PATH`, where PATH is the page's, and every value is JSON. What a
 // release has stored must open in every later one. A record that is damaged, or has another
@@ -9,11 +9,11 @@
 //   title      empty unless one was typed
 //   updated    the time of the last request, in milliseconds since 1970
 //   saved      the time of the last save, which is every second while a reply streams
-//   turns      see turns.js; `leaf` is the index of the last one on show
+//   turns      see turns.js; `leaf` is the index of the last visible one
 // :form:ID   {text, edit, rewrites, skipped, settings, created}
 //   text       the draft
 //   edit       a message being edited, as {turn, text}, or null
-//   rewrites   those that wait, by the index of their turn; optional
+//   rewrites   unsent edits, by the index of their turn; optional
 //   skipped    the call that was skipped, as "LEAF/ID", or null; optional
 // :settings  for a new conversation, as typed: the strings count, temperature, limit, system,
 //            schema, tools and model
@@ -25,9 +25,9 @@ const BASE = `ct2stream:${location.pathname}`;
 const VERSION = 1;
 
 export const chats = new Map();
-export const deleted = []; // here or in another tab, latest last
+export const deleted = []; // the conversations deleted here or in another tab, the latest last
 const seen = new Map(); // name -> the text that this tab last read or wrote
-const unsaved = new Map(); // name -> the text that storage would not take
+const unsaved = new Map(); // name -> the text that could not be stored
 const unreadable = new Set(); // ids
 let off = false;
 let lastSettings = DEFAULTS;
@@ -88,11 +88,11 @@ function changedElsewhere(name) {
   return text !== null && text !== seen.get(name);
 }
 
-// A first message that is refused also takes the `chat` record away, but it leaves a draft.
+// A refused first message also removes the `chat` record, but unlike a deletion it leaves the `form` record.
 const deletedElsewhere = ({id, turns}) =>
   turns.length && seen.get(`chat:${id}`) && peek(`chat:${id}`) === null && peek(`form:${id}`) === null;
 
-/** Whether `chat` is deleted. If another tab just did that, this one can undo it too: it may have more. */
+/** Whether `chat` is deleted. If another tab deleted it, this tab offers Undo too, as its copy may be newer. */
 function isGone(chat) {
   if (chats.get(chat.id) === chat && deletedElsewhere(chat)) remove(chat);
   return chats.get(chat.id) !== chat;
@@ -132,12 +132,12 @@ export function remove(chat) {
   chats.delete(chat.id);
   deleted.push(chat);
   chat.run?.controller.abort();
-  write(`form:${chat.id}`, null); // first: see deletedElsewhere
+  write(`form:${chat.id}`, null); // this must go first; see deletedElsewhere
   write(`chat:${chat.id}`, null);
   for (const [name, text] of [...unsaved]) write(name, text);
 }
 
-/** Brings back the conversation that was deleted last, beside any that has taken its id since. */
+/** Restores the conversation that was deleted last. It gets a new id if another has taken its own. */
 export function restore() {
   const chat = deleted.pop();
   load(chat.id);
@@ -150,7 +150,7 @@ export function restore() {
   return chat;
 }
 
-function isSound({version, title, turns, leaf}) {
+function isValid({version, title, turns, leaf}) {
   const before = (index, end) => index === null || (Number.isInteger(index) && index >= 0 && index < end);
   return version === VERSION && typeof title === "string" && before(leaf, turns.length) &&
     turns.every((turn, index) => before(turn.parent, index) && typeof turn.question === "string" &&
@@ -158,7 +158,7 @@ function isSound({version, title, turns, leaf}) {
       turn.replies.every(({text, calls}) => typeof text === "string" && Array.isArray(calls)));
 }
 
-// What this tab has yet to write is not given up: `save` settles that conflict.
+// Changes that this tab has not yet written are kept. `save` resolves the conflict later.
 function load(id) {
   if (unreadable.has(id)) return;
   const chat = find(id);
@@ -166,7 +166,7 @@ function load(id) {
   try {
     if (!chat.run && !unsaved.has(`chat:${id}`)) {
       const stored = read(`chat:${id}`) ?? blank();
-      if (!isSound(stored)) throw new TypeError();
+      if (!isValid(stored)) throw new TypeError();
       Object.assign(chat, record(stored));
       pickCallers(chat);
     }
@@ -175,7 +175,7 @@ function load(id) {
       if (typeof form.text !== "string") throw new TypeError();
       form.settings = {...DEFAULTS, ...form.settings};
       form.rewrites = {...form.rewrites};
-      // Full storage may have taken an edit, and not the turn that it belongs to.
+      // When storage is full, an edit may have been saved without the turn that it belongs to.
       if (form.edit && !chat.turns[form.edit.turn]) Object.assign(form, {text: `${form.edit.text}\n${form.text}`, edit: null});
     }
   } catch {
@@ -196,7 +196,7 @@ function migrate() {
       chosen,
     }));
     if (!turns.length) return null;
-    if (!isSound({...blank(), turns})) throw new TypeError();
+    if (!isValid({...blank(), turns})) throw new TypeError();
   } catch {
     unreadable.add(BASE);
     return null;

@@ -7,7 +7,7 @@
 //   call             for a result, its call's {id, name}; only the last of several has replies
 //   replies, chosen  the replies, and the index of the one in use
 //   json, dropped    whether a schema was in force; the messages left out of the prompt; optional
-//   left             when it was last on show, as a count that only grows; optional
+//   left             when it was last visible, as a count that only grows; optional
 // A reply:
 //   model   the name of the model that wrote it; optional
 //   text, reasoning, calls  a call is {id, name, arguments}, with the arguments as JSON text
@@ -20,7 +20,7 @@ export const newReply = () => ({text: "", reasoning: "", calls: [], finish: null
 
 export const hasOutput = (reply) => Boolean(reply.text || reply.reasoning || reply.calls.length);
 
-/** The indexes of the turns on show, first to last. */
+/** The indexes of the visible turns, first to last. */
 export function path({turns, leaf}) {
   const indexes = [];
   for (let index = leaf; index !== null; index = turns[index].parent) indexes.unshift(index);
@@ -39,13 +39,13 @@ function fits(turns, {parent, call}) {
 export const children = (turns, parent) =>
   [...turns.keys()].filter((i) => turns[i].parent === parent && fits(turns, turns[i]));
 
-/** Marks the branch on show as the one to come back to. Call it before `leaf` changes. */
+/** Marks the visible branch as the one to come back to. Call it before `leaf` changes. */
 export function remember(chat) {
   const left = 1 + chat.turns.reduce((most, turn) => Math.max(most, turn.left ?? 0), 0);
   for (const index of path(chat)) chat.turns[index].left = left;
 }
 
-/** Shows a turn, and under it the branch that was last on show, or else the latest. */
+/** Shows a turn, and under it the branch that was last visible, or else the latest. */
 export function showBranch(chat, index) {
   const {turns} = chat, byLeaving = (a, b) => (turns[a].left ?? 0) - (turns[b].left ?? 0);
   remember(chat);
@@ -68,7 +68,7 @@ export function pickCallers(chat) {
   }
 }
 
-/** The first tool call that still waits for its result at the end of the conversation, with its `number` `of` all. */
+/** The first tool call that still waits for its result at the end of the conversation. It is call `number` of `of`. */
 export function openCall(chat) {
   const answered = new Set();
   for (const index of path(chat).reverse()) {
@@ -81,7 +81,7 @@ export function openCall(chat) {
   }
 }
 
-/** The conversation on show, as OpenAI's messages. */
+/** The visible branch, as OpenAI's messages. */
 export function messages(chat) {
   const {system} = chat.form.settings;
   const list = system.trim() ? [{role: "system", content: system}] : [];

@@ -62,7 +62,7 @@ function turnView(chat, index, onChange) {
   const step = (shape, label, target) =>
     icon("version", shape, label, {"data-target": target, ...resting(disabled || target === undefined)});
   const kind = `turn${turn.replies.length > 1 ? " wide" : ""}${chat.form.edit?.turn === index ? " editing" : ""}`;
-  // Only the replies have a key, so that an arrow keeps the focus from one version to the next.
+  // Only the replies have a key. The rest is reused, so an arrow keeps the focus from one version to the next.
   return ["div", {class: kind, "data-turn": index},
     turn.call && ["p", {class: "result"}, "Result of ", ["code", {}, turn.call.name]],
     ["div", {class: "question", dir: "auto"}, turn.question],
