@@ -32,7 +32,7 @@ def test_turns_are_in_order_of_arrival_and_narrow_ones_overlap():
     with shared.turn(4), shared.turn(3):
         for count, threads in enumerate([8, 1], 1):
             threading.Thread(target=take, args=[threads], daemon=True).start()
-            wait_for(lambda count=count: len(shared._line) == count)
+            wait_for(lambda count=count: len(shared._waiters) == count)
         assert not order
     wait_for(lambda: len(order) == 2)
     assert order == [8, 1]
@@ -52,7 +52,7 @@ def test_a_step_waits_for_its_turn_and_a_slow_listener_holds_up_no_other_model(l
     first.on_result(lambda _: release.wait(PATIENCE))
     with cores.shared_cores().turn(1):
         held = first.generate(ids(5), max_tokens=1)
-        wait_for(lambda: cores.shared_cores()._line)
+        wait_for(lambda: cores.shared_cores()._waiters)
         assert not first.stats().generated_tokens
     wait_for(lambda: first.stats().generated_tokens)
     assert second.generate(ids(9), max_tokens=9).result().token_ids
