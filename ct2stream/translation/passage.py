@@ -40,7 +40,8 @@ def plan(atoms: list[Atom]) -> list["str | Passage"]:
     if not any(atom.kind == "text" and _LETTER.search(atom.text) for atom in atoms):
         return [written(atoms)]
     inside = [index for index, atom in enumerate(atoms) if not _is_outside(atom)]
-    first, last = inside[0], inside[-1] + 1
+    first = next(i for i in inside if atoms[i].kind != "text" or not _LEAD.fullmatch(atoms[i].text))
+    last = inside[-1] + 1
     before, within, after = written(atoms[:first]), atoms[first:last], written(atoms[last:])
     text, kind = within[0]
     if kind == "text" and (lead := (_LEAD.match(text) or [""])[0]):

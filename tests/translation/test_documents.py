@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from ct2stream import PromptError, split_sentences
 from ct2stream.translation import markdown
 from ct2stream.translation.document import Document
-from ct2stream.translation.passage import Passage
+from ct2stream.translation.passage import Atom, Passage, plan
 from tests.text.test_sentences import MORE
 
 
@@ -388,3 +388,9 @@ def test_only_the_start_of_a_document_is_read_for_its_first_sentence():
         document = Document("One. Two.\n\n" * 10**5, format, lambda t: read.append(t) or [1], (), 9)
         assert len(list(itertools.islice(document.sentences(), 3))) == 3
     assert len(read) < 20
+
+
+def test_a_long_lead_of_marks_and_punctuation_is_skipped_in_one_pass():
+    lead = [Atom("$.$", "mark"), Atom(".)", "text")] * 2000
+    before, passage, after = plan([*lead, Atom("Hello", "text")])
+    assert (before, passage.source, after) == ("$.$.)" * 2000, "Hello", "")
