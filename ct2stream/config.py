@@ -1,4 +1,4 @@
-"""What conversion knows of a model, and a runner needs in order to run it."""
+"""The facts about a model that convert/ finds out, and that a runner needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 from ct2stream.generation_config import Defaults
 
 ModelKind = Literal["decoder", "encoder-decoder"]
-PAGE = 64  # tokens, as in native/kernels.h
+PAGE = 64  # The tokens in a page. It must match native/kernels.h.
 
 
 class AttentionLayer(NamedTuple):
-    width: int  # of a token's keys
-    window: int  # how many tokens each attends to, itself included; 0 for all
-    rope_twin: int  # the first layer with the same RoPE
+    width: int  # The number of values in one token's keys.
+    window: int  # How many tokens each token attends to, including itself. 0 means all.
+    rope_twin: int  # The index of the first layer with the same RoPE.
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,16 @@ class PageLayout:
     """Layers with the same window form a group. A page holds one group's keys and values."""
 
     layers: Sequence[AttentionLayer]
-    half: bool  # float16, or else float32
+    half: bool  # Whether pages hold float16 rather than float32.
 
     @cached_property
     def windows(self) -> list[int]:
-        """Of each group."""
+        """The window of each group."""
         return sorted({layer.window for layer in self.layers})
 
     @cached_property
     def page_bytes(self) -> list[int]:
-        """Of each group."""
+        """The size of a page in each group."""
         item = 2 if self.half else 4
         return [item * self._values(window, len(self.layers)) for window in self.windows]
 
@@ -40,7 +40,7 @@ class PageLayout:
         return sum(self.page_bytes) // PAGE
 
     def place(self, layer: int) -> tuple[int, int]:
-        """A layer's group, and how many values lie before its own in a page."""
+        """Return a layer's group, and the offset of its values within a page."""
         window = self.layers[layer].window
         return self.windows.index(window), self._values(window, layer)
 
@@ -52,20 +52,20 @@ class PageLayout:
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
-    """What is known of a model. CTranslate2 itself tells none of it."""
+    """What is known about a model. CTranslate2's API reveals none of it."""
 
     tokens: Sequence[str]
     context_length: int
     end_ids: frozenset[int]
     kind: ModelKind
-    # The defaults, for a wrapped engine, are those of a model of 7 billion weights.
-    bytes_per_token: int = 2**20  # of CTranslate2's own KV cache
-    state_tokens: int = 0  # the state of linear attention takes as much memory as so many tokens
+    # The default sizes are for `wrap`, and are those of a model with 7 billion weights.
+    bytes_per_token: int = 2**20  # In CTranslate2's own KV cache.
+    state_tokens: int = 0  # Linear attention's state takes as much memory as this many tokens.
     heads: int = 32
     forced_start: Sequence[int] = ()
-    has_start_token: bool = True  # or else the engine starts from the first token that is forced
+    has_start_token: bool = True  # If not, CTranslate2 starts from the first forced token.
     defaults: Defaults = field(default_factory=Defaults)
-    # False where a cached prefix may be longer than a window that CTranslate2 would trim it to.
-    # It then writes past its buffers, and the process aborts.
+    # This is False if a cached prefix could be longer than an unpatched sliding window. CTranslate2
+    # would then write past its buffers, and the process would abort.
     caches_prefixes: bool = True
-    cache_copies: int = 1  # that a running row needs, as its cache is copied to be changed
+    cache_copies: int = 1  # How many copies of a row's KV cache exist while it is being extended.

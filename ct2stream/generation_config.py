@@ -8,7 +8,7 @@ from ct2stream.options import check_options
 
 _USUAL = {"temperature": 0.0, "top_p": 1.0, "top_k": 50}
 _OPTIONS = (*_USUAL, "min_p", "repetition_penalty", "no_repeat_ngram_size")
-# What changes transformers' choice of tokens and has no like here, with the value that does not.
+# These change transformers' choice of tokens, but have no equivalent here. Each value means off.
 _UNSUPPORTED = {
     "begin_suppress_tokens": [],
     "encoder_no_repeat_ngram_size": 0,
@@ -21,7 +21,7 @@ _UNSUPPORTED = {
     "top_h": None,
     "typical_p": 1,
 }
-# All that is read. Older models keep these in config.json.
+# These are all the settings that are read. Older models keep them in config.json.
 KEYS = (
     *("eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "do_sample"),
     *("suppress_tokens", "bad_words_ids", "min_length", "min_new_tokens"),
@@ -35,12 +35,12 @@ class Defaults:
     options: Mapping[str, Any] = field(default_factory=_USUAL.copy)
     suppressed: tuple[int, ...] = ()
     min_tokens: int = 0
-    min_length: int = 0  # of the reply and what the decoder has read before it, together
-    unsupported: tuple[str, ...] = ()  # the names of the settings that are left out
+    min_length: int = 0  # Unlike min_tokens, this also counts the decoder's earlier tokens.
+    unsupported: tuple[str, ...] = ()  # The names of the settings that cannot be applied.
 
 
 def read_defaults(config: Mapping[str, Any], vocabulary_size: int) -> Defaults:
-    """Raises TypeError or ValueError."""
+    """Read a generation_config.json. A bad setting raises TypeError or ValueError."""
     given = {name: value for name, value in config.items() if value is not None}
     options = check_options({name: given.get(name) for name in _OPTIONS}, vocabulary_size)
     temperature = options.get("temperature", 1.0) if given.get("do_sample") else 0.0

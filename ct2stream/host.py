@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 
-_SAMPLE_SECONDS = 0.25  # the kernel counts in hundredths
-_NOTICED = 0.25  # of a core
+_SAMPLE_SECONDS = 0.25  # The kernel counts CPU time in hundredths of a second.
+_NOTICED = 0.25  # Other programs are noticed once they use this much of a core.
 _LOOKS, _LOOK_SECONDS = 5, 2e-4
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:
-    """The folders of this process's cgroup, and of each one above it."""
+    """Yield the folders of this process's cgroup, and of each one above it."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -33,7 +33,7 @@ def _groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _words(group: Path, *names: str) -> list[str]:
-    """Of those of the files that exist. The two versions of cgroups name them differently."""
+    """Read the words of whichever files exist, since cgroups v1 and v2 name them differently."""
     words = []
     for name in names:
         with suppress(OSError):
@@ -42,7 +42,7 @@ def _words(group: Path, *names: str) -> list[str]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores, cut to the CPU affinity, a container's quota and OMP_NUM_THREADS."""
+    """Count physical cores, limited by CPU affinity, a container's quota and OMP_NUM_THREADS."""
     bounds: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         bounds.append(len(os.sched_getaffinity(0)))
@@ -56,7 +56,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 class Neighbours:
-    """Watches how much of this process's processors other programs take."""
+    """Measures how much other programs use the processors that this process may run on."""
 
     def __init__(self) -> None:
         self._cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
@@ -73,21 +73,21 @@ class Neighbours:
         return float(busy) - time.process_time()
 
     def free_cores(self) -> float:
-        """On average since the last look, or at this moment if that is more."""
+        """Return the free cores, averaged since the last sample, or right now if that is more."""
         now, since = time.monotonic(), self._since
         if now - since >= _SAMPLE_SECONDS:
             before, self._since = self._taken, now
             self._taken = self._read()
             self._free = self._count - (self._taken - before) / (now - since)
-            if self._free < self._count - _NOTICED:  # that load may be long over
+            if self._free < self._count - _NOTICED:  # That load may have ended long ago.
                 self._free = max(self._free, self._count - _others_running())
         return self._free
 
 
 def _others_running() -> float:
-    """How many threads want a processor now, besides the one that asks. Only Linux says.
+    """Count the runnable threads other than this one. Outside Linux, return infinity.
 
-    It is the least of a few looks, as our own threads are briefly awake when a request comes.
+    This takes the least of a few readings, since our own threads wake briefly for each request.
     """
     counts: list[int] = []
     with suppress(OSError):
@@ -98,7 +98,7 @@ def _others_running() -> float:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that are available, cut to what a container's limit leaves this process."""
+    """Return the available bytes of memory, within any container's limit."""
     free = [psutil.virtual_memory().available]
     for group in _groups("memory", root):
         match _words(group, "memory.max", "memory.limit_in_bytes"):
@@ -108,7 +108,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
 
 def _used(group: Path) -> int:
-    """By all of a group's processes, less the cached files that the kernel can drop."""
+    """Return the memory that a cgroup uses, less the cached files that the kernel can drop."""
     usage = _words(group, "memory.current", "memory.usage_in_bytes")
     if not usage:
         return psutil.Process().memory_info().rss
@@ -119,7 +119,7 @@ def _used(group: Path) -> int:
 
 
 def find_python() -> str | None:
-    """An interpreter like this one. In uWSGI or a frozen program, sys.executable is not that."""
+    """Find a Python like this one. In uWSGI or a frozen program, sys.executable is not Python."""
     paths = [] if getattr(sys, "frozen", False) else [Path(sys.executable or "")]
     versioned = f"bin/python{sys.version_info.major}.{sys.version_info.minor}"
     for prefix in (sys.prefix, sys.base_prefix):
@@ -128,6 +128,6 @@ def find_python() -> str | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what each thread has freed, so a process would stay as large as its peak."""
+    """Give freed memory back to the system. glibc would otherwise keep the process at its peak."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

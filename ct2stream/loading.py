@@ -1,4 +1,4 @@
-"""`load`, `load_encoder`, their twins for threads, and `wrap`: the ways to get a model."""
+"""The ways to get a model: `load`, `load_encoder`, `wrap`, and their blocking versions."""
 
 import logging
 import os
@@ -15,7 +15,6 @@ from ct2stream.continuous.draft_model import load_draft_model
 from ct2stream.continuous.runner import ContinuousRunner
 from ct2stream.convert.cache import locate
 from ct2stream.convert.encoder_folder import EncoderFolder
-from ct2stream.convert.files import compute_type
 from ct2stream.convert.folder import ModelFolder
 from ct2stream.convert.job import Quantization, Source
 from ct2stream.convert.opening import load_tokenizer, open_draft_folder, open_folder
@@ -86,7 +85,7 @@ def _device_indexes(given: Any) -> list[int]:
 
 
 class _Loader:
-    """Checks the options at once, and does the slow part on a thread."""
+    """Checks the options at once, and loads the model on a thread."""
 
     def __init__(
         self,
@@ -103,7 +102,7 @@ class _Loader:
         for name in given.keys() & {"device", "compute_type", "chat_template"}:
             check_text(name, given[name])
         if given.get("compute_type") == "int4":
-            raise ValueError("int4 is no compute_type. Give quantization='int4'.")
+            raise ValueError("int4 is not a compute_type. Give quantization='int4'.")
         if "reply_format" in given:
             format_named(given["reply_format"])
         self._indexes = _device_indexes(given.get("device_index", 0))
@@ -112,7 +111,7 @@ class _Loader:
         self._corpus = _corpus(given.get("speculate", True))
         if not isinstance(given.get("draft_model", ""), str | os.PathLike):
             raise TypeError("draft_model must be a Hub id or a model's folder")
-        # To ask for arithmetic in int8 is to ask for int8, whatever that costs the model.
+        # An int8 compute_type is an explicit choice of int8, so it must not fall back to float32.
         asked = "int8" if given.get("compute_type", "").startswith("int8") else None
         self._source = Source(
             os.fspath(source),
@@ -127,7 +126,7 @@ class _Loader:
         self._outcome = Outcome()
 
     def start(self) -> Outcome:
-        # Not a daemon: the interpreter must not exit from under the engine's constructor.
+        # This is not a daemon, since Python must not exit while CTranslate2 is loading a model.
         threading.Thread(target=self._run, name="ct2stream-load").start()
         return self._outcome
 
@@ -160,15 +159,15 @@ class _Loader:
         if "draft_model" in given:
             name = os.fspath(given["draft_model"])
             drafts = open_draft_folder(name, source, folder.tokens, self._abandoned)
-        # The accelerator's linear layers, on which a step's exactness rests, have no int16.
+        # Continuous batching needs the accelerator's linear layers, which do not support int16.
         layers = [] if given.get("compute_type") == "int16" else paged_layers(folder.contents)
-        with ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as pool:  # The weights load while the tokenizer does.
             opening = pool.submit(
                 self._open_engines,
                 folder,
                 kind=folder.kind,
                 paged=bool(layers),
-                # A Translator skips a source of special tokens, and those lie at either end.
+                # A Translator skips a source of only special tokens, which lie at the ends.
                 warm_up_token=folder.tokens[len(folder.tokens) // 2],
             )
             try:
@@ -208,7 +207,7 @@ class _Loader:
                 raise
 
     def _check_int4(self, engines: Engines) -> None:
-        """For a model that is stored in int4."""
+        """Warn if a model that is stored in int4 is being run in a way that gains nothing."""
         name, asked = self._source.name, self._given.get("quantization", "int4")
         if asked != "int4":
             logger.warning(
@@ -229,14 +228,15 @@ class _Loader:
         return EncoderEngine(EncoderBackend(engines, folder), inputs, folder.head, self._bounds)
 
     def _open_engines(self, folder: ModelFolder | EncoderFolder, **details: Any) -> Engines:
-        given = self._given
+        given, asked = self._given, self._source.quantization
+        # CTranslate2 converts the weights as it loads them, if they are stored in another type.
+        default = "default" if asked in (None, folder.manifest.get("quantization")) else asked
         return open_engines(
             folder.path,
             **details,
             device=given.get("device", "auto"),
             indexes=self._indexes,
-            compute_type=given.get("compute_type")
-            or compute_type(folder.manifest, self._source.quantization),
+            compute_type=given.get("compute_type") or str(default),
             threads=given.get("threads") or usable_cores(),
         )
 
@@ -274,7 +274,7 @@ class Loading(Generic[M]):
         if self._model is not None:
             await self._model.__aexit__(kind, *rest)
 
-    if not TYPE_CHECKING:  # a type checker must go on refusing these
+    if not TYPE_CHECKING:  # These explain mistakes that a type checker should still report.
 
         def __enter__(self):
             load = self._name
@@ -299,21 +299,21 @@ def load(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> Load
 
 
 def load_sync(source: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> SyncModel:
-    """`load` for threads. It works whether or not an event loop is running."""
+    """Like `load`, but blocking. It works whether or not an event loop is running."""
     return SyncModel(Handle(_Loader(source, options).block()))
 
 
 def load_encoder(
     source: str | os.PathLike[str], **options: Unpack[EncoderOptions]
 ) -> Loading[Encoder]:
-    """`load`, for an embedding model or a reranker."""
+    """Like `load`, but for an embedding model or a reranker."""
     return Loading("load_encoder", _Loader(source, options, "encoder"), Encoder)
 
 
 def load_encoder_sync(
     source: str | os.PathLike[str], **options: Unpack[EncoderOptions]
 ) -> SyncEncoder:
-    """`load_encoder` for threads."""
+    """Like `load_encoder`, but blocking."""
     return SyncEncoder(_Loader(source, options, "encoder").block())
 
 
@@ -345,5 +345,5 @@ def wrap(
 
 
 def wrap_sync(engine: Any, tokenizer: Any, **options: Any) -> SyncModel:
-    """`wrap` for threads, with the same options."""
+    """Like `wrap`, with the same options, but the model's methods block."""
     return SyncModel(wrap(engine, tokenizer, **options)._handle)

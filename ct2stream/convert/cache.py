@@ -24,15 +24,15 @@ from ct2stream.convert.files import (
     write_json,
 )
 from ct2stream.convert.folder import ModelFolder
-from ct2stream.convert.hub import has_weights
-from ct2stream.convert.job import Quantization, Source, check_flag, run_job
+from ct2stream.convert.job import Quantization, Source, run_job
 from ct2stream.convert.loss import INT8_LOSS, WIDER, is_too_lossy, warn_of_loss
 from ct2stream.convert.manifest import COMPLETE, write_manifest
 from ct2stream.convert.original import home_of
-from ct2stream.convert.repository import local_folder
+from ct2stream.convert.repository import has_all_weights, local_folder
 from ct2stream.convert.staging import discard, exclusive, is_displaced, staged
 from ct2stream.convert.weights import copy_with
 from ct2stream.errors import ModelLoadError
+from ct2stream.options import check_flag
 
 logger = logging.getLogger("ct2stream")
 
@@ -55,16 +55,16 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ct2stream"
 
 
-def holding(folder: Path, abandoned: threading.Event) -> AbstractContextManager[None]:
+def _locked(folder: Path, abandoned: threading.Event) -> AbstractContextManager[None]:
     lock_file = cache_root() / "locks" / f"{digest(str(folder.resolve()))}.lock"
     return exclusive(folder, lock_file, abandoned)
 
 
 def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
-    """The folder that the source names, or None if it is a Hub id."""
+    """Return the folder that the source names, or None if it names a Hub model."""
     path = Path(source.name).expanduser()
     if is_displaced(path.resolve()):
-        with holding(path.resolve(), abandoned):
+        with _locked(path.resolve(), abandoned):
             pass  # Taking the lock waits for a replacement, or undoes an interrupted one.
     local = local_folder(source.name)
     if local and source.revision is not None:
@@ -73,9 +73,9 @@ def _local_folder(source: Source, abandoned: threading.Event) -> Path | None:
 
 
 def _has_new_base(manifest: dict[str, Any]) -> bool:
-    """Whether an adapter's base is a folder that has changed. One that is gone is not needed."""
+    """Whether an adapter's base is a folder that has changed. A deleted base does not count."""
     if base := manifest.get("base"):
-        # Its name may be a link or a relative path, and lead to another folder by now.
+        # The name may be a link or a relative path, which may now lead to another folder.
         for path in (os.path.expanduser(base["name"]), base["source"]):
             if os.path.isdir(path):
                 return bool(fingerprint_of(Path(path)) != base["fingerprint"])
@@ -86,7 +86,7 @@ def _is_current(entry: Path, fingerprint: str | None) -> bool:
     try:
         manifest = read_manifest(entry)
         if manifest.get("format", FORMAT) > FORMAT:
-            return True  # A later release wrote it. Keep it: opening it asks for an upgrade.
+            return True  # Keep a later release's entry. Opening it will ask for an upgrade.
         whole = all((entry / n).stat().st_size == size for n, size in manifest["files"].items())
         return whole and manifest["fingerprint"] == fingerprint and not _has_new_base(manifest)
     except (ModelLoadError, OSError, KeyError):
@@ -99,18 +99,18 @@ def _entry(origin: str, kind: str, revision: str | None) -> Path:
 
 
 def _shortcoming(manifest: dict[str, Any]) -> str | None:
-    """Why an entry that an earlier release made is to be made again."""
+    """Return why an entry from an earlier release should be converted again, or None."""
     if manifest.get("format") != FORMAT:
         return None
     encoder = ENCODER in manifest["files"]
     if COMPLETE not in manifest and manifest.get("revision"):
-        return "it may lack settings, such as pooling or sampling, that had failed to download"
+        return "it may lack settings, such as pooling or sampling, that failed to download"
     if COMPLETE not in manifest and encoder:
-        return "it lacks any prompts that are empty"
+        return "it may lack prompts that are empty strings"
     ours = manifest.get("converter") in ("direct", "official")
     int8 = str(manifest.get("quantization")).startswith("int8")
     if ours and int8 and INT8_LOSS not in manifest and not encoder:
-        return "int8 has since become more accurate"
+        return "int8 conversion has since become more accurate"
     return None
 
 
@@ -120,19 +120,19 @@ def _renew(source: Source, local: Path | None, entry: Path, abandoned: threading
     same = replace(source, revision=manifest.get("revision"), kind=None)
     try:
         original = local or home_of(same.name, same.revision)
-        # An encoder is small, and its vectors may be wrong, so that is worth a download.
-        if ENCODER not in manifest["files"] and not (original and has_weights(original)):
+        # An encoder is worth downloading again, since it is small and its vectors may be wrong.
+        if ENCODER not in manifest["files"] and not (original and has_all_weights(original)):
             raise ModelLoadError("Its original weights are not on this machine.")
-        with holding(entry, abandoned):
-            if _shortcoming(read_manifest(entry)):  # another process may have done it
+        with _locked(entry, abandoned):
+            if _shortcoming(read_manifest(entry)):  # Another process may have renewed it.
                 with staged(entry) as staging:
                     run_job(same, local, manifest["fingerprint"], staging, abandoned)
     except ModelLoadError as error:
         if abandoned.is_set():
             raise
         logger.warning(
-            "%s is used as an earlier ct2stream converted it, though %s. %s To convert it again, "
-            "run `ct2stream convert` on it with --force.",
+            "%s was converted by an earlier ct2stream, and %s. It could not be converted again, so "
+            "it is used as it is. %s To retry, run `ct2stream convert` on it with --force.",
             *(source.name, _shortcoming(manifest), error),
         )
 
@@ -148,8 +148,8 @@ def _cached(
     entry = _entry(str(local or source.name), source.quantization or "int8", source.revision)
     fingerprint = fingerprint_of(local)
     if force or not _is_current(entry, fingerprint):
-        with holding(entry, abandoned):
-            if force or not _is_current(entry, fingerprint):  # another process may have done it
+        with _locked(entry, abandoned):
+            if force or not _is_current(entry, fingerprint):  # Another process may have made it.
                 with staged(entry) as staging:
                     job = replace(source, revision=commit or source.revision)
                     run_job(job, local, fingerprint, staging, abandoned)
@@ -159,7 +159,7 @@ def _cached(
 
 
 def _wider(source: Source, folder: Path) -> Source | None:
-    """What to convert instead, if the default of int8 has cost too much. It warns of the loss."""
+    """Warn if rounding lost too much accuracy. If int8 was only the default, ask for float32."""
     if not is_too_lossy(manifest := read_manifest(folder), source.quantization):
         return None
     widened = source.quantization is None and not manifest.get("copied")
@@ -168,7 +168,7 @@ def _wider(source: Source, folder: Path) -> Source | None:
 
 
 def locate(source: Source, abandoned: threading.Event, force: bool = False) -> Path:
-    """The converted folder for a source. One that is cached is found without the network."""
+    """Return the source's converted folder. A cached one is found without the network."""
     local = _local_folder(source, abandoned)
     if local is not None and is_converted(local):
         source.check_stored(manifest := read_manifest(local))
@@ -195,7 +195,7 @@ def patched_copy(folder: ModelFolder, abandoned: threading.Event) -> Path:
     fingerprint = digest([fingerprint_of(folder.path), settings, details])
     if _is_current(entry, fingerprint):
         return entry
-    with holding(entry, abandoned):
+    with _locked(entry, abandoned):
         if not _is_current(entry, fingerprint):
             logger.warning(
                 "%s has %s, which its model.bin gets wrong, so a patched copy is written to %s. "
@@ -222,7 +222,7 @@ def convert_model(
 ) -> Path:
     """Write a self-contained CTranslate2 folder, and return its path.
 
-    By default it is in int8, or in float32 if int8 is measured to cost the model too much.
+    The default quantization is int8, or float32 if the model loses too much accuracy in int8.
     With no `output_dir` it goes to the cache. `force` replaces a model that is there already.
     """
     check_flag("force", force)
@@ -234,7 +234,7 @@ def convert_model(
         raise ModelLoadError(f"{local} is converted already. Load it as it is.")
     if output is None:
         return locate(job, never, force)
-    with holding(output, never):
+    with _locked(output, never):
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             if not is_converted(output):
                 raise ModelLoadError(
@@ -258,7 +258,7 @@ def convert_model(
 
 
 def cached_models() -> list[CachedModel]:
-    """The entries of the cache, by name."""
+    """Return the entries of the cache, sorted by name."""
     models = []
     for path in sorted((cache_root() / "models").glob("[!.]*/")):
         try:
@@ -272,14 +272,14 @@ def cached_models() -> list[CachedModel]:
 
 
 def remove_cached_model(name: str) -> list[CachedModel]:
-    """Remove the entry of that name, or every entry of that source, and return what went."""
+    """Remove the entry of that name, or every entry of that source, and return those entries."""
     names = (name, str(Path(name).expanduser().resolve()))
     models = [model for model in cached_models() if model.name == name or model.source in names]
     if not models:
         raise ModelLoadError(f"Nothing in the cache is named {name!r}. See `ct2stream models`.")
     paths = [str(model.path) for model in models]
-    models += [model for model in cached_models() if model.source in paths]  # patched copies
+    models += [model for model in cached_models() if model.source in paths]  # Their patched copies.
     for model in models:
-        with holding(model.path, threading.Event()):
+        with _locked(model.path, threading.Event()):
             discard(model.path)
     return models

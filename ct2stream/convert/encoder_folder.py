@@ -1,10 +1,10 @@
-"""A converted encoder on disk: the engine's files, a tokenizer, and the head that follows."""
+"""A converted encoder on disk: CTranslate2's files, a tokenizer, and the head."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save
 from tokenizers import Tokenizer
 
 from ct2stream.convert.files import (
@@ -12,10 +12,9 @@ from ct2stream.convert.files import (
     ENCODER_SPEC,
     HEAD,
     WEIGHTS,
-    damaged,
     read_json,
     read_supported_manifest,
-    unreadable,
+    reading,
     write_json,
 )
 from ct2stream.convert.head import Head, HeadLayer
@@ -32,9 +31,9 @@ class EncoderSettings:
     task: Task = "embed"
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
-    include_prompt: bool = True  # in the pooling
+    include_prompt: bool = True  # Whether the pooling includes the prompt's tokens.
     lowercase: bool = False
-    token_types: bool = False  # whether the two texts of a pair are marked
+    token_types: bool = False  # Whether token type ids tell apart the two texts of a pair.
 
 
 def write_head(output: Path, settings: EncoderSettings, head: Head) -> None:
@@ -47,8 +46,7 @@ def write_head(output: Path, settings: EncoderSettings, head: Head) -> None:
         for name, tensor in (("weight", step.weight), ("bias", step.bias))
         if tensor is not None
     }
-    save_file(tensors, output / HEAD)
-    (output / HEAD).chmod((output / ENCODER).stat().st_mode)  # safetensors heeds no umask
+    (output / HEAD).write_bytes(save(tensors))
 
 
 class EncoderFolder:
@@ -61,8 +59,8 @@ class EncoderFolder:
             raise wrong_kind(name, "generator")
         if not (self.is_decoder or contents.spec == ENCODER_SPEC) or not self.manifest:
             raise ModelLoadError(
-                f"{name} holds a {contents.spec} model that ct2stream did not convert, so it does "
-                "not say how to pool its states. Load the original Hugging Face model instead."
+                f"{name} holds a {contents.spec} model that ct2stream did not convert, so its "
+                "pooling is unknown. Load the original Hugging Face model instead."
             )
         table = "decoder/embeddings" if self.is_decoder else "encoder/embeddings_0"
         self.vocabulary_size, width = contents.shapes[f"{table}/weight"]
@@ -70,21 +68,14 @@ class EncoderFolder:
             self.manifest.get("context_limit")
             or contents.shapes["encoder/position_encodings/encodings"][0]
         )
-        file = path / ENCODER
-        try:
-            described = read_json(file)
+        with reading(path / ENCODER):
+            described = read_json(path / ENCODER)
             self.settings = EncoderSettings(**described["settings"])
             functions, poolings = described["functions"], described["poolings"]
-            (file := path / HEAD).open("rb").close()
-            tensors = load_file(file)
-            text = (file := path / "tokenizer.json").read_text("utf-8")
-            self.tokenizer = Tokenizer.from_str(text)
-        except ModelLoadError:
-            raise
-        except OSError as error:
-            raise unreadable(file, error) from error
-        except Exception as error:  # those two libraries raise nothing narrower
-            raise damaged(file, error) from error
+        with reading(path / HEAD):
+            tensors = load((path / HEAD).read_bytes())
+        with reading(path / "tokenizer.json"):
+            self.tokenizer = Tokenizer.from_str((path / "tokenizer.json").read_text("utf-8"))
         steps = [
             HeadLayer(function, tensors.get(f"{i}.weight"), tensors.get(f"{i}.bias"))
             for i, function in enumerate(functions)

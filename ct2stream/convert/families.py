@@ -1,8 +1,6 @@
-"""The architectures that can be converted, by `model_type`. Checked before any weights come."""
+"""Which architectures can be converted. This is checked before any weights are downloaded."""
 
-import importlib.util
 import re
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,57 +10,34 @@ from ct2stream.convert.files import ENCODER, MODULES, read_json, vocabulary_file
 from ct2stream.convert.job import Source
 from ct2stream.errors import ModelLoadError, wrong_kind
 
-# The official converter has loaders for these too, but they do not write text from text.
-_SPEECH = ["wav2vec2", "wav2vec2bert", "whisper"]
-_ENCODERS = ["bert", "camembert", "distilbert", "roberta", "xlmroberta"]
-_OBSTACLES = {
-    **dict.fromkeys(_SPEECH, "it takes sound, not text"),
-    **dict.fromkeys(_ENCODERS, "it is an encoder"),
-    "olmo2": "it normalizes queries and keys across all heads, and the engine only head by head",
-}
-# The official converter knows these only as their authors' own code defines them.
+# The official converter supports these only through the code in the model's own repository.
 REMOTE_CODE = "RefinedWeb RefinedWebModel mixformer-sequential mpt".split()
-# The model_type of each official family whose configuration's class is spelled differently.
-_MODEL_TYPES = {
-    "gemma4unified": "gemma4_unified",
-    "gptbigcode": "gpt_bigcode",
-    "gptneox": "gpt_neox",
-    "m2m100": "m2m_100",
-    "mixformersequential": "mixformer-sequential",
-    "rw": "RefinedWeb",
+# These are the other generators in the official converter's registry, which cannot be imported
+# without torch. A test compares this list with the registry.
+_OFFICIAL = """
+    bart bloom codegen falcon gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text gemma4_unified
+    gemma4_unified_text gpt2 gpt_bigcode gpt_neox gptj llama m2m_100 marian mbart mistral mt5 opt
+    pegasus phi phi3 qwen2 qwen3 qwen3_5 qwen3_5_text t5 t5gemma t5gemma2 umt5
+""".split()
+_OBSTACLES = {
+    **dict.fromkeys(["wav2vec2", "wav2vec2-bert", "whisper"], "its input is audio, not text"),
+    "camembert": "it is an encoder",
+    "olmo2": "it normalizes queries and keys across all heads, which CTranslate2 cannot do",
 }
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "EncoderModel", "RewardModel")
 
 
-def _key(name: str) -> str:
-    """A model_type and the name of its configuration's class differ only in case and separators."""
-    return re.sub("[-_]", "", name.lower())
-
-
-@cache
-def _official_families() -> tuple[str, ...]:
-    """The generators in the official converter's registry, by their configurations' names.
-
-    Its source is read, since to import it would import torch.
-    """
-    engine = importlib.util.find_spec("ctranslate2")
-    assert engine and engine.origin
-    code = (Path(engine.origin).parent / "converters" / "transformers.py").read_text("utf-8")
-    names = re.findall(r'@register_loader\("(\w+)Config"\)', code)
-    return tuple(name.lower() for name in names if _key(name) not in _SPEECH + _ENCODERS)
-
-
 def is_official(family: str) -> bool:
-    """Whether the official converter makes a generator of it."""
-    return family in REMOTE_CODE or _key(family) in map(_key, _official_families())
+    """Whether the official converter can make a generator from this model_type."""
+    return family in _OFFICIAL or family in REMOTE_CODE
 
 
 def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
-    """Whether the model embeds or reranks. Raise ModelKindError if the other kind is wanted."""
+    """Whether the model embeds or reranks. Raises ModelKindError if the other kind is wanted."""
     family, wanted = str(config.get("model_type")), source.kind == "encoder"
     pools = (folder / MODULES).is_file() or (folder / ENCODER).is_file()
     if family in direct.FAMILIES or is_official(family):
-        # One with no Pooling module, such as Qwen3-Reranker, is used by generating.
+        # A decoder with no Pooling module, such as Qwen3-Reranker, is used as a generator.
         kinds = [str(module.get("type")) for module in read_json(folder / MODULES, list)]
         encoder = (pools and wanted) or any(kind.endswith(".Pooling") for kind in kinds)
     else:
@@ -73,7 +48,7 @@ def is_encoder(source: Source, folder: Path, config: dict[str, Any]) -> bool:
 
 
 def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -> str:
-    """Return the model's family, or say why it cannot be converted."""
+    """Return the model's family, or raise an error that says why it cannot be converted."""
     family = config.get("model_type")
     if not isinstance(family, str):
         raise ModelLoadError(
@@ -93,8 +68,7 @@ def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -
             "trust_remote_code=True (--trust-remote-code on the command line)."
         )
     if obstacle := _obstacle(config):
-        official = (_MODEL_TYPES.get(name, name) for name in _official_families())
-        listed = sorted(name for name in {*official, *direct.FAMILIES} if not name.endswith("text"))
+        listed = sorted(n for n in {*_OFFICIAL, *direct.FAMILIES} if not n.endswith("text"))
         raise ModelLoadError(
             f"{source.name} has the model_type {family}, and ct2stream cannot generate text with "
             f"it: {obstacle}. These work: {', '.join(listed)}; and to embed or rerank, "
@@ -104,7 +78,7 @@ def check(source: Source, folder: Path, config: dict[str, Any], encoder: bool) -
 
 
 def _obstacle(config: dict[str, Any]) -> str | None:
-    """Why the model cannot generate text, or None if it can."""
+    """Return why the model cannot generate text, or None if it can."""
     family = config["model_type"]
     for architecture in config.get("architectures") or ():
         if str(architecture).endswith(_OTHER_HEADS):
@@ -114,11 +88,11 @@ def _obstacle(config: dict[str, Any]) -> str | None:
     settings = [name for name, value in text_config(config).items() if value]
     if re.search("moe|mixtral|_experts", " ".join([family, *settings])):
         return "it is a mixture of experts"
-    return _OBSTACLES.get(_key(family), "there is no converter to CTranslate2 for that family")
+    return _OBSTACLES.get(family, "there is no converter to CTranslate2 for that family")
 
 
 def generating_hint(config: dict[str, Any]) -> str:
-    """`load` refuses any decoder that pools, so one that cannot embed needs another way in."""
+    """Advise on a decoder that cannot embed, and that `load` refuses because it has pooling."""
     if _obstacle(config):
         return ""
     return f" To generate text with it, load a copy of its folder without {MODULES}."

@@ -1,8 +1,8 @@
-"""Where a converted model would compute something other than transformers does, and its patch.
+"""Finding where a converted model differs from transformers, and how to patch each difference.
 
-CTranslate2's converter passes over some settings, and writes others in a form that the engine gets
-wrong. Some of that shows in the weights. The rest shows against the original's config.json, which
-may be as anyone saved it, or as transformers has completed it.
+CTranslate2's converter ignores some settings, and writes others in a form that CTranslate2 then
+runs wrongly. Some of these faults can be seen in model.bin alone. The rest show only against the
+original's config.json, which may or may not have had its defaults filled in by transformers.
 """
 
 import math
@@ -23,7 +23,7 @@ from ct2stream.errors import ModelLoadError
 
 Config = Mapping[str, Any]
 
-# The engine's tables for RoPE and ALiBi start with this many positions, and grow by as many.
+# CTranslate2's tables for RoPE and ALiBi start with this many positions, and grow by as many.
 _TABLE = 2048
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3", "phi3")
 _GEMMA4 = ("gemma4_text", "gemma4_unified_text")
@@ -46,12 +46,12 @@ _PLAIN_ROPE = ("falcon", "gpt_neox", "gemma", "gemma2", "phi", "t5_gemma_module"
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """A difference from transformers. It has a patch if other settings in model.bin remove it."""
+    """A difference from transformers. `patch` holds the variables that would fix it, if any."""
 
     cause: str
-    limit: int  # the longest context that is still exact
+    limit: int  # The longest context that is still exact.
     patch: Mapping[str, Any] = field(default_factory=dict)
-    advice: str | None = None  # if there is better than to use another model
+    advice: str | None = None  # This replaces the usual advice, which is to use another model.
 
 
 def exact_context(faults: Iterable[Fault]) -> int | None:
@@ -67,16 +67,16 @@ def patches(faults: Iterable[Fault]) -> dict[str, Any]:
 
 
 def check_faults(faults: Sequence[Fault], model: str, context_length: int | None) -> None:
-    """Refuse a model that is wrong from the start, or a context that reaches a fault."""
+    """Refuse a model that is wrong from its first token, or a context that reaches a fault."""
     if fatal := [fault for fault in faults if not fault.limit]:
         raise ModelLoadError(
             f"{model} has {causes(fatal)}, which CTranslate2's converter does not carry over, so "
-            f"it would compute something else. {_advice(fatal)}"
+            f"its output would be wrong. {_advice(fatal)}"
         )
     if reached := [fault for fault in faults if fault.limit < (context_length or 0)]:
         raise ValueError(
             f"context_length can be at most {exact_context(reached)} for this model. It has "
-            f"{causes(reached)}, and past that it would compute something else. {_advice(reached)}"
+            f"{causes(reached)}, so past that its output would be wrong. {_advice(reached)}"
         )
 
 
@@ -91,7 +91,7 @@ def _advice(faults: Sequence[Fault]) -> str:
 
 
 def text_config(config: Config, side: str = "decoder") -> Config:
-    """The part that describes one stack of layers."""
+    """Return the part of the configuration that describes one stack of layers."""
     for name in (side, "text_config"):
         if isinstance(config.get(name), dict):
             config = config[name]
@@ -99,7 +99,7 @@ def text_config(config: Config, side: str = "decoder") -> Config:
 
 
 def windows(config: Config) -> list[int]:
-    """The sliding window of each layer, or 0."""
+    """Return each layer's sliding window, or 0 for a layer that has none."""
     family, count = config.get("model_type", ""), config.get("num_hidden_layers", 0)
     qwen, gemma = family in ("qwen2", "qwen3"), "gemma" in family and family != "gemma"
     if not (gemma or family in ("mistral", "phi3") or (qwen and config.get("use_sliding_window"))):
@@ -116,7 +116,7 @@ def windows(config: Config) -> list[int]:
 
 
 def _rope(config: Config) -> dict[str, Any]:
-    """RoPE's settings, under the names that transformers gives them now."""
+    """Return the RoPE settings, under the names that transformers 5 uses."""
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.get("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta") or config.get("rotary_emb_base") or 1e4)
@@ -127,23 +127,23 @@ def _rope(config: Config) -> dict[str, Any]:
 
 
 def find_faults(contents: Contents, original: Config) -> list[Fault]:
-    """`original` is empty if it is not known."""
+    """Compare model.bin with the original's configuration, which is empty if it is unknown."""
     faults: list[Fault] = []
     windowed: list[Fault] = []
-    settings, two_sided = contents.settings, contents.spec == "TransformerSpec"
-    if settings.get("decoder/alibi"):  # a longer prompt would be read past the table's end
+    settings, is_seq2seq = contents.settings, contents.spec == "TransformerSpec"
+    if settings.get("decoder/alibi"):  # A longer prompt would read past the end of the table.
         faults.append(Fault("ALiBi", _TABLE))
-    for side in ("encoder", "decoder") if two_sided else ("decoder",):
+    for side in ("encoder", "decoder") if is_seq2seq else ("decoder",):
         config = text_config(original, side)
         wanted = windows(config)
         for index in range(contents.layers(side)):
             layer = _Attention(settings, f"{side}/layer_{index}/self_attention")
             window = layer.get("sliding_window") or 0
             own = wanted[index] if index < len(wanted) else 0
-            if not two_sided:
+            if not is_seq2seq:
                 windowed += _window(layer, window or own)
             else:
-                faults += _two_sided_window(layer, window, own, side)
+                faults += _seq2seq_window(layer, window, own, side)
             faults += _longrope(layer, config)
             faults += _plain_rope(layer, config)
             faults += _scores(layer, config)
@@ -176,8 +176,8 @@ def _window(layer: _Attention, window: int) -> Iterator[Fault]:
         yield Fault(f"a sliding window of {window}", window, patch)
 
 
-def _two_sided_window(layer: _Attention, stored: int, own: int, side: str) -> Iterator[Fault]:
-    """The engine has no window for an encoder."""
+def _seq2seq_window(layer: _Attention, stored: int, own: int, side: str) -> Iterator[Fault]:
+    """CTranslate2 has no sliding window for an encoder, so the context must end there."""
     merged = layer.settings.get("decoder/layer_0/self_attention/merged_encoder_attention")
     for window in filter(None, [stored, own]):
         # T5Gemma 2 centres it on each token.
@@ -189,12 +189,12 @@ def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
     """Once its table outgrows the original length, CTranslate2 keeps using the long factors."""
     short, original = layer.get("rotary_scaling_short_factor"), layer.get(ORIGINAL_LENGTH)
     if short != layer.get("rotary_scaling_long_factor"):
-        # A patched copy is cached under these names, in this order.
+        # Keep these names and their order, since a patched copy's fingerprint includes them.
         factors = np.array(short, np.float32)
         patch = layer.patch(rotary_scaling_long_factor=factors, rotary_scaling_short_factor=factors)
         yield Fault("LongRoPE", _TABLE if original >= _TABLE else 0, patch)
         yield Fault("LongRoPE", original)
-    # Given both lengths, it also scales the rotated channels by a rule of its own.
+    # If both lengths are set, CTranslate2 also scales the rotated channels by its own formula.
     if original and (longest := layer.get("max_position_embeddings")):
         gain, rope = longrope_gain(longest // original, original), _rope(config)
         wanted = gain if short else 1.0
@@ -208,7 +208,7 @@ def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
                     queries_scale=np.float32(wanted**2 / math.sqrt(2 * len(short)))
                 )
             partial = short and layer.get("rotary_dim")
-            yield Fault("an attention factor of its own", 0, {} if partial else patch)
+            yield Fault("a custom attention factor", 0, {} if partial else patch)
 
 
 def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
@@ -249,7 +249,7 @@ def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[F
 
 
 def _gemma4(config: Config) -> Iterator[Fault]:
-    """The engine has none of these. E2B and E4B have the first two, and 26B-A4B the third."""
+    """CTranslate2 supports none of these. E2B and E4B have the first two, and 26B-A4B the last."""
     default = 256 if config.get("model_type") == "gemma4_text" else 0
     advice = "Of the Gemma 4 models, use 12B or 31B, which work."
     if config.get("hidden_size_per_layer_input", default):
@@ -261,7 +261,7 @@ def _gemma4(config: Config) -> Iterator[Fault]:
 
 
 def unconvertible(original: Config) -> str | None:
-    """The feature at which CTranslate2's converter would stop, if there is one."""
+    """Name what CTranslate2's converter lacks for this model, to follow the words `has no`."""
     config = text_config(original)
     family, kind = config.get("model_type"), _rope(config)["rope_type"]
     if family in _SCALINGS and kind not in ("default", *_SCALINGS[family]):
@@ -282,7 +282,7 @@ def likely_faults(original: Config) -> list[Fault]:
         "rotary_dim": 0,
         "merged_encoder_attention": original.get("model_type") == "t5gemma2",
     }
-    if family in ("gemma2", "gemma3_text"):  # it writes all that is particular to these
+    if family in ("gemma2", "gemma3_text"):  # The converter handles their special settings.
         layer |= dict.fromkeys(["absolute_window", "queries_scale", "attn_logit_softcapping"], 1)
         settings["decoder/final_logit_softcapping"] = 1
     if family == "phi3" and rope["rope_type"] == "longrope":

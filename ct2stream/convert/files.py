@@ -1,22 +1,24 @@
-"""The names of a model's files, and reading those that hold JSON."""
+"""The names of a model's files, and helpers that read, copy and identify them."""
 
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ct2stream.errors import ModelLoadError
 
 MANIFEST = "ct2stream.json"
-FORMAT = 1  # of the manifest and the folder around it
+FORMAT = 1  # The version of the manifest and of the folder's layout.
 WEIGHTS = "model.bin"
-CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # the forms of an original's weights
+CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")  # An original model's weights.
 TEMPLATES = "additional_chat_templates"
-MODULES = "modules.json"  # sentence-transformers' list of what follows the layers
-ENCODER, HEAD = "encoder.json", "head.safetensors"  # the same, once it is converted
+MODULES = "modules.json"  # sentence-transformers lists the modules after the layers here.
+ENCODER, HEAD = "encoder.json", "head.safetensors"  # These hold those modules once converted.
 ENCODER_SPEC = "TransformerEncoderSpec"
-# Everything but the layers' weights and code.
+# These match all of a model's files except its main weights and its code.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", HEAD)
 
 
@@ -28,7 +30,7 @@ def damaged(path: Path, reason: object) -> ModelLoadError:
 
 
 def unreadable(path: Path, error: OSError) -> ModelLoadError:
-    """Only a file that is missing counts as damage."""
+    """Describe an OSError. Only a missing file counts as damage."""
     if isinstance(error, FileNotFoundError):
         return damaged(path, error.strerror)
     message = f"Cannot read {path}: {error.strerror or error}."
@@ -37,16 +39,26 @@ def unreadable(path: Path, error: OSError) -> ModelLoadError:
     return ModelLoadError(message)
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
-    """The file's value, or an empty one if there is no such file."""
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read or parse the file into a ModelLoadError that names it."""
     try:
-        value = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return kind()
-    except ValueError as error:
-        raise damaged(path, error) from error
+        yield
+    except ModelLoadError:
+        raise
     except OSError as error:
         raise unreadable(path, error) from error
+    except Exception as error:  # safetensors and tokenizers raise nothing narrower.
+        raise damaged(path, error) from error
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Return the file's value, or an empty `kind` if there is no such file."""
+    with reading(path):
+        try:
+            value = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return kind()
     if not isinstance(value, kind):
         raise damaged(path, f"it holds a {type(value).__name__}")
     return value
@@ -57,7 +69,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def copy_small_files(folder: Path, output: Path) -> None:
-    """All of a converted model but its weights and its manifest."""
+    """Copy all of a model's files except its main weights and its manifest."""
     for pattern in (*SMALL_FILES, "*.py", f"{TEMPLATES}/*.jinja"):
         for path in folder.glob(pattern):
             if path.name != MANIFEST and path.is_file():
@@ -71,7 +83,7 @@ def digest(value: object) -> str:
 
 
 def fingerprint_of(folder: Path | None) -> str | None:
-    """A digest that changes whenever one of the model's files changes."""
+    """Return a digest that changes whenever one of the model's files changes."""
     if folder is None:
         return None
     paths = [*sorted(folder.iterdir()), *sorted(folder.glob(f"{TEMPLATES}/*"))]
@@ -99,12 +111,6 @@ def read_supported_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def compute_type(manifest: dict[str, Any], quantization: str | None) -> str:
-    """The compute_type with which CTranslate2 runs a stored model as `quantization`."""
-    stored = quantization in (None, manifest.get("quantization"))
-    return "default" if stored else str(quantization)
-
-
 def vocabulary_file(folder: Path, side: str = "target") -> Path | None:
     names = ("vocabulary", "shared_vocabulary", f"{side}_vocabulary")
     paths = (folder / f"{name}.{suffix}" for name in names for suffix in ("json", "txt"))
@@ -112,7 +118,7 @@ def vocabulary_file(folder: Path, side: str = "target") -> Path | None:
 
 
 def check_access(folder: Path) -> None:
-    """A folder that this user may not enter must not pass for an empty or a missing one."""
+    """Report a folder that this user may not enter, which would otherwise seem empty or missing."""
     try:
         (folder / MANIFEST).stat()
     except PermissionError as error:
@@ -122,7 +128,7 @@ def check_access(folder: Path) -> None:
 
 
 def is_converted(folder: Path) -> bool:
-    """Whether this is a CTranslate2 model, whole or not."""
+    """Whether this is a CTranslate2 model, even a damaged one."""
     check_access(folder)
     has_weights = (folder / WEIGHTS).is_file()
     return (folder / MANIFEST).is_file() or (has_weights and vocabulary_file(folder) is not None)

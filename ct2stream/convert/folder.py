@@ -1,4 +1,4 @@
-"""A converted model on disk, whether we or the official converter wrote it."""
+"""A converted generator on disk, whether ct2stream or CTranslate2's converter wrote it."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from ct2stream.convert.files import (
     damaged,
     read_json,
     read_supported_manifest,
+    reading,
     vocabulary_file,
 )
 from ct2stream.convert.review import Review
@@ -61,7 +62,7 @@ class ModelFolder:
 
     @property
     def step_bytes(self) -> float:
-        """About what a step reads: everything except embeddings that are only looked up."""
+        """Roughly the bytes that a step reads: all but the embeddings that are only looked up."""
         spans = self.contents.spans
         tied = "decoder/projection/weight" not in spans
         stored = sum(len(span) for name, span in spans.items() if tied or "embed" not in name)
@@ -73,21 +74,19 @@ class ModelFolder:
             raise damaged(self.path, "it has no vocabulary file")
         if path.suffix == ".json":
             return list(read_json(path, list))
-        try:
+        with reading(path):
             lines = path.read_bytes().decode().removesuffix("\n").split("\n")
-        except ValueError as error:
-            raise damaged(path, error) from error
-        windows = all(line.endswith("\r") for line in lines)
-        return [line[:-1] for line in lines] if windows else lines
+        is_crlf = all(line.endswith("\r") for line in lines)
+        return [line[:-1] for line in lines] if is_crlf else lines
 
     def _cache_width(self, repeated: bool) -> int:
-        """The keys that a token has in all layers. The engine stores grouped heads `repeated`."""
+        """Sum the width of a token's keys over all layers. CTranslate2 repeats grouped heads."""
         shapes, width = self.contents.shapes, 0
         for found in filter(None, map(_ATTENTION_OUTPUT.fullmatch, shapes)):
             queries = shapes[found[0]][1]
             if repeated:
                 width += queries
-            elif found[2].startswith("self"):  # one matrix makes the queries, keys and values
+            elif found[2].startswith("self"):  # One matrix makes the queries, keys and values.
                 scope = f"{found[1]}/self_attention"
                 gates = queries if self.contents.settings.get(f"{scope}/output_gate") else 0
                 width += (shapes[f"{scope}/linear_0/weight"][0] - queries - gates) // 2
@@ -96,7 +95,7 @@ class ModelFolder:
         return max(width, 1)
 
     def _state_bytes(self) -> int:
-        """What linear attention keeps for a text of any length, in all layers."""
+        """Sum linear attention's state over all layers. It does not depend on the text's length."""
         values = 0
         for name, shape in self.contents.shapes.items():
             if name.endswith("/linear_attention/conv_kernel"):
@@ -106,7 +105,7 @@ class ModelFolder:
         return 4 * values
 
     def check_tokenizer(self, vocabulary: Vocabulary) -> None:
-        # Either may have a few more tokens at its end, for padding.
+        # Either vocabulary may have a few extra tokens at its end, as padding.
         for i, token in enumerate(self.tokens[: vocabulary.size]):
             if (other := vocabulary.token(i)) and other != token:
                 raise ModelLoadError(

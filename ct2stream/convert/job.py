@@ -1,6 +1,6 @@
 """Running a conversion in a process of its own.
 
-That way a cancel stops it at once, its memory goes back to the system, it never holds our GIL,
+This way, cancelling stops it at once, its memory returns to the system, it never holds our GIL,
 and torch stays out of the process that streams.
 """
 
@@ -11,12 +11,13 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ct2stream.errors import ModelKindError, ModelLoadError
 from ct2stream.host import find_python
+from ct2stream.options import check_flag, check_text
 
 Quantization = Literal[
     "int4",
@@ -28,36 +29,29 @@ Quantization = Literal[
     "bfloat16",
     "float32",
 ]
-WRONG_KIND = 3  # the status with which the process then exits
+WRONG_KIND = 3  # The worker's exit status after a ModelKindError.
 _BOOT = (
     "import json, sys; job = json.load(sys.stdin); sys.path[:] = job.pop('path'); "
     "from ct2stream.convert.worker import main; main(**job)"
 )
 
 
-def check_flag(name: str, value: object) -> None:
-    """Text such as "false" would count as true."""
-    if not isinstance(value, bool | None):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-
-
 @dataclass(frozen=True, slots=True)
 class Source:
-    """What a caller has asked for."""
+    """The model that a caller has asked for, and how to convert it."""
 
     name: str
     revision: str | None
     quantization: Quantization | None
     trust_remote_code: bool
     progress: bool
-    kind: Literal["generator", "encoder"] | None = None  # None takes either
-    tokenizer: Any = None  # to convert with, if it has none
+    kind: Literal["generator", "encoder"] | None = None  # None accepts either kind.
+    tokenizer: Any = None  # The caller's. The worker receives it pickled, as hex.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str):
-            raise TypeError(f"source must be a string or a path, not {type(self.name).__name__}")
-        if not isinstance(self.revision, str | None):
-            raise TypeError(f"revision must be a string, not {type(self.revision).__name__}")
+        check_text("source", self.name)
+        if self.revision is not None:
+            check_text("revision", self.revision)
         kind, kinds = self.quantization, get_args(Quantization)
         if kind is not None and kind not in kinds:
             raise ValueError(f"quantization must be one of {kinds}, not {kind!r}")
@@ -70,7 +64,7 @@ class Source:
             raise ModelLoadError(f"{self.name} cannot be made int4: {reason}. {advice}")
 
     def check_stored(self, manifest: dict[str, Any]) -> None:
-        """Refuse to make a converted model int4, the one type that loading cannot give it."""
+        """Refuse int4 for a model stored in another type. Loading can produce every other type."""
         if manifest.get("quantization") != "int4":
             self.refuse_int4(
                 "it is converted already, and int4 is made from the original weights",
@@ -78,8 +72,8 @@ class Source:
             )
 
 
-def _packed(tokenizer: Any) -> str | None:
-    """Pickle the tokenizer. Few conversions need it, so a failure here is no error."""
+def _pickled(tokenizer: Any) -> str | None:
+    """Pickle the tokenizer if possible. Only a source that has none of its own needs it."""
     with suppress(Exception):
         return None if tokenizer is None else pickle.dumps(tokenizer).hex()
     return None
@@ -94,17 +88,14 @@ def run_job(
 ) -> None:
     if (python := find_python()) is None:
         raise ModelLoadError(
-            f"{source.name} has to be converted, which takes a Python process, and this program "
+            f"{source.name} has to be converted, which needs a Python process, and this program "
             f"({sys.executable}) is not Python. Run `ct2stream convert` beforehand and load that "
             "folder, or set sys.executable to a Python of this version."
         )
     job = {
         "path": [os.fspath(entry) for entry in sys.path],
         "parent": os.getpid(),
-        "source": {
-            f.name: getattr(source, f.name) for f in fields(source) if f.name != "tokenizer"
-        },
-        "tokenizer": _packed(source.tokenizer),
+        "source": asdict(replace(source, tokenizer=_pickled(source.tokenizer))),
         "local": local and str(local),
         "fingerprint": fingerprint,
         "output": str(output),

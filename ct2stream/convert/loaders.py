@@ -5,7 +5,7 @@ from typing import Any
 from ctranslate2 import specs
 from ctranslate2.converters import transformers as official
 
-# The converter reads where the norms are from the configuration, which no longer says.
+# The converter needs this setting, which transformers has dropped from these configurations.
 _NORMALIZE_BEFORE = {"bart": False, "mbart": True, "pegasus": True}
 
 
@@ -14,7 +14,7 @@ def complete_config(config: Any) -> None:
         config.normalize_before = _NORMALIZE_BEFORE[config.model_type]
         config.normalize_embedding = config.model_type != "pegasus"
     text = config.get_text_config()
-    # Gemma 4's full layers have heads of their own, which it expects under their former names.
+    # Gemma 4's full-attention layers have their own head sizes. The converter reads the old names.
     if text.model_type.startswith("gemma4") and getattr(text, "is_heterogeneous", False):
         full = text.per_layer_config["full_attention"]
         text.allow_global_per_layer_attribute_access = True
@@ -24,11 +24,11 @@ def complete_config(config: Any) -> None:
 
 @official.register_loader("FalconConfig")
 class FalconLoader(official.FalconLoader):  # type: ignore[misc]
-    """The official one takes `multi_query` at its word, and guesses the norms from it."""
+    """The official loader always trusts `multi_query`, and guesses the layer norms from it."""
 
     def get_model_spec(self, model: Any) -> Any:
         if model.config.new_decoder_architecture:
-            model.config.multi_query = False  # transformers goes by num_kv_heads alone
+            model.config.multi_query = False  # transformers uses only num_kv_heads here.
         return super().get_model_spec(model)
 
     def set_decoder(self, spec: Any, module: Any) -> None:
@@ -38,20 +38,20 @@ class FalconLoader(official.FalconLoader):  # type: ignore[misc]
                 for name in vars(ours).keys() & {*separate, *shared}:
                     delattr(ours, name)
                 for name in separate if hasattr(theirs, "ln_attn") else shared:
-                    vars(ours)[name] = specs.common_spec.LayerNormSpec()  # setattr adds no field
+                    vars(ours)[name] = specs.common_spec.LayerNormSpec()  # setattr refuses it.
         super().set_decoder(spec, module)
 
 
 @official.register_loader("Gemma4UnifiedTextConfig")
 class Gemma4Loader(official.Gemma4Loader):  # type: ignore[misc]
-    """The official one would open this text model with the class of another."""
+    """The official loader would open this text-only model with the wrong class."""
 
     architecture_name = "Gemma4UnifiedForCausalLM"
 
 
 @official.register_loader("PhiConfig")
 class PhiLoader(official.PhiLoader):  # type: ignore[misc]
-    """The official one knows only the layout that Phi had as remote code."""
+    """The official loader knows only the layout that Phi had as remote code."""
 
     def get_model_spec(self, model: Any) -> Any:
         if hasattr(model, "transformer"):

@@ -1,4 +1,4 @@
-"""What a PEFT LoRA adapter does to each tensor of its base. Whatever else it has is refused."""
+"""Reading how a PEFT LoRA adapter changes each tensor of its base. Other features are refused."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from ct2stream.convert.direct.config import Config, NotUnderstood
 from ct2stream.convert.direct.place import Place, Update
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# These play a part only in training, or choose the layers, which the tensors' names show too.
-# peft itself overrides fan_in_fan_out by the class of each layer.
+# These settings matter only in training, or select layers, which the tensors' names also show.
+# peft itself overrides fan_in_fan_out according to the class of each layer.
 _IRRELEVANT = """
     base_model_name_or_path revision auto_mapping peft_version inference_mode runtime_config
     lora_dropout eva_config megatron_core qalora_group_size target_modules exclude_modules
@@ -33,7 +33,7 @@ _NOT_TEXT = re.compile(
 
 
 def _take(unread: dict[str, Any], name: str, kind: type) -> Any:
-    """A value of another type stays unread."""
+    """Remove and return a setting. One of the wrong type stays, so that it is refused later."""
     return unread.pop(name) if isinstance(unread.get(name), kind) else kind()
 
 
@@ -41,14 +41,14 @@ def _matches(pattern: str, module: str) -> bool:
     try:
         return bool(re.fullmatch(rf"(.*\.)?({pattern})", module))
     except re.error:
-        raise NotUnderstood(f"its pattern {pattern!r} is no regular expression") from None
+        raise NotUnderstood(f"its pattern {pattern!r} is not a regular expression") from None
 
 
 class LoraSettings:
-    """adapter_config.json, as an allow-list. It raises NotUnderstood."""
+    """The contents of adapter_config.json. Any unknown setting raises NotUnderstood."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        # peft writes every feature that it has, and those that are off are empty.
+        # peft writes all of its settings, with empty values for the features that are off.
         unread = {name: value for name, value in given.items() if value}
         if (kind := unread.pop("peft_type", None)) != "LORA":
             raise NotUnderstood(f"its peft_type is {kind!r}, and only LoRA is merged")
@@ -79,11 +79,11 @@ class LoraSettings:
 
 
 class Lora:
-    """Tensors go by the names that a Checkpoint gives the base's. It raises NotUnderstood."""
+    """An adapter's tensors, named as in the base's Checkpoint. Unknown ones raise NotUnderstood."""
 
     def __init__(self, settings: LoraSettings, folder: Path) -> None:
-        # Each was trained on one layer alone, so it unties that layer's tensor from any other.
-        # peft's merge would add it to them all.
+        # Each update was trained on one layer, so it unties that layer's tensor from any other.
+        # peft's merge would instead add it to all the tied tensors.
         self.updates: dict[str, Update] = {}
         self._copies: dict[str, Place] = {}
         self._overwritten: dict[str, Place] = {}

@@ -1,4 +1,4 @@
-"""What rounding costs a model, and what is done when that is too much."""
+"""Measuring how much accuracy quantization loses, and warning when it is too much."""
 
 import logging
 import math
@@ -13,9 +13,9 @@ from ct2stream.convert.files import ENCODER
 logger = logging.getLogger("ct2stream")
 
 LIMITS = {"int8": 0.05, "int4": 0.25}
-INT8_LOSS = "int8_loss"  # in the manifest
-WIDER: Final = "float32"  # on a CPU, the engine would run the half-precision types as this anyway
-_WORST = 1e6  # It is also recorded for a loss that is NaN.
+INT8_LOSS = "int8_loss"  # A key of the manifest.
+WIDER: Final = "float32"  # On a CPU, CTranslate2 would run half precision as float32 anyway.
+_WORST = 1e6  # The largest loss that is recorded. It also stands for NaN.
 Array = NDArray[np.float32]
 
 
@@ -24,10 +24,10 @@ def _recordable(loss: float) -> float:
 
 
 def perplexity_rise(blocks: Iterable[tuple[Array, Array]]) -> float:
-    """From the logits in float32 and as rounded, as tokens x some of the vocabulary at a time.
+    """Return how much quantization raises perplexity on text that the model itself would write.
 
-    It is the rise on text that the model itself would write, which is the exponential of the KL
-    divergence, less 1. That is steady on a few hundred tokens, where one text's perplexity is not.
+    That is exp(KL divergence) - 1. It is steady over a few hundred tokens, unlike the perplexity of
+    any one text. Each block has the exact and the quantized logits for a slice of the vocabulary.
     """
 
     def log_total(logits: Any) -> Any:
@@ -47,7 +47,7 @@ def perplexity_rise(blocks: Iterable[tuple[Array, Array]]) -> float:
 
 
 def vector_error(exact: Array, rounded: Array) -> float:
-    """An encoder's loss: how far the mean cosine of a token's two vectors is from 1."""
+    """Return an encoder's loss, which is 1 minus the mean cosine of each token's two vectors."""
     lengths = np.linalg.norm(exact, axis=-1) * np.linalg.norm(rounded, axis=-1)
     return _recordable(1 - float(np.mean(((exact * rounded).sum(-1) + 1e-30) / (lengths + 1e-30))))
 
@@ -57,12 +57,12 @@ def _rounding(quantization: object) -> str:
 
 
 def loss_name(quantization: object) -> str:
-    """The manifest's key for the loss."""
+    """Return the manifest's key for the loss."""
     return f"{_rounding(quantization)}_loss"
 
 
 def is_too_lossy(manifest: Mapping[str, Any], asked: str | None) -> bool:
-    """Whether the model would run rounded, as it is stored or as is asked, and past the limit."""
+    """Whether the model would run quantized, and its recorded loss is over the limit."""
     stored = manifest.get("quantization")
     loss = manifest.get(loss_name(stored))
     rounded = any(str(kind).startswith("int") for kind in (stored, asked))
@@ -81,7 +81,7 @@ def warn_of_loss(name: str, manifest: Mapping[str, Any], widened: bool) -> None:
     rounding = _rounding(manifest.get("quantization"))
     better = "int8" if rounding == "int4" else WIDER
     choice = (
-        f"So {WIDER} is used, which takes four times the memory. To have int8 all the same, load "
+        f"So {WIDER} is used, which takes four times the memory. To use int8 anyway, load "
         "or convert the original with quantization='int8' (--quantization int8)."
         if widened
         else f"For better results, load or convert the original with quantization='{better}'."

@@ -2,26 +2,26 @@
 
 ct2stream.json holds:
 
-    format            1. A later one is refused, with a request to upgrade.
+    format            1. A later format is refused, with advice to upgrade.
     source, revision  The Hub id and its commit, or the folder and null.
     fingerprint       For a folder, a digest of its files' names, sizes and times.
-    base              For an adapter only: those three of its base, and its name for that base.
-    complete          True: no file of the source was taken for absent unless it was known to be.
+    base              For an adapter, its base's name, source, revision and fingerprint.
+    complete          True. It shows that no failed download was mistaken for an absent file.
     family            The model_type.
-    converter         "direct", "official", or "none" if ct2stream did not convert it.
-    quantization, context_length  As converted.
-    context_limit     The most that `context_length=` may be, or null.
-    int8_loss         What int8 was measured to cost, as a share, or null: see loss.py. A folder
-                      that was written in float32 because of that has it too.
-    int4_loss         The same, in its place, if the weights lie on 4-bit grids.
-    copied            True for a copy of a converted repository, and otherwise absent.
-    tokenizer         A digest of the caller's, if the source had none: see given.py.
-    versions          Of ct2stream, ctranslate2, transformers and tokenizers.
+    converter         "direct", "official", or "none" if ct2stream did not convert the model.
+    quantization      The type of the stored weights.
+    context_length    The default context length.
+    context_limit     The largest allowed `context_length=`, or null.
+    int8_loss         The accuracy that int8 loses, as a fraction, or null: see loss.py. A folder
+                      that was written in float32 because of that loss has it too.
+    int4_loss         This replaces int8_loss if the quantization is int4.
+    copied            True for a copy of a converted Hub repository, and otherwise absent.
+    tokenizer         If the source had no tokenizer, a digest of the one that the caller gave.
+    versions          The versions of ct2stream, ctranslate2, transformers and tokenizers.
     files, sha256     The size and the checksum of each file.
 
-Earlier manifests lack `complete`, then `int8_loss`, and the earliest `context_limit` and `sha256`.
-An encoder's has no `context_limit`; its pooling and prompts are in encoder.json and
-head.safetensors.
+Manifests from earlier releases may lack `complete`, `int8_loss`, `context_limit` and `sha256`.
+An encoder's pooling and prompts are in encoder.json and head.safetensors.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ from ct2stream.convert.files import (
     damaged,
     is_converted,
     read_manifest,
-    unreadable,
+    reading,
     write_json,
 )
 from ct2stream.convert.weights import read_contents
@@ -51,7 +51,7 @@ def _checksum(path: Path) -> str:
 
 
 def write_manifest(folder: Path, details: dict[str, Any]) -> None:
-    """List every file that is in the folder now as the model's own."""
+    """Write the manifest, which lists every file now in the folder as part of the model."""
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
     files = {path.relative_to(folder).as_posix(): path for path in paths}
     sizes = {name: path.stat().st_size for name, path in files.items()}
@@ -64,7 +64,7 @@ def write_manifest(folder: Path, details: dict[str, Any]) -> None:
 def verify_model(folder: str | os.PathLike[str]) -> bool:
     """Read a converted model in full, and raise ModelLoadError if a file is not as it was written.
 
-    Returns False for a model that has no checksums, where only a missing or cut file can show.
+    Returns False if the model has no checksums. Only missing or truncated files are found then.
     """
     path = Path(folder).expanduser()
     if not is_converted(path):
@@ -73,11 +73,9 @@ def verify_model(folder: str | os.PathLike[str]) -> bool:
     checksums = manifest.get("sha256", {})
     read_contents(path / WEIGHTS)
     for name, size in manifest.get("files", {}).items():
-        try:
+        with reading(path / name):
             if (path / name).stat().st_size != size:
                 raise damaged(path / name, "its size has changed")
             if name in checksums and _checksum(path / name) != checksums[name]:
                 raise damaged(path / name, "its checksum has changed")
-        except OSError as error:
-            raise unreadable(path / name, error) from error
     return bool(checksums)

@@ -1,4 +1,4 @@
-"""Merging an adapter into what each converter reads. A misfit raises Misfit."""
+"""Merging a LoRA adapter into its base, for each of the two converters."""
 
 import re
 from collections import defaultdict
@@ -13,11 +13,11 @@ from ct2stream.convert.lora import Lora
 
 
 class Misfit(Exception):
-    """Says why an adapter cannot be for this base."""
+    """The adapter does not fit this base. The message says why."""
 
 
 def _check(lora: Lora, name: str, shape: tuple[int, ...], transposed: bool) -> None:
-    """`shape` is that of the base's tensor. A `transposed` one is inputs by outputs."""
+    """`shape` is that of the base's tensor. A `transposed` one is stored inputs first."""
     shapes = [lora.replacements[name].shape] if name in lora.replacements else []
     if update := lora.updates.get(name):
         shapes.append(update.shape[::-1] if transposed else update.shape)
@@ -27,7 +27,7 @@ def _check(lora: Lora, name: str, shape: tuple[int, ...], transposed: bool) -> N
 
 
 def check_fit(lora: Lora, plan: Plan) -> None:
-    """This needs none of the base's weights."""
+    """Check the adapter's names and shapes against the plan, without the base's weights."""
     weights = {name: weight for weight in plan.weights for name in weight.names}
     for name in lora.names:
         if weight := weights.get(name):
@@ -37,7 +37,7 @@ def check_fit(lora: Lora, plan: Plan) -> None:
 
 
 def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
-    """The names tied to the embeddings. As in transformers, a tensor that differs is not tied."""
+    """List the embeddings and the tensors tied to them. As in transformers, those must be equal."""
     first = checkpoint.find(plan.stack.tensors["embeddings"].names)
     if first is None:
         return []
@@ -53,7 +53,7 @@ def _tied_names(plan: Plan, checkpoint: Checkpoint) -> list[str]:
 
 
 def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> None:
-    """Nothing is computed until the writer reads a tensor."""
+    """Merge for the direct converter. Nothing is computed until the writer reads a tensor."""
     tied = _tied_names(plan, checkpoint)
     for name in tied[1:]:
         checkpoint.put(name, checkpoint.places[tied[0]])
@@ -61,14 +61,15 @@ def merge_into_checkpoint(lora: Lora, plan: Plan, checkpoint: Checkpoint) -> Non
         if replacement := lora.replacement(name, tied):
             checkpoint.put(name, replacement)
     checkpoint.updates = lora.updates
-    # peft does not save BART's bias with new tokens. It is all zeros, as the plan's default is.
+    # peft does not save BART's output bias when tokens are added, so the base's may be too short.
+    # If it is all zeros it can be dropped, since the plan's default is zeros too.
     bias = checkpoint.places.get("final_logits_bias")
     if bias and not bias.view().any():
         del checkpoint.places["final_logits_bias"]
 
 
 def merge_into_model(lora: Lora, model: Any, whole: bool) -> None:
-    """For the official converter. A transformers model that is not `whole` lacks some layers."""
+    """Merge for the official converter. A model that is not `whole` has only its first layers."""
     import torch
     from transformers.pytorch_utils import Conv1D
 

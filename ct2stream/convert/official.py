@@ -1,10 +1,10 @@
-"""Every other family, through CTranslate2's own converter, with a check of what it wrote.
+"""Converting with CTranslate2's own converter, and checking what it wrote.
 
-That converter passes over settings that it does not know, and then writes a model that loads and
-talks nonsense. The known faults are patched. For the rest, a text is scored by both transformers
-and the result. Rounding would hide a fault, so that is always done in float32: if the model is to
-be stored in another type, on its first layers and tokens alone, which need little memory. What int8
-costs is then measured on the whole model.
+That converter ignores settings that it does not know, and then writes a model that loads but talks
+nonsense. The known faults are patched. To catch the rest, transformers and the converted model both
+score a text. Rounding would hide a fault, so that comparison is always made in float32. If another
+type is wanted, it is made on a shallow copy with only the first layers and tokens, which needs
+little memory. The loss from int8 is then measured on the whole model.
 """
 
 import gc
@@ -42,10 +42,10 @@ from ct2stream.convert.tokenizer import declared_context
 from ct2stream.convert.weights import copy_with, read_contents
 from ct2stream.errors import ModelLoadError
 
-# In a log-prob. Rounding stays well under these, and a wrong model goes far over.
+# These limit the error in a log-prob. Rounding stays well under them, and a fault goes far over.
 _LARGEST_EXACT_ERROR = 0.005
 _MEAN_ROUNDED_ERROR = 1.5
-# In float32, all the embeddings of a large model would pass the engine's 4 GiB for a tensor.
+# In float32, a large model's whole embedding table would exceed CTranslate2's 4 GiB per tensor.
 _SHALLOW_TOKENS = 32768
 _DEPTHS = ("num_hidden_layers", "decoder_layers", "num_decoder_layers")
 _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon")
@@ -81,7 +81,7 @@ class _Widened(torch.nn.Module):  # type: ignore[misc]
 
 @contextmanager
 def _computing_in_float32(model: Any) -> Iterator[None]:
-    """Half precision can overflow. Each weight is widened only as it is used, to spare memory."""
+    """Half precision can overflow. To save memory, each weight is widened only while in use."""
     places = [
         (module, name)
         for module in model.modules()
@@ -97,7 +97,7 @@ def _computing_in_float32(model: Any) -> Iterator[None]:
 
 
 class _Converter(TransformersConverter):  # type: ignore[misc]
-    """Scores the text before the converter takes the model apart."""
+    """The official converter, which also scores a text before it takes the model apart."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         self._name, self._tokenizer, self._lora = source.name, tokenizer, lora
         self._stored, self._shallow = stored, shallow
         self._rows: list[list[int]] = []
-        self._expected: Array = np.zeros(0, np.float32)  # logits, by row and token
+        self._expected: Array = np.zeros(0, np.float32)  # transformers' logits, by row and token.
         self.loss: float | None = None
         self.config: Config = {}
 
@@ -130,7 +130,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
             kwargs["dtype"] = torch.float32
         if self._shallow:
             _keep_first_layers(kwargs["config"])
-        kwargs["attn_implementation"] = "eager"  # the default leaves out soft-capping
+        kwargs["attn_implementation"] = "eager"  # The default leaves out soft-capping.
         model, report = model_class.from_pretrained(path, output_loading_info=True, **kwargs)
         if missing := sorted(report["missing_keys"]):
             raise ModelLoadError(
@@ -154,7 +154,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         return model
 
     def write(self, output: Path) -> int | None:
-        """Convert, patch and check. Returns how far the result is exact, if that has an end."""
+        """Convert, patch and check. Returns the longest exact context, or None for any length."""
         self.convert(str(output), quantization=self._stored, force=True)
         gc.collect()
         _complete_engine_config(output, self.config)
@@ -169,7 +169,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
 
     def _compare(self, folder: ModelFolder) -> None:
         logits = _engine_logits(folder, self._rows)
-        size = min(logits.shape[-1], self._expected.shape[-1])  # either may be padded
+        size = min(logits.shape[-1], self._expected.shape[-1])  # Either may be padded.
         expected, logits = self._expected[..., :size], logits[..., :size]
         if self._stored.startswith("int8"):
             self.loss = perplexity_rise([(expected.reshape(-1, size), logits.reshape(-1, size))])
@@ -197,7 +197,7 @@ def convert_officially(
 ) -> tuple[int | None, int | None, float | None]:
     """Convert into `output`.
 
-    Returns the model's own context length, how far it is exact, and in int8 its loss.
+    Returns the model's stated context length, its longest exact context, and its loss in int8.
     """
     if not source.progress:
         transformers.utils.logging.disable_progress_bar()
@@ -212,7 +212,7 @@ def convert_officially(
 
 def _complete_engine_config(output: Path, original: Config) -> None:
     config = read_json(output / "config.json")
-    # The converter writes null for one that a tokenizer lacks, which the engine cannot read.
+    # The converter writes null for a token that the tokenizer lacks, and CTranslate2 rejects that.
     for name in ("bos_token", "eos_token", "unk_token"):
         if config.get(name) is None:
             config[name] = config.get("eos_token") or ModelFolder(output).tokens[0]
@@ -222,8 +222,8 @@ def _complete_engine_config(output: Path, original: Config) -> None:
 
 
 def _engine_logits(folder: ModelFolder, rows: list[list[int]]) -> Array:
-    """An encoder-decoder has each row as its source, and is made to reply with it too."""
-    ctranslate2.set_log_level(40)  # that this CPU lacks half precision is no concern here
+    """Run the rows in CTranslate2. For an encoder-decoder, each is both source and target."""
+    ctranslate2.set_log_level(40)  # This hides the warning that the CPU lacks half precision.
     if folder.kind == "decoder":
         return np.array(ctranslate2.Generator(str(folder.path)).forward_batch(rows))
     sources = [[folder.tokens[i] for i in row] for row in rows]

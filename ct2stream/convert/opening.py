@@ -1,4 +1,4 @@
-"""From what a caller names to a folder that the engine runs as transformers would."""
+"""Opening a generator's folder and tokenizer. The folder is converted or patched if need be."""
 
 import logging
 import re
@@ -8,16 +8,15 @@ from typing import Any
 
 from ct2stream.convert.cache import locate, patched_copy
 from ct2stream.convert.folder import ModelFolder
-from ct2stream.convert.given import TOKENIZER, digest_of
-from ct2stream.convert.hub import require_named_tokenizer
 from ct2stream.convert.job import Source
 from ct2stream.convert.paging import paged_layers
-from ct2stream.convert.tokenizer import has_tokenizer, open_given, open_tokenizer
+from ct2stream.convert.repository import require_named_tokenizer
+from ct2stream.convert.tokenizer import has_tokenizer, open_given, open_tokenizer, vocabulary_digest
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
 
-_PADDING = re.compile(r"<(no_token|extra_id)_\d+>")  # as the two converters spell it
+_PADDING = re.compile(r"<(no_token|extra_id)_\d+>")  # Each converter has its own spelling.
 
 
 def open_folder(
@@ -26,13 +25,12 @@ def open_folder(
     """A stored model is never changed. If its weights need patching, a copy of it is opened."""
     require_named_tokenizer(source)
     folder = ModelFolder(locate(source, abandoned), source.name)
-    digest, given = folder.manifest.get(TOKENIZER), source.tokenizer
-    if (
-        digest
-        and given is not None
-        and digest != digest_of(open_given(given, source.trust_remote_code))
-    ):
-        folder = ModelFolder(locate(source, abandoned, force=True), source.name)
+    given = source.tokenizer
+    if given is not None and folder.manifest.get("tokenizer"):
+        # It was converted with a caller's tokenizer. If this one differs, it is converted again.
+        digest = vocabulary_digest(open_given(given, source.trust_remote_code))
+        if digest != folder.manifest["tokenizer"]:
+            folder = ModelFolder(locate(source, abandoned, force=True), source.name)
     review = folder.review
     review.consult_original(given, fetch=True)
     review.check_context(context_length, patched=True)
@@ -62,20 +60,20 @@ def load_tokenizer(folder: ModelFolder, given: Any, trust_remote_code: bool) -> 
 def open_draft_folder(
     name: str, main: Source, tokens: list[str], abandoned: threading.Event
 ) -> ModelFolder:
-    """Of the main model's options, it takes only those on trust and progress.
+    """Open a draft model. It shares only `trust_remote_code` and `progress` with the main model.
 
-    Either model may have a few more tokens than the other at its end, as padding or for images.
+    Either vocabulary may have a few extra tokens at its end, as padding or for images.
     """
     source = replace(main, name=name, revision=None, quantization=None, tokenizer=None)
     try:
         folder = open_folder(source, abandoned, None)
-    except ModelLoadError as error:  # a ModelKindError would be taken for the main model's
+    except ModelLoadError as error:  # A ModelKindError would seem to be about the main model.
         raise ModelLoadError(f"The draft_model cannot be opened. {error}") from error
     for own, other in zip(folder.tokens, tokens, strict=False):
         if own != other and not (_PADDING.fullmatch(own) or _PADDING.fullmatch(other)):
             raise ModelLoadError(
-                f"The draft_model {name} has another tokenizer than {main.name}. Choose a smaller "
-                "model of the same family."
+                f"The draft_model {name} has a different tokenizer from {main.name}. Choose a "
+                "smaller model of the same family."
             )
     if not paged_layers(folder.contents):
         raise ModelLoadError(

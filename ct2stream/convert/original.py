@@ -20,7 +20,7 @@ def stated_context(config: Config) -> int | None:
 def home_of(
     model: Any, revision: str | None = None, fetch: bool = False, file: str = "config.json"
 ) -> Path | None:
-    """The folder that holds that file of a path, a Hub id or a loaded tokenizer."""
+    """Find the folder of a path, a Hub id or a loaded tokenizer. A Hub model must have `file`."""
     name = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", None)
     if not name:
         return None
@@ -28,7 +28,7 @@ def home_of(
         return Path(name)
     import huggingface_hub
 
-    with suppress(Exception):  # whatever is wrong with the name, loading its tokenizer will say
+    with suppress(Exception):  # Loading the tokenizer will report any problem with the name.
         if fetch:
             huggingface_hub.hf_hub_download(str(name), file, revision=revision)
     with suppress(OSError, ValueError):
@@ -38,7 +38,7 @@ def home_of(
 
 
 def config_at(folder: Path | None) -> Config:
-    """Empty unless the folder has a configuration in transformers' form."""
+    """Return the folder's config.json if it is in transformers' form, and otherwise {}."""
     with suppress(ModelLoadError):
         config: Config = read_json(folder / "config.json") if folder else {}
         if isinstance(config.get("model_type"), str):

@@ -1,4 +1,4 @@
-"""Whether the accelerator can keep a model's KV cache in pages, going by its file's variables."""
+"""Deciding from model.bin's variables whether the accelerator can page a model's KV cache."""
 
 import re
 
@@ -6,11 +6,12 @@ from ct2stream.config import AttentionLayer
 from ct2stream.convert.weights import Contents
 
 _SELF_ATTENTION = re.compile(r"decoder/layer_(\d+)/self_attention/(.*)")
-# All that is known to treat each token by itself, or that the accelerator stands in for.
+# Paging is safe with these variables. Each belongs to an operation that handles one token at a
+# time, or to one that the accelerator replaces.
 _KNOWN = re.compile(
     r"""decoder/(
         num_heads | pre_norm | activation | alignment_\w+ | scale_(embeddings|outputs)
-        | scale_alibi | alibi_use_positive_positions  # these do nothing without alibi
+        | scale_alibi | alibi_use_positive_positions  # These do nothing without alibi.
         | sliding_window | final_logit_softcapping | position_encodings/encodings
         | (embeddings|projection|project_in|project_out|layer_norm|layernorm_embedding)/\w+
         | layer_\d+/(
@@ -28,23 +29,23 @@ _KNOWN = re.compile(
 
 
 def paged_layers(contents: Contents) -> list[AttentionLayer]:
-    """Its layers, or [] if paging cannot serve it, as with ALiBi, an encoder or int16."""
+    """Return the attention layers, or [] if paging cannot work, as with ALiBi or an encoder."""
     shapes, settings = contents.shapes, contents.settings
     unknown = (name for name in shapes if not _KNOWN.fullmatch(name))
-    # int16 has one scale for a whole matrix.
+    # The accelerator has no int16, which is the only type whose scale is a scalar.
     if (
         any(settings.get(name, True) for name in unknown)
         or "decoder/projection/weight_scale" in settings
     ):
         return []
 
-    # A setting stands for itself, and a matrix for its shape.
+    # Describe each layer by its settings and its matrices' shapes. Equal layers have equal RoPE.
     described: list[dict[str, object]] = [{} for _ in range(contents.layers("decoder"))]
     for found in filter(None, map(_SELF_ATTENTION.fullmatch, shapes)):
         described[int(found[1])][found[2]] = settings.get(found[0], shapes[found[0]])
     layers = []
     for index, own in enumerate(described):
-        # With two lists, CTranslate2 turns to the second once any request has been long enough.
+        # CTranslate2 would switch every request to the long factors once any was long enough.
         if own.get("rotary_scaling_long_factor") != own.get("rotary_scaling_short_factor"):
             return []
         scope = f"decoder/layer_{index}/self_attention"

@@ -18,19 +18,18 @@ from ct2stream.convert.files import (
     vocabulary_file,
     write_json,
 )
-from ct2stream.convert.hub import VOCABULARIES
 from ct2stream.convert.lora import ADAPTER_WEIGHTS, Lora, LoraSettings
 from ct2stream.convert.merging import Misfit
-from ct2stream.convert.repository import Repository, local_folder
+from ct2stream.convert.repository import VOCABULARIES, Repository, local_folder
 from ct2stream.errors import ModelLoadError
 
 logger = logging.getLogger("ct2stream")
 
 _ADAPTER = "adapter_config.json"
 _SETTINGS = "tokenizer_config.json"
-_BASE_CURE = (
+_BASE_ADVICE = (
     f"In the adapter's {_ADAPTER}, set base_model_name_or_path to the Hub id or the folder of the "
-    "original, unquantized model. An adapter from the Hub comes as a folder with `hf download "
+    "original, unquantized model. To get an editable copy of a Hub adapter, run `hf download "
     "ADAPTER --local-dir FOLDER`."
 )
 
@@ -42,10 +41,10 @@ class Parts:
     tokenizer_folder: Path
     adapter: Repository | None = None
     lora: Lora | None = None
-    base_origin: dict[str, str | None] | None = None  # for an adapter's manifest
+    base_origin: dict[str, str | None] | None = None  # Only an adapter has this.
 
     def holder(self, name: str) -> Repository:
-        """The adapter if it has that file, and otherwise the base."""
+        """Return the adapter if it has that file, and otherwise the base."""
         if self.adapter:
             self.adapter.require(name)
             if (self.adapter.folder / name).is_file():
@@ -55,9 +54,9 @@ class Parts:
 
 @contextmanager
 def open_parts(given: Repository) -> Iterator[Parts]:
-    """Fetch all that is needed to judge the model, which is none of its base's weights."""
+    """Download all that is needed to check the model. That excludes the base's weights."""
     name, has_adapter = given.source.name, (given.folder / _ADAPTER).is_file()
-    # Trainers also leave a config.json beside an adapter, and an adapter beside a merged model.
+    # Trainers may leave a config.json beside an adapter, or an adapter beside a merged model.
     if not has_adapter or ((given.folder / "config.json").is_file() and given.has_weights()):
         if has_adapter:
             logger.warning(
@@ -71,8 +70,9 @@ def open_parts(given: Repository) -> Iterator[Parts]:
         try:
             yield _adapted(given, Path(scratch))
         except Misfit as reason:
-            raise ModelLoadError(f"{name} does not fit its base: {reason}. {_BASE_CURE}") from None
-        except ModelLoadError as error:
+            message = f"{name} does not fit its base: {reason}. {_BASE_ADVICE}"
+            raise ModelLoadError(message) from None
+        except ModelLoadError as error:  # The temporary folder's path would mean nothing to users.
             raise type(error)(str(error).replace(scratch, name)) from None
 
 
@@ -91,7 +91,7 @@ def _adapted(adapter: Repository, scratch: Path) -> Parts:
     except NotUnderstood as reason:
         raise ModelLoadError(
             f"The adapter {adapter.source.name} cannot be merged: {reason}. If peft can merge it, "
-            "save what merge_and_unload() gives, with the tokenizer, and give that folder."
+            "save the result of merge_and_unload() with the tokenizer, and give that folder."
         ) from None
     if lora.vocabulary_size:
         (config.get("text_config") or config)["vocab_size"] = lora.vocabulary_size
@@ -103,7 +103,7 @@ def _open_base(adapter: Repository, stated: dict[str, Any]) -> tuple[Repository,
     """Return the base and its configuration. As in peft, a path may be relative to the cwd."""
     name, subject = stated.get("base_model_name_or_path"), f"The adapter {adapter.source.name}"
     if not name or not isinstance(name, str):
-        raise ModelLoadError(f"{subject} names no base model. {_BASE_CURE}")
+        raise ModelLoadError(f"{subject} names no base model. {_BASE_ADVICE}")
     source = replace(adapter.source, name=name, revision=stated.get("revision") or None)
     try:
         base = Repository.open(source, local_folder(name))
@@ -113,10 +113,10 @@ def _open_base(adapter: Repository, stated: dict[str, Any]) -> tuple[Repository,
         if "model_type" not in config:
             raise ModelLoadError(f"{name} has no config.json with a model_type.")
         if quantized := config.get("quantization_config"):
-            method = quantized.get("quant_method", "its quantization_config says how")
+            method = quantized.get("quant_method", "see its quantization_config")
             raise ModelLoadError(f"{name} is a quantized copy ({method}).")
     except ModelLoadError as error:
-        raise ModelLoadError(f"{subject} needs its base model. {error} {_BASE_CURE}") from None
+        raise ModelLoadError(f"{subject} needs its base model. {error} {_BASE_ADVICE}") from None
     return base, config
 
 

@@ -1,7 +1,7 @@
-"""One bar for a download.
+"""A single progress bar for a download.
 
-The Hub's client draws up to three, even when it has nothing to fetch, and its releases report
-progress in different ways. So its bars are off, and this one follows the growth of its cache.
+The Hub's client draws up to three, even when it has nothing to download, and its releases report
+progress in different ways. So its bars are turned off, and this one tracks the size of its cache.
 """
 
 import math
@@ -12,23 +12,28 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ct2stream.convert.job import Source
+
 
 def _size(folder: Path) -> int:
     size = 0
     for path in folder.rglob("*"):
-        with suppress(OSError):  # a file is renamed once it is whole
+        with suppress(OSError):  # A file is renamed once it is complete.
             size += path.lstat().st_size
     return size
 
 
 @contextmanager
-def download_bar(name: str, folder: Path, sizes: list[int]) -> Iterator[None]:
-    """Show files of these sizes arrive in the folder, if there are any and this is a terminal.
+def download_bar(source: Source, folder: Path, sizes: list[int]) -> Iterator[None]:
+    """On a terminal, show the progress of any files of these sizes as they arrive in the folder.
 
-    Some mirrors give no sizes. Then the total is 0, and only what has come is shown.
+    Some mirrors report every size as 0. The bar then shows only how much has arrived.
     """
-    total, hidden = sum(sizes), None if sizes else True
-    with tqdm(desc=name, total=total, unit="B", unit_scale=True, disable=hidden) as bar:
+    from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
+
+    shown = sizes and source.progress and not HF_HUB_DISABLE_PROGRESS_BARS
+    total, hidden = sum(sizes), None if shown else True
+    with tqdm(desc=source.name, total=total, unit="B", unit_scale=True, disable=hidden) as bar:
         start, ended = _size(folder), threading.Event()
 
         def arrived() -> float:

@@ -1,4 +1,4 @@
-"""How far a converted model can be trusted, and so how long its context is."""
+"""Checking a stored model for faults as it is opened, and choosing its context length."""
 
 import logging
 import math
@@ -25,12 +25,12 @@ logger = logging.getLogger("ct2stream")
 _UNKNOWN_CONTEXT = 2048
 # The shortest sliding window that the official converter is known to drop.
 _SHORTEST_WINDOW = 2047
-# Families of which the official converter can lose a setting, and leave no trace of it.
+# In these families, the official converter can drop a setting and leave no trace of it.
 _LOSSY = ("falcon", "gptneox", "phi3", "qwen2", "qwen3", "t5gemma")
 
 
 def _plain_name(family: str) -> str:
-    """One name for a model_type and for the official converter's loader of it."""
+    """Reduce a model_type, or the name of its loader in the official converter, to one form."""
     return re.sub(r"(mt)?loader$|_unified|_text$|_", "", family.lower())
 
 
@@ -47,7 +47,7 @@ class Review:
             self.faults.append(Fault("a window or positions that CTranslate2 cannot extend", limit))
 
     def consult_original(self, tokenizer: Any, fetch: bool = False) -> None:
-        """Look for more faults, against the original if the manifest or tokenizer leads to it."""
+        """Compare with the original model, if the manifest or the tokenizer leads to it."""
         if "context_limit" in self._manifest:
             return  # ct2stream compared it with the original when it converted it.
         configs = map(config_at, self._places(tokenizer, fetch))
@@ -55,10 +55,10 @@ class Review:
         self.faults = find_faults(self._contents, original)
         self.stated_context = self.stated_context or stated_context(original)
         if not original:
-            self._do_without_original()
+            self._assume_the_worst()
 
     def _places(self, tokenizer: Any, fetch: bool) -> Iterator[Path | None]:
-        yield self._path  # some people merge the two configurations
+        yield self._path  # Some people merge the original's config.json into CTranslate2's.
         yield home_of(self._manifest.get("source"), self._manifest.get("revision"))
         yield home_of(tokenizer, fetch=fetch and isinstance(tokenizer, str))
 
@@ -74,7 +74,9 @@ class Review:
             and text.get("num_hidden_layers", layers) == layers
         )
 
-    def _do_without_original(self) -> None:
+    def _assume_the_worst(self) -> None:
+        """With no original, end the context before any setting that may have been lost."""
+
         def setting(name: str) -> Any:
             return self._contents.settings.get(f"decoder/layer_0/self_attention/{name}")
 
@@ -93,27 +95,23 @@ class Review:
             self.faults.append(Fault("perhaps a sliding window", _SHORTEST_WINDOW, advice=advice))
         if is_phi3 or self._family in _LOSSY:
             logger.warning(
-                "%s may lack a sliding window or a RoPE setting of its original, which is not at "
-                "hand to compare. Name it with tokenizer=, or convert the model again.",
+                "%s may lack a sliding window or a RoPE setting of its original, which could not "
+                "be found to compare. Name it with tokenizer=, or convert the model again.",
                 self._path,
             )
 
     @property
     def context_limit(self) -> int | None:
-        """How far these weights equal transformers without patches. None means no limit."""
+        """The longest context in which the unpatched model is exact, or None for any length."""
         return exact_context(self.faults)
 
     @property
-    def windows(self) -> list[int]:
-        settings = self._contents.settings
-        return [value for name, value in settings.items() if name.endswith("/sliding_window")]
-
-    @property
     def patched_limit(self) -> int | None:
+        """The same for the model once it is patched."""
         return exact_context(fault for fault in self.faults if not fault.patch)
 
     def patchable(self, wanted: int | None) -> list[Fault]:
-        """The faults that have a patch, and would show in the context that is to be used."""
+        """Return the faults that can be patched, and that the context would otherwise reach."""
         ends = filter(None, [wanted or self.stated_context, self.patched_limit])
         context = min(ends, default=math.inf)
         return [fault for fault in self.faults if fault.patch and fault.limit < context]
@@ -130,7 +128,7 @@ class Review:
         context = min(filter(None, [length or _UNKNOWN_CONTEXT, table, self.context_limit]))
         if not length and self._manifest.get("converter") not in ("direct", "official"):
             logger.warning(
-                "%s does not say how long its context is, so it is taken as %d tokens. Set it "
+                "%s does not say how long its context is, so %d tokens are assumed. Set it "
                 "with context_length= (--context-length on the command line).",
                 *(self._path, context),
             )

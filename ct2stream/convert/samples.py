@@ -1,4 +1,4 @@
-"""The texts that a conversion runs through a model: to fit rounding to, and to judge it by."""
+"""The texts that conversion uses to calibrate quantization, and to measure its loss."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Running them is most of a conversion's time, so they are short, and as mixed as they can be.
+# Running these takes most of a conversion's time, so they are short, and as varied as possible.
 _CALIBRATION = """\
 The ferry left at 6:45. "Did you bring the map?" Ines asked, and her brother shook his head. They \
 had crossed this water every summer since the war, but never in fog.
@@ -64,11 +64,11 @@ the council now hopes that tourists will bring the shops back to life.
 
 
 class Samples(NamedTuple):
-    """Token ids, in rows. A model treats its first token unlike any other, so the rows are many."""
+    """Token ids, in many short rows, since a model treats the first token of a row specially."""
 
     calibration: NDArray[np.int64]
     held_out: NDArray[np.int64]
-    # For 4 bits, which must know how the inputs of a layer move together: a few rows at a time.
+    # int4 needs more text to estimate how a layer's inputs correlate. Each item is a few rows.
     long: list[NDArray[np.int64]]
 
 
@@ -79,7 +79,7 @@ def tokenize_samples(
     int4: bool = False,
     queries: bool = False,
 ) -> Samples:
-    """Each row has the tokens that the tokenizer puts around any text.
+    """Cut the texts into rows, each with the special tokens that the tokenizer adds to any text.
 
     With `queries`, the held-out rows are many and very short, as those suffer most from rounding.
     """
@@ -93,7 +93,7 @@ def tokenize_samples(
         return whole[:, :longest] % vocabulary_size
 
     def with_chats(ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        if not before:  # a chat then starts with one of these
+        if not before:  # With no start token, a chat starts with one of the special tokens.
             special = np.array(tokenizer.all_special_ids[:4], np.int64)
             ids[: len(special), 0] = special % vocabulary_size
         return ids

@@ -1,7 +1,7 @@
 """Writing a folder so that an interrupt or a kill at any point loses nothing.
 
 A replacement takes two renames: the old folder becomes `.NAME.previous-X`, then `.NAME.partial-X`
-takes its place. So what lies on disk always tells how far it got, and `_settle` does the rest.
+takes its place. The names on disk always show how far it got, so `_settle` can clean up.
 """
 
 import errno
@@ -19,7 +19,7 @@ from pathlib import Path
 from ct2stream.convert.files import MANIFEST, TEMPLATES, read_manifest
 from ct2stream.errors import ModelLoadError
 
-# What a model consists of, for one that has no manifest to say so.
+# If a folder has no manifest, these files count as the model's, and all others as the user's.
 _MODEL_FILE = re.compile(
     r"model\.bin|((shared|source|target)_)?vocabulary\.(json|txt)|(generation_)?config\.json"
     r"|tokenizer\.(json|model)|(tokenizer_config|added_tokens|special_tokens_map|vocab)\.json"
@@ -39,7 +39,7 @@ def write_error(folder: Path, error: OSError) -> ModelLoadError:
 
 @contextmanager
 def exclusive(target: Path, lock_file: Path, abandoned: threading.Event) -> Iterator[None]:
-    """Have a folder to ourselves, across processes. The system frees the lock if we die."""
+    """Lock a folder against other processes. The system releases the lock if this process dies."""
     import filelock
 
     lock = filelock.FileLock(lock_file)
@@ -74,7 +74,7 @@ def is_displaced(target: Path) -> bool:
 
 
 def _settle(target: Path) -> None:
-    """Undo a replacement that stopped half-way, and clear what any other has left."""
+    """Undo a replacement that stopped half-way, and delete any leftover folders."""
     for mark in _marks(target, "previous"):
         if _beside(target, "partial", mark).exists():
             _beside(target, "previous", mark).rename(target)
@@ -85,14 +85,14 @@ def _settle(target: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Move the folder out of sight first, so that half of it is never seen."""
+    """Delete a folder. It is renamed first, so that nobody sees it half deleted."""
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(_beside(folder, "partial", secrets.token_hex(4))))
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Give a folder that becomes `target` if the block succeeds. Hold `exclusive` around it."""
+    """Yield a folder that becomes `target` if the block succeeds. Hold `exclusive` around it."""
     mark = secrets.token_hex(4)
     staging = _beside(target, "partial", mark)
     try:
@@ -122,7 +122,7 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
-    """What a user has put beside a model outlives its replacement."""
+    """Copy the files that the user has added to the old model's folder into the new one."""
     listed = None
     with suppress(ModelLoadError):
         listed = read_manifest(old).get("files")

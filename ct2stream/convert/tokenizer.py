@@ -1,6 +1,7 @@
-"""Opening a model's tokenizer."""
+"""Opening and copying tokenizers."""
 
 import copy
+import hashlib
 import logging
 import os
 import sys
@@ -14,28 +15,20 @@ from typing import Any
 from ct2stream.convert.files import WEIGHTS, read_json, unreadable
 from ct2stream.errors import ModelLoadError
 from ct2stream.text.encoder import rebuilt
-from ct2stream.text.vocabulary import backend_of, is_mistral_common
+from ct2stream.text.vocabulary import Vocabulary, backend_of, is_mistral_common, is_sentencepiece
 
 _TEKKEN = "tekken.json"
-_FILES = (
-    "tokenizer*",
-    _TEKKEN,
-    "vocab.json",
-    "spiece.model",
-    "sentencepiece*.model",
-    "*.spm",
-    "*.tiktoken",
-)
+_FILES = "tokenizer* tekken.json vocab.json spiece.model sentencepiece*.model *.spm *.tiktoken"
 # transformers imports its modules on first use, so a second thread could see one half imported.
 _one_at_a_time = threading.RLock()
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _FILES)
+    return any(any(folder.glob(pattern)) for pattern in _FILES.split())
 
 
 def declared_context(tokenizer: Any) -> int | None:
-    """The tokenizer's own limit, unless it is the huge number that stands for none."""
+    """Return the tokenizer's length limit. transformers uses a huge number for "no limit"."""
     length = getattr(tokenizer, "model_max_length", None)
     return length if isinstance(length, int) and 0 < length < 10**8 else None
 
@@ -54,17 +47,17 @@ def _without_log(logger_name: str, words: str) -> Iterator[None]:
 
 
 def _import_transformers() -> Any:
-    # Marian's tokenizer asks for it at each load and copy, and never uses it to encode.
+    # Marian's tokenizer asks for sacremoses at each load and copy, but never uses it to encode.
     warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
     # transformers warns that torch is absent, but ct2stream does not need it.
     with _without_log("transformers", "PyTorch"):
         import transformers  # noqa: F401
-    # It replaces its own module, so a thread that waited for another's import has a stale one.
+    # transformers replaces its own module, so a thread that waited for the import has a stale one.
     return sys.modules["transformers"]
 
 
 def _for_transformers_4(transformers: Any, folder: Path) -> dict[str, Any]:
-    """Version 5 saves a list under a name that 4 takes for a dict, and both share one cache."""
+    """Return options with which transformers 4 can open a cached tokenizer that 5 has saved."""
     extra = read_json(folder / "tokenizer_config.json").get("extra_special_tokens")
     if not (transformers.__version__.startswith("4.") and isinstance(extra, list)):
         return {}
@@ -79,7 +72,7 @@ def _open_saved(transformers: Any, folder: Path) -> Any:
 
 
 def _open_tekken(path: Path) -> Any:
-    """Mistral's own file, as a tokenizer like any other, with a chat template."""
+    """Open Mistral's tekken.json as an ordinary tokenizer with a chat template."""
     try:
         from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
     except ImportError as error:
@@ -89,14 +82,14 @@ def _open_tekken(path: Path) -> Any:
 
     template = read_json(path.with_name("tokenizer_config.json")).get("chat_template")
     tokenizer = convert_tekken_tokenizer(str(path), template if isinstance(template, str) else None)
-    tokenizer.add_bos_token = True  # as mistral-common does
+    tokenizer.add_bos_token = True  # mistral-common adds it too.
     return tokenizer
 
 
 def _is_unnamed_mbart50(folder: Path) -> bool:
     """Whether this is an mBART-50 that names no tokenizer class.
 
-    transformers would take it for the first mBART, which puts the language token last.
+    transformers would treat it as the original mBART, which puts the language token last.
     """
     config, settings, special = (
         read_json(folder / f"{name}.json")
@@ -106,7 +99,7 @@ def _is_unnamed_mbart50(folder: Path) -> bool:
         file.get("tokenizer_class") for file in (config, settings)
     ):
         return False
-    # Only mBART-50 has this many tokens, or Slovene.
+    # Only mBART-50 has this vocabulary size, or a token for Slovene.
     return config.get("vocab_size") == 250_054 or "sl_SI" in str((settings, special))
 
 
@@ -114,7 +107,7 @@ def _open_any(transformers: Any, name: str | os.PathLike[str], trust_remote_code
     folder = Path(name)
     if (folder / _TEKKEN).is_file() and not (folder / "tokenizer.json").is_file():
         return _open_tekken(folder / _TEKKEN)
-    # transformers takes the engine's config.json for a Mistral's, and would warn of its regex.
+    # transformers mistakes CTranslate2's config.json for a Mistral's, and warns about its regex.
     options: dict[str, Any] = {"fix_mistral_regex": False} if (folder / WEIGHTS).is_file() else {}
     options |= _for_transformers_4(transformers, folder)
     if _is_unnamed_mbart50(folder):
@@ -126,7 +119,7 @@ def _open_any(transformers: Any, name: str | os.PathLike[str], trust_remote_code
 
 
 def copy_tokenizer(tokenizer: Any) -> Any:
-    """A copy for another thread to use: a tokenizer that two threads share can fail."""
+    """Make a copy for another thread, because a tokenizer that two threads share can fail."""
     if is_mistral_common(tokenizer) and tokenizer._tokenizer_path.suffix == ".json":
         return _open_tekken(tokenizer._tokenizer_path)
     copies = {}
@@ -136,15 +129,21 @@ def copy_tokenizer(tokenizer: Any) -> Any:
     return copy.deepcopy(tokenizer, copies)
 
 
+def _wrap_bare(tokenizer: Any) -> Any:
+    """Wrap a `tokenizers.Tokenizer` in transformers' class. Any other is returned as it is."""
+    if backend_of(tokenizer) is not tokenizer:
+        return tokenizer
+    with _one_at_a_time:
+        return _import_transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
 def with_template(tokenizer: Any, template: str | None) -> Any:
-    """Our own tokenizer, with `template`, if there is one, in place of its chat template."""
+    """Replace the chat template, if one is given. The tokenizer must be our own copy."""
     if template is None:
         return tokenizer
     if "{{" not in template:
         raise ValueError("chat_template must be the template's Jinja text, not a name or a path")
-    if backend_of(tokenizer) is tokenizer:
-        with _one_at_a_time:
-            tokenizer = _import_transformers().PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    tokenizer = _wrap_bare(tokenizer)
     if not hasattr(tokenizer, "apply_chat_template"):
         raise ValueError("chat_template needs a tokenizer from transformers or tokenizers")
     from jinja2 import TemplateSyntaxError
@@ -154,7 +153,7 @@ def with_template(tokenizer: Any, template: str | None) -> Any:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     except TemplateSyntaxError as error:
         raise ValueError(f"chat_template is not Jinja, at line {error.lineno}: {error}") from None
-    except Exception:  # it compiled, and may need tools or variables that a request will give
+    except Exception:  # It compiled, and may need tools or variables that a request will give.
         pass
     return tokenizer
 
@@ -162,9 +161,10 @@ def with_template(tokenizer: Any, template: str | None) -> Any:
 def open_tokenizer(
     name: str | os.PathLike[str], trust_remote_code: bool, saved: bool = False
 ) -> Any:
-    """`saved` means that transformers wrote the folder's tokenizer.json as it uses it.
+    """Open the tokenizer of a folder or a Hub id.
 
-    Then the plain class will do. AutoTokenizer takes seconds longer, as it imports torch.
+    `saved` means that conversion wrote the folder's tokenizer.json, which is then complete. That
+    avoids AutoTokenizer, which takes seconds longer because it imports torch.
     """
     try:
         with _one_at_a_time:
@@ -183,7 +183,28 @@ def open_tokenizer(
 
 
 def open_given(given: Any, trust_remote_code: bool) -> Any:
-    """Our own tokenizer, from the caller's Hub id, folder or tokenizer."""
+    """Open the caller's `tokenizer=`, which is a Hub id, a folder, or a tokenizer to copy."""
     if isinstance(given, str | os.PathLike):
         return open_tokenizer(given, trust_remote_code)
     return copy_tokenizer(given)
+
+
+def vocabulary_digest(tokenizer: Any) -> str:
+    """Identify the caller's tokenizer. A conversion that uses it stores this in place of a copy."""
+    vocabulary = Vocabulary(tokenizer)
+    tokens = [*map(vocabulary.token, range(vocabulary.size))]
+    return hashlib.sha256(ascii([tokens, vocabulary.end_id]).encode()).hexdigest()
+
+
+def for_conversion(tokenizer: Any, config: dict[str, Any]) -> Any:
+    """Return the caller's tokenizer as one of transformers' classes, which the converters need."""
+    if is_sentencepiece(tokenizer):
+        raise ModelLoadError(
+            "A model cannot be converted with only a SentencePieceProcessor. Give tokenizer= a Hub "
+            "id, a folder, or a tokenizer from transformers or tokenizers."
+        )
+    tokenizer = _wrap_bare(tokenizer)
+    if tokenizer.eos_token is None and (end := config.get("eos_token_id")) is not None:
+        # Otherwise the first token of the vocabulary would become the end token.
+        tokenizer.eos_token_id = end[0] if isinstance(end, list) else end
+    return tokenizer

@@ -14,7 +14,7 @@ ACTIVATIONS = {
     "quick_gelu": 4,
 }
 ORIGINAL_LENGTH = "original_max_position_embeddings"
-LINEAR, DIVIDED, LLAMA3 = map(np.int8, range(3))  # the values of rotary_scaling_type
+LINEAR, DIVIDED, LLAMA3 = map(np.int8, range(3))  # The values of rotary_scaling_type.
 
 
 def linear_scaling(factor: float) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def linear_scaling(factor: float) -> dict[str, Any]:
 def divided_scaling(divisors: Any) -> dict[str, Any]:
     """Divide each frequency by a number of its own.
 
-    CTranslate2 never returns from its long list to its short one, so the two are made equal.
+    CTranslate2 never switches back from the long factors to the short, so both are set the same.
     """
     divisors = np.array(divisors, np.float32)
     return {
@@ -35,5 +35,5 @@ def divided_scaling(divisors: Any) -> dict[str, Any]:
 
 
 def longrope_gain(factor: float, original_length: int) -> float:
-    """LongRoPE's default attention_factor."""
+    """Return LongRoPE's default attention_factor."""
     return math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_length))

@@ -1,4 +1,4 @@
-"""CTranslate2's model.bin: its table of contents, and the writing of its variables."""
+"""Reading the table of contents of CTranslate2's model.bin, and writing its variables."""
 
 import math
 import struct
@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ct2stream.convert.files import damaged, unreadable
+from ct2stream.convert.files import reading
 from ct2stream.errors import ModelLoadError
 
 _OLDEST_VERSION = 4
@@ -21,8 +21,8 @@ _BLOCK = 2**24
 class Contents:
     spec: str
     shapes: dict[str, tuple[int, ...]]
-    settings: dict[str, Any]  # the value of each scalar, and RoPE's lists of factors
-    spans: dict[str, range] = field(default_factory=dict)  # where each variable lies in the file
+    settings: dict[str, Any]  # The value of each scalar, and RoPE's lists of factors.
+    spans: dict[str, range] = field(default_factory=dict)  # Each variable's bytes in the file.
 
     def layers(self, side: str) -> int:
         scopes = (name.split("/")[1] for name in self.shapes if name.startswith(f"{side}/layer_"))
@@ -30,7 +30,10 @@ class Contents:
 
 
 def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
-    return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
+    size = struct.calcsize(f"<{layout}")
+    if len(data := file.read(size)) < size:
+        raise EOFError("it ends early")
+    return struct.unpack(f"<{layout}", data)
 
 
 def _read_string(file: BinaryIO) -> str:
@@ -39,37 +42,30 @@ def _read_string(file: BinaryIO) -> str:
 
 
 def _values(data: bytes, kind: str, shape: tuple[int, ...]) -> Any:
-    if kind == "bfloat16":  # the upper half of a float32
+    if kind == "bfloat16":  # This is the upper half of a float32.
         data, kind = (np.frombuffer(data, "uint16").astype("uint32") << 16).tobytes(), "float32"
     return np.frombuffer(data, kind).reshape(shape).tolist()
 
 
 def read_contents(path: Path) -> Contents:
-    """Walk the whole file without reading the weights, which also shows that none is cut off."""
-    try:
-        with path.open("rb") as file:
-            (version,) = _unpack(file, "I")
-            if version < _OLDEST_VERSION:
-                raise ValueError(f"its format version is {version}")
-            contents = Contents(_read_string(file), {}, {})
-            for _ in range(_unpack(file, "II")[1]):
-                start, name = file.tell(), _read_string(file)
-                shape = contents.shapes[name] = _unpack(file, f"{_unpack(file, 'B')[0]}I")
-                kind, size = _unpack(file, "BI")
-                if not shape or "/rotary_scaling_" in name:
-                    contents.settings[name] = _values(file.read(size), _TYPES[kind], shape)
-                else:
-                    file.seek(size, 1)
-                contents.spans[name] = range(start, file.tell())
-            for _ in range(_unpack(file, "I")[0]):
-                alias = _read_string(file)
-                contents.shapes[alias] = contents.shapes[_read_string(file)]
-    except struct.error as error:
-        raise damaged(path, "it ends early") from error
-    except (ValueError, LookupError) as error:
-        raise damaged(path, error) from error
-    except OSError as error:
-        raise unreadable(path, error) from error
+    """List the variables without reading the weights. This also detects a truncated file."""
+    with reading(path), path.open("rb") as file:
+        (version,) = _unpack(file, "I")
+        if version < _OLDEST_VERSION:
+            raise ValueError(f"its format version is {version}")
+        contents = Contents(_read_string(file), {}, {})
+        for _ in range(_unpack(file, "II")[1]):
+            start, name = file.tell(), _read_string(file)
+            shape = contents.shapes[name] = _unpack(file, f"{_unpack(file, 'B')[0]}I")
+            kind, size = _unpack(file, "BI")
+            if not shape or "/rotary_scaling_" in name:
+                contents.settings[name] = _values(file.read(size), _TYPES[kind], shape)
+            else:
+                file.seek(size, 1)
+            contents.spans[name] = range(start, file.tell())
+        for _ in range(_unpack(file, "I")[0]):
+            alias = _read_string(file)
+            contents.shapes[alias] = contents.shapes[_read_string(file)]
     return contents
 
 
@@ -78,12 +74,12 @@ def pack_string(text: str) -> bytes:
 
 
 def pack_header(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """The bytes that come before a variable's values."""
+    """Return the bytes that come before a variable's values."""
     size = math.prod(shape) * dtype.itemsize
     if size >= 2**32:
         raise ModelLoadError(
-            f"In {dtype}, {name} takes {size / 2**30:.1f} GiB, and CTranslate2's format ends "
-            "at 4 GiB a tensor. Convert it to a smaller type, such as int8."
+            f"In {dtype}, {name} takes {size / 2**30:.1f} GiB, and CTranslate2 allows at most "
+            "4 GiB per tensor. Convert it to a smaller type, such as int8."
         )
     fields = (len(shape), *shape, _TYPES.index(dtype.name), size)
     return pack_string(name) + struct.pack(f"<B{len(shape)}IBI", *fields)
@@ -102,4 +98,4 @@ def copy_with(source: Path, destination: Path, settings: Mapping[str, Any]) -> N
         for name, value in settings.items():
             new.write(pack_header(name, value.shape, value.dtype) + value.tobytes())
         old.seek(last)
-        new.write(old.read())  # the aliases
+        new.write(old.read())  # The rest of the file lists the aliases.

@@ -1,8 +1,9 @@
-"""The converting process: fetch, choose a converter, and complete the folder."""
+"""The worker process, which downloads a model, chooses a converter and completes the folder."""
 
 import importlib.metadata
 import importlib.util
 import os
+import pickle
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import psutil
 
 from ct2stream._version import __version__
-from ct2stream.convert import direct, families, given
+from ct2stream.convert import direct, families
 from ct2stream.convert.encoder_folder import EncoderFolder, write_head
 from ct2stream.convert.faults import check_faults, likely_faults, text_config, unconvertible
 from ct2stream.convert.files import (
@@ -35,22 +36,29 @@ from ct2stream.convert.merging import check_fit, merge_into_checkpoint
 from ct2stream.convert.parts import Parts, open_parts
 from ct2stream.convert.repository import Repository
 from ct2stream.convert.staging import link_or_copy, write_error
-from ct2stream.convert.tokenizer import declared_context, has_tokenizer, open_tokenizer
+from ct2stream.convert.tokenizer import (
+    declared_context,
+    for_conversion,
+    has_tokenizer,
+    open_given,
+    open_tokenizer,
+    vocabulary_digest,
+)
 from ct2stream.errors import ModelKindError, ModelLoadError
 from ct2stream.generation_config import KEYS
 from ct2stream.text.vocabulary import Vocabulary
 
 
 def main(
-    parent: int, source: dict[str, Any], local: str | None, output: str, **details: str | None
+    parent: int, source: dict[str, Any], local: str | None, fingerprint: str | None, output: str
 ) -> None:
-    """Standard output carries the reason for a failure, and nothing else."""
+    """Convert and exit. Standard output carries only the reason for a failure."""
     report = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     message, status = "", 1
     try:
-        convert(Source(**source), Path(local) if local else None, output=Path(output), **details)
+        convert(Source(**source), Path(local) if local else None, fingerprint, Path(output))
     except ModelLoadError as error:
         message, status = str(error), WRONG_KIND if isinstance(error, ModelKindError) else 1
     except Exception as error:
@@ -72,17 +80,11 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def convert(
-    source: Source,
-    local: Path | None,
-    fingerprint: str | None,
-    output: Path,
-    tokenizer: str | None = None,
-) -> None:
-    """`local` is the source's folder, or None for a Hub model. `tokenizer` comes packed."""
+def convert(source: Source, local: Path | None, fingerprint: str | None, output: Path) -> None:
+    """Convert in this process. `local` is the source's folder, or None for a Hub model."""
     repository = Repository.open(source, local)
     with open_parts(repository) as parts:
-        details = _write_model(source, parts, output, tokenizer)
+        details = _write_model(source, parts, output)
     if parts.base_origin:
         details["base"] = parts.base_origin
     versions = {"ct2stream": __version__}
@@ -101,13 +103,11 @@ def convert(
         print(f"{describe_loss(source.name, read_manifest(output))}.", file=sys.stderr)
 
 
-def _write_model(
-    source: Source, parts: Parts, output: Path, tokenizer: str | None
-) -> dict[str, Any]:
-    """Returns the details for its manifest."""
+def _write_model(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
+    """Write the model, and return the details for its manifest."""
     base, folder = parts.base, parts.base.folder
     encoder = families.is_encoder(source, parts.holder(MODULES).folder, parts.config)
-    if vocabulary_file(folder) and base.remote:  # the Hub has it converted already
+    if vocabulary_file(folder) and base.remote:  # The repository is converted already.
         base.require("*.json", "*.txt", f"*{HEAD}")
         source.check_stored(read_manifest(folder))
         base.require_tokenizer(chats=not encoder)
@@ -119,7 +119,7 @@ def _write_model(
     if encoder:
         source.refuse_int4("an encoder reads many tokens at once, so it would be no faster")
         return _from_encoder(source, parts, output) | {"family": family}
-    return _from_generator(source, parts, output, tokenizer) | {"family": family}
+    return _from_generator(source, parts, output) | {"family": family}
 
 
 def _copy(folder: Path, output: Path) -> dict[str, Any]:
@@ -140,7 +140,7 @@ def _announce(source: Source) -> str:
     return quantization
 
 
-def _shun_torch() -> None:
+def _block_torch() -> None:
     """Keep transformers from importing torch, which the direct converter does not need."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
@@ -169,16 +169,14 @@ def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
         parts.base.require_tokenizer(chats=False)
         if not has_tokenizer(parts.tokenizer_folder):
             raise _no_tokenizer(source)
-        if holder is parts.base:
-            holder.fetch_weights(CHECKPOINTS, ["", *modules.weight_folders])
-        else:
-            holder.fetch_weights(CHECKPOINTS, [*modules.weight_folders])
-            parts.base.fetch_weights(CHECKPOINTS)
+        parts.base.fetch_weights(CHECKPOINTS)
+        for subfolder in modules.weight_folders:
+            holder.fetch_weights(CHECKPOINTS, subfolder)
         checkpoint = _checkpoint(parts, plan)
         head = modules.head(checkpoint)
     except direct.NotUnderstood as reason:
         raise _refusal(source, reason, families.generating_hint(parts.config)) from None
-    _shun_torch()
+    _block_torch()
     quantization = _announce(source)
     tokenizer = open_tokenizer(parts.tokenizer_folder, source.trust_remote_code)
     loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
@@ -199,9 +197,7 @@ def _from_encoder(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
     }
 
 
-def _from_generator(
-    source: Source, parts: Parts, output: Path, packed: str | None
-) -> dict[str, Any]:
+def _from_generator(source: Source, parts: Parts, output: Path) -> dict[str, Any]:
     config = parts.config
     plan: direct.Plan | None = None
     try:
@@ -209,10 +205,9 @@ def _from_generator(
     except direct.NotUnderstood as reason:
         _require_official(source, config, reason)
     parts.base.require_tokenizer(chats=True)
-    if has_tokenizer(parts.tokenizer_folder):
-        packed = None
-    elif packed is None:
-        raise _no_tokenizer(source, ", or name its folder or Hub id to load with tokenizer=")
+    has_own = has_tokenizer(parts.tokenizer_folder)
+    if not has_own and source.tokenizer is None:
+        raise _no_tokenizer(source, ", or give tokenizer= a folder or Hub id that has one")
     holder = parts.holder("generation_config.json")
     holder.require("generation_config.json")
     parts.base.fetch_weights(CHECKPOINTS)
@@ -224,11 +219,12 @@ def _from_generator(
 
     quantization = _announce(source)
     if plan:
-        _shun_torch()
-    if packed:
-        tokenizer, digest = given.unpack(packed, config, source.trust_remote_code)
-    else:
+        _block_torch()
+    if has_own:
         tokenizer, digest = open_tokenizer(parts.tokenizer_folder, source.trust_remote_code), None
+    else:
+        given = open_given(pickle.loads(bytes.fromhex(source.tokenizer)), source.trust_remote_code)
+        digest, tokenizer = vocabulary_digest(given), for_conversion(given, config)
     if plan:
         loss = direct.write(plan, checkpoint, tokenizer, output, quantization, source.progress)
         context_length = plan.context_length or declared_context(tokenizer)
@@ -239,7 +235,7 @@ def _from_generator(
         context_length, limit, loss = convert_officially(
             source, parts.base.folder, tokenizer, output, quantization, parts.lora
         )
-    if not packed:
+    if has_own:
         tokenizer.save_pretrained(output)
     generation = read_json(holder.folder / "generation_config.json")
     inherited = {
@@ -256,7 +252,7 @@ def _from_generator(
         "context_length": context_length and min(context_length, limit or context_length),
         "context_limit": limit,
         "converter": "direct" if plan else "official",
-        given.TOKENIZER: digest,
+        "tokenizer": digest,
     }
 
 
@@ -271,7 +267,7 @@ def _refusal(source: Source, reason: object, hint: str = "") -> ModelLoadError:
 
 
 def _require_official(source: Source, config: dict[str, Any], reason: Exception) -> None:
-    """Say now if the official converter cannot take over."""
+    """Refuse the model unless the official converter can take over from the direct one."""
     if not families.is_official(config["model_type"]):
         raise _refusal(source, reason)
     if feature := unconvertible(config):
@@ -283,18 +279,12 @@ def _require_official(source: Source, config: dict[str, Any], reason: Exception)
     if source.quantization == "float32" and size >= 2**32:
         raise ModelLoadError(
             f"In float32, the embeddings of {source.name} take {size / 2**30:.1f} GiB, and "
-            "CTranslate2's format ends at 4 GiB a tensor. Use a smaller type, such as bfloat16."
+            "CTranslate2 allows at most 4 GiB per tensor. Use a smaller type, such as bfloat16."
         )
-    # The checks of that converter read configurations as version 5 lays them out.
-    if importlib.metadata.version("transformers").startswith("4."):
+    # Our checks of that converter need configurations in the layout of transformers 5.
+    is_old = importlib.metadata.version("transformers").startswith("4.")
+    if is_old or importlib.util.find_spec("torch") is None:
         raise ModelLoadError(
             f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch and "
             "transformers 5. Run: pip install torch 'transformers>=5,<6'"
         )
-    with suppress(ValueError):
-        if importlib.util.find_spec("torch") is not None:
-            return
-    raise ModelLoadError(
-        f"{source.name} needs CTranslate2's own converter ({reason}), and that needs torch. "
-        "Run: pip install torch"
-    )

@@ -1,13 +1,13 @@
-"""What can be known of an engine that the caller has opened.
+"""The configuration of a Generator or Translator that the caller has opened, for `wrap`.
 
-The engine tells nothing of its model, so all of it comes from the tokenizer, and from where that
-was loaded. From a converted folder, the engine is taken to hold that folder. From the original's
-folder or Hub id, it is taken to hold what ct2-transformers-converter makes of it. From anywhere
-else, the model is unknown and cannot be checked.
+CTranslate2 reveals nothing about its model, so everything is inferred from the tokenizer and from
+where it was loaded. If that is a converted folder, we assume that the model came from there too.
+If it is an original model, we assume that ct2-transformers-converter converted it. Otherwise the
+model is unknown, and cannot be checked.
 
 The context ends at the first fault, and a model that is wrong from its first token is refused. No
-prefix is cached for an unknown model, or for one with a window shorter than its context: with a
-window as the official converter writes it, the engine would abort the process.
+prefix is cached for an unknown model, or for one with a window shorter than its context. With a
+window as the official converter writes it, a cached prefix would abort the process.
 """
 
 import logging
@@ -39,9 +39,10 @@ def _faults_and_windows(tokenizer: Any) -> tuple[list[Fault], list[int]] | None:
     home = home_of(tokenizer)
     if home is not None and is_converted(home):
         with suppress(ModelLoadError):
-            review = ModelFolder(home).review
-            review.consult_original(None)
-            return review.faults, review.windows
+            folder = ModelFolder(home)
+            folder.review.consult_original(None)
+            settings = folder.contents.settings.items()
+            return folder.review.faults, [v for n, v in settings if n.endswith("/sliding_window")]
     if config := config_at(home):
         return likely_faults(config), windows(text_config(config))
     return None
@@ -74,12 +75,11 @@ def wrapped_config(
             "This tokenizer was not loaded from its model's folder or Hub id, so the model cannot "
             "be checked for a sliding window, and no prefix is cached. Load it from there."
         )
-    faults, spans = known or ([], [])
+    faults, window_sizes = known or ([], [])
     check_faults(faults, f"The model of {getattr(tokenizer, 'name_or_path', '')}", context_length)
     length = context_length or declared_context(tokenizer) or _WRAPPED_CONTEXT
     length = min(length, exact_context(faults) or length)
-    # The engine may hold another conversion than the tokenizer's folder does, with windows that
-    # abort on a cached prefix.
-    safe = known is not None and not any(0 < window < length for window in spans)
+    # Even a patched window counts, since the model may not really be from the tokenizer's folder.
+    safe = known is not None and not any(0 < window < length for window in window_sizes)
     caches = safe and kind == "decoder"
     return ModelConfig(tokens, length, frozenset(end_ids), kind, caches_prefixes=caches)

@@ -178,7 +178,7 @@ def test_a_reply_outlives_a_failure_of_the_draft_model(pair, monkeypatch, caplog
 def test_a_model_that_cannot_draft_is_refused(load, runner, tmp_path):
     t5 = write_tiny_t5(tmp_path / "t5")
     for other, reason in [
-        (write_tiny(tmp_path / "other", topic="objects"), "has another tokenizer"),
+        (write_tiny(tmp_path / "other", topic="objects"), "has a different tokenizer"),
         (t5, "cannot be a draft_model"),
         (write_tiny_encoder(tmp_path / "encoder"), "draft_model cannot be opened"),
         (tmp_path / "nowhere", "neither a folder nor a Hub id"),

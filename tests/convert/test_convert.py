@@ -379,7 +379,7 @@ def test_a_download_shows_one_bar_and_a_warm_cache_none(hub):
 
     assert bars("test/rich") == ["test/rich: 100%"]
     assert bars("test/rich") == []
-    assert bars("test/dense") == ["test/dense: 100%"]
+    assert bars("test/dense") == 2 * ["test/dense: 100%"]  # the layers, then the Dense module
 
 
 def test_offline(hub, monkeypatch):

@@ -1,7 +1,6 @@
 """Which families are taken, and what is particular to Qwen3.5, Gemma 4, Phi-4-mini and Falcon."""
 
 import json
-import sys
 
 import pytest
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -10,7 +9,7 @@ from ct2stream import ModelLoadError
 from ct2stream.convert import families, worker
 from ct2stream.convert.job import Source
 from ct2stream.convert.weights import read_contents
-from tests.helpers import run, runner_of
+from tests.helpers import runner_of
 
 pytest.importorskip("torch")
 
@@ -52,14 +51,6 @@ def test_the_families_are_the_generators_in_the_engine_s_registry():
     assert taken <= {family for family, _ in FAMILIES.values()}, "check_families.py needs a row"
 
 
-def test_the_registry_is_read_without_torch():
-    program = """if True:
-        import sys
-        from ct2stream.convert.families import is_official
-        print(is_official("qwen3_5"), is_official("mamba"), "torch" in sys.modules)"""
-    assert run(sys.executable, "-c", program).stdout == "True False False\n"
-
-
 def gemma4(family="gemma4", **text):
     settings = {"hidden_size_per_layer_input": 0, "num_hidden_layers": 6, **text}
     return {"model_type": family, "text_config": {"model_type": f"{family}_text", **settings}}
@@ -75,7 +66,7 @@ E2B = gemma4(hidden_size_per_layer_input=256, num_kv_shared_layers=20)
 @pytest.mark.parametrize(
     ("config", "quantization", "cause"),
     [
-        ({"model_type": "whisper"}, None, "whisper, .*takes sound.*These work.*qwen3_5,"),
+        ({"model_type": "whisper"}, None, "whisper, .*is audio.*These work.*qwen3_5,"),
         ({"model_type": "camembert"}, None, "camembert, .*is an encoder"),
         ({"model_type": "mamba"}, None, "mamba, .*no converter"),
         ({"model_type": "qwen3_5_moe"}, None, "qwen3_5_moe, .*mixture of experts"),
