@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import tokenizers
 
 import ct2stream
@@ -112,7 +111,7 @@ def measure(start: Callable[[], contenders.Server], script: Script) -> Run:
     server = start()
     try:
         users = asyncio.run(converse(server, script))
-        return Run(users, psutil.Process(server.process.pid).memory_info().rss / 2**20)
+        return Run(users, server.memory()[0])
     finally:
         server.stop()
 

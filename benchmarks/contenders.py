@@ -5,6 +5,7 @@ import asyncio
 import functools
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -23,7 +24,7 @@ from benchmarks.common import LARGE, SMALL
 from benchmarks.workloads import Job
 from ct2stream.host import usable_cores
 
-UNACCELERATED = "With no accelerator"
+UNACCELERATED, INT4 = "With no accelerator", "ct2stream int4"
 
 
 class Concurrent:
@@ -90,6 +91,12 @@ class Server(Concurrent):
             time.sleep(0.2)
         raise RuntimeError(f"{command[0]} did not start")
 
+    def memory(self) -> tuple[float, float]:
+        """Its resident size in MB: now, and at its peak so far."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        now, peak = (re.findall(rf"{name}:\s*(\d+)", status)[0] for name in ("VmRSS", "VmHWM"))
+        return int(now) / 1024, int(peak) / 1024
+
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
@@ -123,7 +130,7 @@ def gguf_weights(model: str, kind: str = "Q8_0", llama_server: str = "") -> Path
 
 def llama_types(model: str) -> list[str]:
     """The small models are too narrow for Q4_K_M's blocks."""
-    return ["Q8_0", "Q4_K_M"] if model == LARGE else ["Q8_0"]
+    return ["Q8_0", "Q4_0", "Q4_K_M"] if model == LARGE else ["Q8_0"]
 
 
 @functools.cache
@@ -243,10 +250,10 @@ def chosen(
     """How to start each contender, in each of its tunings."""
     ours = functools.partial(OursOverHttp, model)
     field = {"ct2stream": [ours], UNACCELERATED: [functools.partial(ours, accelerated=False)]}
+    if model == LARGE:
+        field[INT4] = [functools.partial(ours, flags="--no-speculate --quantization int4")]
     if args.before:
-        drafts = Path(args.before, "ct2stream/draft/lookup.py").exists()  # unless it is told not to
-        flags = "--no-speculate" if drafts else ""
-        field["Before"] = [functools.partial(ours, checkout=args.before, flags=flags)]
+        field["Before"] = [functools.partial(ours, checkout=args.before)]
     for kind in llama_types(model) if args.llama_server else ():
         field[f"llama-server {kind}"] = llama_tunings(args.llama_server, model, kind, room)
     if args.openvino:

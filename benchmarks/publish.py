@@ -18,6 +18,7 @@ PANELS = {
     f"A lone request\ntokens/s, {MORE}": (f"serving {LARGE}", "Lone", "tokens/s"),
     f"An 800-token prompt\nseconds, {LESS}": (f"serving {LARGE}", "Long", "first token"),
     f"8 requests, 0.7 s apart\nseconds a reply, {LESS}": (f"serving {LARGE}", "Apart", "whole"),
+    f"Peak memory\nMB, {LESS}": (f"serving {LARGE}", "Memory", "peak"),
 }
 
 
@@ -34,18 +35,18 @@ def filled(text: str) -> str:
 def draw_chart() -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 2.4), layout="constrained")
+    figure = Figure(figsize=(12.5, 2.8), layout="constrained")
     names = list(saved()[f"serving {LARGE}"][0])[2:]
     panels = figure.subplots(1, len(PANELS), sharey=True)
     for axes, (title, (table, workload, measure)) in zip(panels, PANELS.items(), strict=True):
         rows = (row for row in saved()[table] if row["Workload"] == workload)
         row = next(row for row in rows if row["Measure"].startswith(measure))
         values = [max(0, float(str(row[name]).rstrip("%"))) for name in names]
-        colours = ["#1f6feb" if name == "ct2stream" else "#9aa4af" for name in names]
+        colours = ["#1f6feb" if name.startswith("ct2stream") else "#9aa4af" for name in names]
         bars = axes.barh(names, values, color=colours)
         axes.bar_label(bars, [spelled(row[name]) for name in names], padding=3)
         axes.set_title(title, loc="left", fontsize=11)
-        axes.set(xticks=[], xlim=(0, 1.3 * max(values)), ylim=(len(names) - 0.4, -0.6))
+        axes.set(xticks=[], xlim=(0, 1.35 * max(values)), ylim=(len(names) - 0.4, -0.6))
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(ROOT / "docs" / "peers.png", dpi=100)

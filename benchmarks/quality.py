@@ -73,10 +73,10 @@ def perplexity(scores: np.ndarray) -> float:
     return math.exp(-scores.mean())
 
 
-def llama_perplexities(
+def llama_perplexity(
     server: str, weights: Path, text: str, tokenizer: tokenizers.Tokenizer
-) -> list[float]:
-    """After each window, by its own program for this, which scores the second half of each."""
+) -> float:
+    """By llama.cpp's own program, which scores the second half of each window."""
     # Its windows must be the same, and transformers may have dropped SmolLM2's rule for digits.
     splitting = "smollm" if "Digits" in str(tokenizer.pre_tokenizer) else "gpt-2"
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
@@ -87,7 +87,7 @@ def llama_perplexities(
         done = subprocess.run(
             [*map(str, command), "--no-escape", "--no-warmup"], capture_output=True, text=True
         )
-    return list(map(float, re.findall(r"\[\d+\]([\d.]+),", done.stdout)))
+    return float(re.findall(r"\[\d+\]([\d.]+),", done.stdout)[-1])
 
 
 def openvino_log_probs(python: str, model: str, rows: list[list[int]]) -> np.ndarray:
@@ -110,11 +110,16 @@ def compare(name: str, args: argparse.Namespace) -> list[list[object]]:
     if name in (LARGE, SMALL):
         base, on, off = (perplexity(each[:, LENGTH // 2 :]) for each in scores)
         found = {"ct2stream": on, contenders.UNACCELERATED: off}
+        if name == LARGE:
+            small = ct2stream.convert_model(name, quantization="int4")
+            found[contenders.INT4] = perplexity(
+                apart(log_probs, small, True, rows)[:, LENGTH // 2 :]
+            )
         for kind in contenders.llama_types(name) if args.llama_server else ():
             weights = contenders.gguf_weights(name, kind, args.llama_server)
-            found[f"llama-server {kind}"] = llama_perplexities(
+            found[f"llama-server {kind}"] = llama_perplexity(
                 args.llama_server, weights, text, tokenizer
-            )[-1]
+            )
         if args.openvino:
             theirs = openvino_log_probs(args.openvino, name, rows)
             found["OpenVINO"] = perplexity(theirs[:, LENGTH // 2 :])

@@ -7,7 +7,6 @@ import argparse
 import copy
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from benchmarks.common import LARGE, SMALL, prose
 from benchmarks.results import print_table
 
 Runs = list[list[w.Job]]
-Starts = dict[str, list[Callable[[], contenders.Server]]]
 WORKLOADS = ["lone", "long", "apart", "burst", "mixed"]
 
 
@@ -62,31 +60,36 @@ def race(
     return [[workload.title(), key, *(column[key] for column in columns)] for key in columns[0]]
 
 
-def compare(
-    model: str, workloads: list[str], repeats: int, choose: Callable[[contenders.Room], Starts]
-) -> tuple[list[str], list[list[object]]]:
+def memory(field: dict[str, list[contenders.Server]], peak: bool) -> list[float]:
+    """Each contender's resident size. Of two tunings, the smaller counts."""
+    return [min(server.memory()[peak] for server in servers) for servers in field.values()]
+
+
+def compare(args: argparse.Namespace, model: str) -> tuple[list[str], list[list[object]]]:
     """The header and the rows of a table."""
     tokenizer = tokenizers.Tokenizer.from_file(
         str(ct2stream.convert_model(model) / "tokenizer.json")
     )
     prompts = w.Prompts(tokenizer.encode(prose()).ids, 0)
-    draws = {name: getattr(prompts, name) for name in workloads}
+    draws = {name: getattr(prompts, name) for name in args.only}
     if model == LARGE:
         draws |= {"long": partial(prompts.long, 800), "apart": partial(prompts.apart, 0.7)}
-    rounds = {name: [draws[name]() for _ in range(repeats)] for name in workloads}
+    rounds = {name: [draws[name]() for _ in range(args.repeats)] for name in args.only}
 
     firsts = [each[0] for each in rounds.values()]
     lengths = [[len(job.ids) + job.new_tokens for job in jobs] for jobs in firsts]
     slots = max(map(len, lengths))
     room = contenders.Room(slots, each=max(map(max, lengths)), total=2 * max(map(sum, lengths)))
-    starts = choose(room)
+    starts = contenders.chosen(args, model, room)
     field: dict[str, list[contenders.Server]] = {name: [] for name in starts}
     try:
         for name, tunings in starts.items():
             for start in tunings:
                 field[name].append(server := start())
                 server.run([w.Job(prompts.take(length), 4) for length in (16, 20, 24)])
+        ready = ["Memory", "after three short requests, MB", *memory(field, peak=False)]
         rows = [row for name, each in rounds.items() for row in race(name, each, field)]
+        rows += [ready, ["Memory", "peak, MB", *memory(field, peak=True)]]
     finally:
         for servers in field.values():
             for server in servers:
@@ -100,8 +103,7 @@ def main() -> None:
     contenders.add_flags(parser, WORKLOADS)
     args = parser.parse_args()
     model = LARGE if args.large else SMALL
-    choose = partial(contenders.chosen, args, model)
-    print_table(*compare(model, args.only, args.repeats, choose), f"serving {Path(model).name}")
+    print_table(*compare(args, model), f"serving {Path(model).name}")
 
 
 if __name__ == "__main__":
