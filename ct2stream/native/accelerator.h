@@ -1,4 +1,4 @@
-// What the parts of the accelerator ask of each other.
+// The declarations that the accelerator's source files share.
 #pragma once
 
 #include <algorithm>
@@ -23,13 +23,13 @@ template <class Task> void in_parallel(long count, const Task& task) {
 
 struct Step;
 
-// What an engine gets of the accelerator.
+// How the accelerator treats one loaded model.
 struct Role {
-  const Kernels* kernels;  // null for an engine that is not ours
+  const Kernels* kernels;  // null for a model that ct2stream did not load
   const Step* step;        // what each of its calls computes; null if they run as usual
 };
-inline thread_local Role role{};     // of the engine that this thread works for
-inline thread_local Role opening{};  // of the engine that this thread is loading
+inline thread_local Role role{};     // of the model that this thread is a worker of
+inline thread_local Role opening{};  // of the model that this thread is loading
 
 void redirect_linear();
 void redirect_attention();
@@ -46,7 +46,7 @@ void attend(const Kernels& kernels, engine::In queries, engine::In keys, engine:
             engine::Maybe visible, float scale, engine::Tensor& output);
 
 bool in_step();
-// Puts the step's keys and values in their pages, and attends to those.
+// Puts the step's keys and values in their pages, and computes attention over the pages.
 void attend_in_step(engine::In queries, engine::In keys, engine::In values, float scale,
                     float softcap, engine::Tensor& output);
 

@@ -23,7 +23,7 @@ inline Floats gelu(Floats x) {
   return larger(x, Floats{}) - 0.5F * size / power;
 }
 
-// Calls `use` with the function, so that a loop over values has no choice to make.
+// Calls `use` with the function, so that the loop over values has no branch.
 template <class Use> void with_activation(Activation activation, const Use& use) {
   switch (activation) {
     case Activation::kNone:

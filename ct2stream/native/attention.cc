@@ -1,4 +1,4 @@
-// What stands in for attention. Off our own workers, each function only calls the engine's.
+// The replacements for attention. On any thread but our workers, each only calls the original.
 #include <algorithm>
 #include <cmath>
 
@@ -9,8 +9,8 @@ namespace {
 
 using engine::In, engine::Maybe, engine::Shape, engine::Tensor;
 
-// The engine repeats each key-value head for the queries of its group. We leave that out, and
-// `matmul` and `attention` take a group's queries as so many more rows.
+// CTranslate2 repeats each key-value head for the query heads of its group. We skip that, and
+// `matmul` and `attention` treat a group's queries as extra rows of one head.
 void tile(const engine::Tile& how, Tensor& x) {
   const bool heads = x.rank() == 5 && how.axis == 2 && x.shape[2] == 1;
   if (!role.kernels || !heads) engine::tile(how, x);
@@ -59,7 +59,7 @@ void attention(In queries, In keys, In values, Maybe visible, Maybe relative_key
                     softcap, buckets, for_fused_attention);
 }
 
-// Weighs what each run of keys gave for one query by that run's share of the attention.
+// Adds up one query's results from each run of keys, weighted by the run's share of the attention.
 void combine(Rows<const float> runs, Rows<const float> log_totals, long count, float* output,
              long size) {
   float peak = *log_totals[0], total = 0;
@@ -74,7 +74,7 @@ void combine(Rows<const float> runs, Rows<const float> log_totals, long count, f
 
 }  // namespace
 
-// How the work is cut depends on the shapes alone, so the number of threads changes no bit.
+// The work is divided by the shapes alone, so the number of threads never changes the result.
 void attend(const Kernels& kernels, In queries, In keys, In values, Maybe visible, float scale,
             Tensor& output) {
   const long key_count = keys.rows();
@@ -101,7 +101,7 @@ void attend(const Kernels& kernels, In queries, In keys, In values, Maybe visibl
       kernels.attend_many(part(i / blocks, i % blocks * each, each, 0, key_count, output.floats()));
     });
   }
-  // A step has few heads for many threads, so the keys are shared out too.
+  // In decoding there may be fewer heads than threads, so the keys are divided among threads too.
   const long runs = parts(key_count, kFewKeys), each = parts(key_count, runs), all = heads * rows;
   std::vector<float> results(runs * output.size), log_totals(runs * all);
   in_parallel(heads * runs, [&](long i) {

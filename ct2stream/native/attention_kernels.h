@@ -1,4 +1,5 @@
-// Attention, and its two multiplications for the kinds that the engine computes itself.
+// Attention without pages. Its two matrix multiplications also serve the kinds of attention that
+// are left to CTranslate2.
 #pragma once
 
 #include "kernels.h"
@@ -22,7 +23,8 @@ inline __m128 totals(const Floats (&vectors)[4]) {
   return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
 }
 
-// M rows of c at a time, for four rows of b. It prefetches from `ahead` along them, at `pace`.
+// Multiplies M rows of a at a time by four rows of b. It prefetches from offset `ahead` in those
+// four, and moves that offset by `pace` with each vector.
 template <int M, class Put>
 [[gnu::always_inline]] inline void dot_rows(Rows<const float> a, const float* const (&b)[4],
                                             long ahead, long pace, long row, long m, long k,
@@ -47,7 +49,8 @@ template <int M, class Put>
   if constexpr (M > 1) dot_rows<M - 1>(a, b, ahead, pace, row, m, k, put);
 }
 
-// Reads b once, and its four quarters side by side: memory gives several streams quicker than one.
+// Reads b once. Its four quarters are read together, because several streams of memory are faster
+// than one.
 inline void multiply_transposed(Rows<const float> a, Rows<const float> b, float scale,
                                 Rows<float> c, long m, long n, long k) {
   const long passes = larger(1L, (m + kDotRows - 1) / kDotRows);
@@ -131,8 +134,8 @@ inline void attend_few(const Head& head, float* log_totals) {
   multiply({scores[0], kFewKeys}, {head.values, size}, {head.output, size}, m, size, n);
 }
 
-// Each lane holds a query, so that the keys are read as they lie and no sum crosses lanes. They
-// are taken a block at a time, with a running softmax, and those that no query sees are skipped.
+// Each lane holds a query, so the keys need no transposing and no sum crosses lanes. Keys are read
+// a block at a time, with a running softmax, and those that no query sees are skipped.
 inline void attend_many(const Head& head) {
   const long size = head.size;
   alignas(Floats) float queries[kLargestHead][kManyQueries], mixed[kLargestHead][kManyQueries];

@@ -1,20 +1,20 @@
 // Every private symbol and layout of CTranslate2 that the accelerator relies on.
 //
-// A symbol's name holds its signature, so a function that changes is no longer found. A layout is
-// in no name, so each is tried before it is relied on.
+// A mangled name includes its function's signature, so a function that changes is no longer found.
+// No name reveals an object's layout, so each layout is tested before it is used.
 //
-// A patch release of the engine can change either. To carry the accelerator to another release:
+// Even a patch release can change either. To port the accelerator to another release:
 //
 // 1. Change the release in pyproject.toml, set _ENGINE in accelerator.py, and run `make lock`.
 // 2. Load a model. The warning names the first function that is missing. Find its new name with
 //    `nm -D` on the wheel's libctranslate2, and change its declaration to match c++filt's.
-// 3. Read the engine's changes to layers/, decoding.cc, models/language_model.cc, storage_view.h
-//    and thread_pool.cc, for what no check can see:
+// 3. Read CTranslate2's changes to layers/, decoding.cc, models/language_model.cc, storage_view.h
+//    and thread_pool.cc. No check can test these assumptions, so confirm that they still hold:
 //    - only Dense and Gather read a linear layer's weights, and there is no new activation;
 //    - at position -1 a decoder uses no cache, and takes ids of rank 1 as rows of one token;
-//    - only RoPE, the position encoder and attention know one of those rows from another;
+//    - only RoPE, the position encoder and attention depend on a row's position or other rows;
 //    - RoPE is given rows of a whole table, and a call's tokens come from its Sampler alone;
-//    - a Tile on axis 2 of five is only ever the repeat of grouped heads;
+//    - a Tile on axis 2 of a rank-5 tensor is used only to repeat grouped heads;
 //    - a model's workers, and their layers, are made by the thread that loads it.
 // 4. Run `make test test-sanitized families`, and the benchmarks.
 #pragma once
@@ -30,10 +30,10 @@
 
 namespace ct2stream::engine {
 
-// A function that the engine's library calls through the dynamic linker's table.
+// A function that CTranslate2 calls through the dynamic linker's table.
 struct Symbol {
   const char* name;
-  void* address = nullptr;  // the engine's own
+  void* address = nullptr;  // of the original
   void** slot = nullptr;    // its entry in that table
   Symbol* next = first;
   static inline Symbol* first = nullptr;
@@ -101,14 +101,14 @@ struct Dense {
 using In = const Tensor&;
 using Maybe = const Tensor*;
 
-// Values that it does not own, and that the engine may write to.
+// Makes a tensor that does not own its values. CTranslate2 may still write to them.
 inline Tensor view(int type, const void* data, Shape shape) {
   long size = 1;
   for (const long length : shape) size *= length;
   return {type, kCpu, 0, nullptr, const_cast<void*>(data), size, size, std::move(shape)};
 }
 
-// What the accelerator calls. The OpenMP functions are those of the runtime that the engine uses.
+// The functions that the accelerator calls. OpenMP's come from the runtime that CTranslate2 uses.
 inline Function<void(Tensor*, Shape, int type, int device)> make_tensor{
     "_ZN11ctranslate211StorageViewC1ESt6vectorIlSaIlEENS_8DataTypeENS_6DeviceE"};
 inline Function<void(Tensor&, Shape)> resize{
@@ -126,7 +126,7 @@ inline Function<void(void (*)(void*), void*, unsigned threads, unsigned flags)> 
 inline Function<int()> thread_count{"omp_get_max_threads"};
 inline Function<void(int)> set_thread_count{"omp_set_num_threads"};
 
-// What it stands in for.
+// The functions that the accelerator replaces.
 inline Function<void(void* worker, void* queue, int core)> start_worker{
     "_ZN11ctranslate26Worker5startERNS_8JobQueueEi"};
 // `job` is a unique_ptr.
@@ -186,7 +186,7 @@ inline Function<void(In queries, In keys, In values, Maybe visible, Maybe relati
         "_ZN11ctranslate26layers21dot_product_attentionERKNS_11StorageViewES3_S3_PS2_S4_S4_S4_"
         "S4_lllRS1_PS1_bfbblPNS0_5AlibiES6_bllflb"};
 
-// A tensor of the accelerator's own, in memory from the engine's allocator.
+// A tensor of the accelerator's own, in memory from CTranslate2's allocator.
 struct Owned : Tensor {
   Owned() = default;
   explicit Owned(Shape shape, int type = kFloat32) {

@@ -1,5 +1,4 @@
-// Finding the engine's functions, checking what we assume of them, and only then taking their
-// place.
+// Finding CTranslate2's functions, checking our assumptions about them, and then replacing them.
 #include <cpuid.h>
 #include <dlfcn.h>
 #include <link.h>
@@ -25,8 +24,8 @@ template <class T> T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): ELF has only these
 }
 
-// The engine calls even its own functions through a table that the dynamic linker has filled in.
-// Returns what is wrong, or nothing.
+// CTranslate2 calls even its own functions through a table that the dynamic linker fills in. This
+// finds each symbol's entry there. It returns an error message, or "" on success.
 std::string find_symbols(void* extension) {
   Dl_info place;
   link_map* library = nullptr;
@@ -50,7 +49,7 @@ std::string find_symbols(void* extension) {
     });
     if (call == end) return std::string("CTranslate2 does not call ") + symbol->name;
     symbol->slot = at<void*>(library->l_addr + call->r_offset);
-    // Only the slot says whose OpenMP the engine uses: its own, or torch's if that came first.
+    // Only the slot shows which OpenMP is in use: CTranslate2's, or torch's if it loaded first.
     const bool openmp = std::strncmp(symbol->name, "_Z", 2) != 0;
     symbol->address = openmp ? *symbol->slot : dlsym(extension, symbol->name);
     if (!symbol->address) return std::string("CTranslate2 does not have ") + symbol->name;
@@ -58,7 +57,7 @@ std::string find_symbols(void* extension) {
   return "";
 }
 
-// Has the engine construct an object, in room that a larger one than ours would fit too.
+// Has CTranslate2 construct an object in a large buffer, in case it is bigger than we expect.
 template <class T> struct Made {
   template <class Make, class... Arguments>
   explicit Made(const Make& make, const Arguments&... arguments) {
@@ -80,7 +79,7 @@ bool layouts_hold() {
   Made<engine::Rotary> rotary(engine::make_rotary, 6, true, false);
   Made<Tensor> tensor(engine::make_tensor, engine::Shape{2, 3}, engine::kInt32, engine::kCpu);
   Tensor& x = *tensor.get();
-  // The shape is a pointer to follow, so it is read only if all else is in its place.
+  // Reading the shape follows a pointer, so it comes last, after every other field has matched.
   if (!tensor.fits() || x.type != engine::kInt32 || x.device != engine::kCpu || !x.allocator ||
       !x.data || x.capacity != 6 || x.size != 6 || x.shape != engine::Shape{2, 3})
     return false;
@@ -92,11 +91,11 @@ bool layouts_hold() {
          !rotary.get()->unused;
 }
 
-// From -1 to 1, in no order.
+// A pseudo-random number from -1 to 1.
 float noise(long index) { return static_cast<float>(std::sin(index * index)); }
 
-// The answers are several hundred, and rounding moves them by some tens at most. The weights are
-// multiples of `step`, so with 16 they lie on grids.
+// The outputs are in the hundreds, and rounding changes them by some tens at most. The weights are
+// multiples of `step`, so a step of 16 puts them on 4-bit grids.
 template <class T> bool linear_is_right(const Kernels& kernels, int type, long rows, float step) {
   constexpr long kOutputs = 70, kInputs = 100;
   Owned weights({kOutputs, kInputs}, type), divisors({kOutputs}), input({rows, kInputs}), output;
@@ -146,8 +145,8 @@ const char* check(const Kernels& kernels) {
   return "";
 }
 
-// An engine's workers are started by the thread that loads it, and they share a queue. That is how
-// each learns whose it is. The map is never freed, as workers can outlive `exit`.
+// A model's workers are started by the thread that loads it, and they share a queue. So a worker
+// finds its role by its queue. The map is never freed, because workers can outlive `exit`.
 std::mutex roles_lock;
 auto& roles() {
   static auto* by_queue = new std::unordered_map<void*, Role>;
@@ -171,7 +170,7 @@ void** take_job(void** job, void* queue, const void* before_waiting) {
   return engine::take_job(job, queue, before_waiting);
 }
 
-// The registers of the processor's leaf 7, for features that older compilers cannot ask about.
+// Returns the registers of CPUID leaf 7, for features that older compilers cannot ask about.
 std::array<unsigned, 4> features(unsigned part) {
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid_count(7, part, &a, &b, &c, &d);
@@ -187,7 +186,7 @@ bool may_use_amx() {
 
 }  // namespace
 
-// Null unless this processor has that instruction set.
+// Returns null unless this processor has that instruction set.
 EXPORTED const Kernels* ct2stream_kernels(const char* name) {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
@@ -202,8 +201,8 @@ EXPORTED const Kernels* ct2stream_kernels(const char* name) {
   return nullptr;
 }
 
-// `extension` is a handle on the engine's Python module. Returns why these kernels cannot be used,
-// or "". Nothing is redirected until some have passed. One thread at a time may call this.
+// `extension` is a handle on CTranslate2's Python module. Returns why these kernels cannot be used,
+// or "". Nothing is redirected until a set of kernels has passed. This is not thread-safe.
 EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) {
   static std::string fault;
   static bool installed = false;
@@ -223,7 +222,7 @@ EXPORTED const char* ct2stream_install(void* extension, const Kernels* kernels) 
   return fault.c_str();
 }
 
-// Makes the engines that this thread loads from now on ours, or with no kernels, not.
+// Accelerates the models that this thread loads from now on. Null kernels turn that off again.
 EXPORTED void ct2stream_adopt(const Kernels* kernels, const Step* step) {
   opening = {kernels, step};
 }

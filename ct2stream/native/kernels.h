@@ -1,11 +1,11 @@
-// The arithmetic. It knows nothing of the engine, and starts no threads.
+// The interface of the kernels, which know nothing of CTranslate2 and start no threads.
 #pragma once
 
 #include <cstdint>
 
 namespace ct2stream {
 
-// A matrix by rows, each of which starts `stride` values after the last.
+// A row-major matrix. Each row starts `stride` values after the one before.
 template <class T> struct Rows {
   T* data;
   long stride;
@@ -17,8 +17,8 @@ template <class T> struct Rows {
 // each output's weights: four int8 values, with 128 added, or one float. Zeros pad the outputs to
 // whole panels, and each output's weights to whole lines.
 //
-// A panel has one tile in each quarter of the whole. So panel after panel is four long streams,
-// which memory gives quicker than one.
+// A panel has one tile in each quarter of the packed matrix. Reading the panels in order then makes
+// four long streams of memory, which is faster than one.
 constexpr long kLine = 64, kTile = kLine / 4, kPanel = 4 * kTile;
 
 // An int8 matrix is packed in nibbles if each run of a row's weights lies on a grid of 16 levels,
@@ -26,7 +26,7 @@ constexpr long kLine = 64, kTile = kLine / 4, kPanel = 4 * kTile;
 // output's low, with 128 added, and step, for each run. Each of the others has the q of two lines.
 constexpr long kRun = 32, kNibbleLines = 9;
 
-// The engine's numbers, from 0.
+// From 0 on, these match CTranslate2's ActivationType.
 enum class Activation : int8_t {
   kNone = -1,
   kRelu,
@@ -43,23 +43,23 @@ struct Linear {
   long rows, inputs, outputs;
   long tile_bytes, quarter_bytes;
   uint8_t* weights;       // packed
-  float largest_norm;     // the most that `pack` returned
+  float largest_norm;     // the largest value that `pack` returned
   const float* divisors;  // of each output's int8 weights; null for float32
   const float* bias;      // may be null
   Activation activation;
   const float *input, *residual;  // the residual may be null
   float* output;
-  uint8_t* scratch;  // it starts on a line
+  uint8_t* scratch;  // aligned to a line
   bool nibbles;
 
-  // The bytes that the nibbles or the lines of a tile or a quarter take.
+  // The stored size of a tile or a quarter, given its size in whole lines. Nibbles take less.
   [[gnu::always_inline]] long held(long bytes) const {
     return nibbles ? bytes / 16 * kNibbleLines : bytes;
   }
   [[gnu::always_inline]] uint8_t* tile(long output) const {
     return weights + held(output % kPanel / kTile * quarter_bytes + output / kPanel * tile_bytes);
   }
-  // A byte of an output's weights, as a line would hold it.
+  // One byte of an output's packed weights. A nibble is expanded to its byte.
   [[gnu::always_inline]] uint8_t byte(long output, long at) const {
     const uint8_t* own = tile(output) + output % kTile * 4;
     if (!nibbles) return own[at / 4 * kLine + at % 4];
@@ -72,14 +72,14 @@ struct Linear {
 
 // No bit of a row's output depends on the other rows, or on how the rows and panels are shared out.
 struct LinearKernels {
-  // Packs one panel of `plain`, the whole matrix by rows. The fields of `layer` that
+  // Packs one panel of `plain`, which is the whole row-major matrix. The fields of `layer` that
   // follow `weights` may be unset.
   float (*pack)(const Linear& layer, const void* plain, long panel);
   long (*scratch_bytes)(const Linear& layer);
   // Puts a row of the input in the scratch, as `multiply` reads it.
   void (*prepare)(const Linear& layer, long row);
-  // Gives a panel of the output, once every row is prepared. For nibbles it needs `room` for four
-  // tiles, which starts on a line.
+  // Computes a panel of the output, once every row is prepared. For nibbles it needs `room` for
+  // four tiles, aligned to a line.
   void (*multiply)(const Linear& layer, long panel, uint8_t* room);
 };
 
@@ -92,7 +92,7 @@ struct Head {
   float scale;
 };
 
-// They bound what the kernels keep on the stack, to under 150 KB.
+// These limits keep the kernels' stack use under 150 KB.
 constexpr long kFewQueries = 16, kFewKeys = 256, kLargestHead = 256;
 
 // The positions in a page. For each head it has their keys, transposed, and then their values.
@@ -116,13 +116,13 @@ struct Query {
 // No bit of a query's output depends on the other queries.
 struct PagedKernels {
   void (*put)(const PagedHead& head, long position, const float* key, const float* value);
-  // Up to kPagedQueries, in order of position.
+  // Takes up to kPagedQueries queries, in order of position.
   void (*attend)(const PagedHead& head, const Query* queries, long count);
 };
 
 struct Kernels {
   LinearKernels int8, float32;
-  // As `int8.pack`, but it gives up and returns false at a run that lies on no grid.
+  // As `int8.pack`, but it gives up and returns false if a run does not lie on a grid.
   bool (*pack_nibbles)(const Linear& layer, const int8_t* plain, long panel);
   PagedKernels half_pages, float_pages;
   // The two multiplications of attention. c has m rows and n columns, and each value sums k terms.
@@ -131,15 +131,15 @@ struct Kernels {
                               long m, long n, long k);
   // c = a x b
   void (*multiply)(Rows<const float> a, Rows<const float> b, Rows<float> c, long m, long n, long k);
-  // Up to kFewQueries and kFewKeys. So that runs of keys can be combined, it also gives the
+  // Takes up to kFewQueries and kFewKeys. So that runs of keys can be combined, it also gives the
   // base-2 logarithm of each query's total weight.
   void (*attend_few)(const Head& head, float* log_totals);
-  // Up to `many_queries`, and any number of keys.
+  // Takes up to `many_queries` queries, and any number of keys.
   void (*attend_many)(const Head& head);
   long many_queries;
 };
 
-// kernels.cc is compiled once for each. An old compiler leaves out those that it does not know.
+// kernels.cc is compiled once for each instruction set. An old compiler skips those that it lacks.
 namespace avx2 {
 extern const Kernels kernels;
 }

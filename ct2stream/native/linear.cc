@@ -1,4 +1,4 @@
-// What stands in for the linear layers. Off our own engines, each function only calls the engine's.
+// The replacements for linear layers. For a model that is not ours, each only calls the original.
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
@@ -11,11 +11,11 @@ namespace {
 
 using engine::Dense, engine::In, engine::Maybe, engine::Owned, engine::Tensor;
 
-constexpr long kRowsAtOnce = 288;    // it bounds the scratch, and is whole groups for every kernel
+constexpr long kRowsAtOnce = 288;    // bounds the scratch; a multiple of every kernel's group
 constexpr long kRowsToPrepare = 12;  // fewer are not worth a thread
 
 // A packed tensor keeps its type and shape. Its memory has a line with its largest norm, and then
-// the tiles. It is marked by a device that does not exist, so the engine refuses to copy it.
+// the tiles. It is marked by a device that does not exist, so CTranslate2 refuses to copy it.
 constexpr int kPacked = -2, kPackedInNibbles = -3;
 
 bool is_packed(In weights) { return weights.device_index <= kPacked; }
@@ -53,8 +53,8 @@ template <class Task> void in_runs(long count, const Task& task) {
   });
 }
 
-// MKL would store the weights in a form that only it can read. It may for int16, which the kernels
-// do not multiply.
+// MKL would pack the weights in a form that only it can read. That is allowed only for int16, which
+// our kernels do not support.
 bool packs_weights(int compute_type) {
   const bool allowed = !opening.kernels || compute_type == engine::kComputeInt16;
   return allowed && engine::packs_weights(compute_type);
@@ -99,7 +99,7 @@ void gather(const void* how, In table, In ids, Tensor& output) {
   }
 }
 
-// The bytes that the weights take, packed in that way.
+// The size of the weights in bytes, with the given packing.
 long packed_bytes(In weights, int packing) {
   const Linear layer = layer_of(weights, weights.data, packing);
   return kLine + 4 * layer.held(layer.quarter_bytes);

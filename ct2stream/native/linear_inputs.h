@@ -1,7 +1,7 @@
-// A linear layer's input, as its kernel reads it: rows in groups, and in int8, rounded.
+// Preparing a linear layer's input for its kernel: rows are grouped, and for int8 they are rounded.
 //
-// A few huge values would leave the others of their scale with almost no levels. So those outliers
-// are set aside, and multiplied as floats.
+// A few huge values would leave the others that share their scale with no precision. So those
+// outliers are set aside, and multiplied as floats.
 #pragma once
 
 #include "kernels.h"
@@ -16,7 +16,7 @@ namespace ct2stream::KERNELS {
 #define HAS_AMX 1
 #endif
 
-// The rows of a group, whose sums for so many vectors of outputs fill the registers.
+// The size of a group of rows. Its sums for kGroupVectors vectors of outputs fill the registers.
 constexpr int kGroupVectors = kLanes == 16 ? 4 : 2;
 constexpr int kRowsInRegisters = 6;
 template <class T> constexpr int kGroup = kRowsInRegisters;
@@ -24,9 +24,10 @@ template <class T> constexpr int kGroup = kRowsInRegisters;
 template <> inline constexpr int kGroup<int8_t> = 16;
 #endif
 
-// Outliers are set aside until the peak is within so many times the mean size of the rest.
+// Outliers are set aside until the peak is within this many times the mean size of the rest.
 constexpr float kSpike = 16;
-// One takes as long as 8 other inputs, so they may be an eighth of a row, and up to this many.
+// An outlier costs as much as 8 other inputs. So at most an eighth of a row is set aside, and never
+// more than this many.
 constexpr long kMostOutliers = 768;
 
 // The next line of each row of a group.
@@ -44,7 +45,7 @@ template <class T> struct alignas(kLine) Block {
 
 struct alignas(kLine) Rounding {
   float step;      // what 1 in a sum is worth
-  int32_t offset;  // what the 128 in the weights leaves in each sum
+  int32_t offset;  // what the weights' offset of 128 adds to each sum
   int32_t outlier_count;
   int32_t places[kMostOutliers];
   float outliers[kMostOutliers];
@@ -85,13 +86,13 @@ inline void prepare_floats(const Linear& layer, long row) {
   });
 }
 
-// Zero in place of the values whose size is over the limit.
+// Replaces the values whose magnitude is over the limit with zero.
 inline Floats within(Floats x, float limit) { return magnitude(x) > limit ? Floats{} : x; }
 
-// Of a row's values that are within a limit.
+// The magnitudes of those values of a row that are within a limit.
 struct Sizes {
   float limit, peak, total;
-  int32_t count;  // without zeros, which ReLU makes most of a row
+  int32_t count;  // of nonzero values, since after ReLU most of a row is zero
 };
 
 inline Sizes sizes_within(const float* row, long count, float limit) {
@@ -109,7 +110,7 @@ inline Sizes sizes_within(const float* row, long count, float limit) {
           total_of(counts)};
 }
 
-// Notes a row's outliers, and returns the sizes of the rest.
+// Records a row's outliers, and returns the sizes of the rest.
 inline Sizes set_outliers_aside(const float* row, long count, Rounding& rounding) {
   const Sizes whole = sizes_within(row, count, __builtin_inff());
   Sizes rest = whole;
@@ -178,7 +179,8 @@ struct Rounder {
 // - The later additions wrap, so only their end result must fit. By Cauchy and Schwarz, it is at
 //   most the norm of its 16 weights times that of its 16 levels. Rounding adds up to 2 to that.
 //
-// A level is a whole number of the row's steps, since widening a sum multiplies it for nothing.
+// A level is a whole number of the row's steps, because the instruction that widens a sum also
+// multiplies it, at no extra cost.
 struct Rounder {
   explicit Rounder(const Linear& layer) : norm(INT16_MAX / larger(layer.largest_norm, 1.F) - 2.1F) {
     // Values of 1 need the widest levels. With so many steps in those, a whole sum fits in 32 bits.
@@ -211,7 +213,7 @@ struct Rounder {
     store(halves.offsets, _mm_cvtsi128_si32(_mm_mullo_epi16(sums, _mm_set1_epi16(-128))));
   }
 
-  float norm;  // the most that a half's levels may have
+  float norm;  // the largest norm that a half's levels may have
   float step;
   int32_t offset = 0;
 };
@@ -236,7 +238,7 @@ struct Rounder {
       }
     });
   };
-  // In one pass, each run would wait for its scale.
+  // There are two passes, because in a single one each run would stall waiting for its scale.
   each_run([&](auto&&... arguments) { rounder.choose_scale(arguments...); });
   each_run([&](auto&&... arguments) { rounder.round(arguments...); });
   // A value that is not finite spoils its whole row, as it would in floats.

@@ -21,8 +21,8 @@ using Sums = Rows<Ints>;
 #define KEEP_IN_REGISTER(vector) asm("" : "+v"(vector))
 #endif
 
-// One line of weights times four bytes of each of R rows, for V vectors of outputs. With kQ, it is
-// the q of the weights instead.
+// Multiplies one line of weights by four bytes of each of R rows, for V vectors of outputs. With
+// kQ, it multiplies the weights' 4-bit q values instead.
 template <bool kQ, int R, int V, class T, bool kNibbles, class Vector, class Add>
 [[gnu::always_inline]] inline void add_step(const Block<T>& block, long step,
                                             Tiles<kNibbles>& tiles, Vector (&sums)[R][V],
@@ -73,9 +73,8 @@ void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to
   });
 }
 #else
-// To widen each product would take as long again as to make it, so a whole run is summed first.
-// Nibbles are summed as they are, and their grid is applied to the sum, which wraps to the same
-// bits.
+// Widening each product to 32 bits would double the time, so a whole run is summed in 16 bits
+// first. Nibbles are not unpacked. Their grid is applied to the sum, which wraps to the same bits.
 template <int R, int V, bool kNibbles>
 void sum(const Block<int8_t>* blocks, long count, Tiles<kNibbles> tiles, Sums to) {
   const auto add = [](Bits sum, Bits weights, Bits levels) {
@@ -133,9 +132,9 @@ inline void configure_amx() {
   _tile_loadconfig(&kShapes);
 }
 
-// A Block is one of AMX's tiles as it lies, and so are the lines of weights that it meets. Rows
-// that a group lacks are multiplied too, and never read. The weights bypass the nearest cache,
-// which then keeps the input.
+// A Block already has the layout of an AMX tile, and so do its lines of weights. The unused rows of
+// a partial group are multiplied too, but never read. The weights bypass the L1 cache, so that the
+// input stays in it.
 inline void sum_with_amx(const Block<int8_t>* blocks, long count, const Tiles<false>& tiles,
                          Sums to) {
   _tile_zero(0);
@@ -178,7 +177,7 @@ class Finisher {
     for (long i = 0; i < count_ && layer.bias; ++i) bias_[i] = layer.bias[first + i];
   }
 
-  // The rows of the output lie far apart, which the processor does not foresee.
+  // The rows of the output are too far apart for the processor to prefetch by itself.
   void prefetch(long row, long rows) const {
     for (long r = row; r < row + rows; ++r)
       for (long i = 0; i < count_; i += kTile)
@@ -205,7 +204,7 @@ class Finisher {
  private:
   static constexpr long kVectors = kPanel / kLanes;
 
-  // From an int8 row's sums of levels to floats, with its outliers.
+  // Turns an int8 row's integer sums into floats, and adds the products of its outliers.
   void rescale(Floats (&y)[kVectors], const Rounding& rounding) const {
     using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
     const uint32_t offset = rounding.offset;
@@ -275,7 +274,7 @@ void multiply_by(const Linear& layer, long panel, const uint8_t* unpacked, const
   }
 }
 
-// Few rows wait for memory, which gives several tiles side by side quicker than one.
+// With few rows, memory is the bottleneck, so several tiles are read together, which is faster.
 template <class T, bool kNibbles>
 void multiply_rows(const Linear& layer, long panel, const uint8_t* unpacked) {
   constexpr int kFew = kLanes == 16 ? kRowsInRegisters : 2, kWide = 4;
@@ -289,7 +288,7 @@ void multiply_rows(const Linear& layer, long panel, const uint8_t* unpacked) {
       layer, panel, unpacked, sum_rows<kRowsInRegisters, kGroupVectors, T, kNibbles>);
 }
 
-// One group of rows reads nibbles as they are. For more rows, they are unpacked once for all.
+// A single group of rows reads nibbles directly. With more rows, they are unpacked once and shared.
 template <class T> void multiply_panel(const Linear& layer, long panel, uint8_t* room) {
   const uint8_t* unpacked = layer.nibbles ? room : nullptr;
   if constexpr (sizeof(T) == 1) {

@@ -7,10 +7,10 @@
 namespace ct2stream::KERNELS {
 
 constexpr long kPerTile = kTile / kLanes;  // vectors
-constexpr long kSteps = kLine / 4;         // the lines of a tile that meet one Block
+constexpr long kSteps = kLine / 4;         // the lines of a tile that multiply one Block
 constexpr long kLead = 1024;               // bytes between a weight's prefetch and its use
 
-// The largest norm of the 16 weights that one 16-bit sum meets: see `Rounder`.
+// The largest norm of the 16 weights that go into one 16-bit sum: see `Rounder`.
 inline float largest_norm(const uint8_t* weights, long bytes) {
   int32_t most = 0;
   for (long run = 0; run < bytes; run += kRun * kTile) {
@@ -52,7 +52,7 @@ template <class T> float pack(const Linear& layer, const void* plain, long panel
 }
 
 // Finds the q of each weight of a run, and its grid. The step is at least a 15th of the range, and
-// mostly no more, so the search seldom takes a second try.
+// usually no more, so the search seldom takes a second try.
 inline bool find_grid(const uint8_t (&run)[kRun], uint8_t (&q)[kRun], uint8_t* grid) {
   uint8_t low = 255, high = 0;
   for (const uint8_t weight : run) low = smaller(low, weight), high = larger(high, weight);
@@ -75,7 +75,7 @@ inline bool find_grid(const uint8_t (&run)[kRun], uint8_t (&q)[kRun], uint8_t* g
 inline bool pack_nibbles(const Linear& layer, const int8_t* plain, long panel) {
   for (long output = panel * kPanel; output < (panel + 1) * kPanel; ++output) {
     for (long at = 0; at < layer.tile_bytes / kTile; at += kRun) {
-      // What pads a run meets only zeros, so it may be anything that lies on the grid.
+      // Padding is only ever multiplied by zero, so it may be any value on the grid.
       uint8_t run[kRun] = {}, q[kRun];
       if (output < layer.outputs && at < layer.inputs) {
         const int8_t* from = plain + output * layer.inputs + at;
@@ -100,7 +100,7 @@ inline bool pack_nibbles(const Linear& layer, const int8_t* plain, long panel) {
 template <bool kNibbles> struct Lines {
   Rows<const uint8_t> tiles;
 
-  // Nibbles give the very bytes that the int8 matrix has, so the sums are the same.
+  // Nibbles expand to exactly the bytes of the int8 matrix, so the sums are the same.
   template <class Vector> [[gnu::always_inline]] Vector weights(long vector, long line) const {
     if constexpr (kNibbles) {
       const long run = line / (kRun / 4);
@@ -112,7 +112,7 @@ template <bool kNibbles> struct Lines {
   [[gnu::always_inline]] Shorts q(long vector, long line) const {
     return load<Shorts>(at(vector, 1 + (line >> 1))) >> (line & 1) * 4 & 0x0F0F;
   }
-  // Each output's own, in each 16 bits of its lane, or in each byte.
+  // These repeat each output's step or low across its lane, in every 16 bits or in every byte.
   [[gnu::always_inline]] Shorts steps(long vector, long run) const {
     return spread<false>(vector, 2 * run + 1);
   }
@@ -134,7 +134,7 @@ template <bool kNibbles> struct Lines {
   }
 };
 
-// Those tiles, as a group of rows goes through them.
+// A cursor that moves through those tiles for one group of rows, and prefetches ahead.
 template <bool kNibbles> struct Tiles {
   Lines<kNibbles> lines;
   Rows<const uint8_t> ahead;  // what to prefetch of each

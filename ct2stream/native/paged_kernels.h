@@ -1,6 +1,6 @@
 // Attention over a paged KV cache, in float16 or float32.
 //
-// Keys lie transposed, so a lane holds one key's score, and then one value of the output. Every sum
+// Keys are stored transposed, so a lane holds one key's score, and later one output value. Each sum
 // runs through the pages in order, and a key that a query does not see adds exactly zero. That is
 // why a query has the same bits in a prompt and in a step, beside any other queries.
 #pragma once
@@ -46,8 +46,8 @@ void put_in_page(const PagedHead& head, long position, const float* key, const f
   }
 }
 
-// Each row of c becomes `kept` times itself, plus its row of a times b. With no `kept`, c is
-// unread.
+// Each row of c becomes `kept` times itself, plus its row of a times b. If `kept` is null, c is
+// overwritten.
 template <class T> struct Product {
   const float* a[kQueryGroup];
   float* c[kQueryGroup];
@@ -78,7 +78,7 @@ template <int R, int V, class T> void multiply_columns(const Product<T>& it, lon
   }
 }
 
-// For a number of rows that is R or less.
+// Computes the product for up to R rows.
 template <int R, class T> void multiply_rows(const Product<T>& it, long rows) {
   if constexpr (R > 1) {
     if (rows < R) return multiply_rows<R - 1>(it, rows);
@@ -103,7 +103,7 @@ struct Softmax {
   static constexpr float kHidden = -1e30F;
   Floats totals = {}, peak = all(kHidden / 2);
 
-  // Turns a page's scores into weights, and returns what is kept of the earlier pages' weights.
+  // Turns a page's scores into weights, and returns the factor for the earlier pages' weights.
   // The query sees the page's positions from `first` to before `end`.
   [[gnu::noinline]] float weigh(float* scores, long first, long end, const PagedHead& head) {
     Floats x[kPage / kLanes], peaks = peak, sum = {};

@@ -1,8 +1,8 @@
-// One generate_batch as one step over any tokens of any sequences, whose KV caches are in pages.
+// Turning a generate_batch call into one step over tokens of many sequences, with a paged KV cache.
 //
-// The engine is given the tokens as so many rows of one, with no cache. Only positions and
-// attention know one token from another, so those are what is stood in for. Outside a step, each
-// function only calls the engine's.
+// CTranslate2 gets each token as a row of length one, with no cache. Only position encodings and
+// attention depend on where a token is in its sequence, so those are the functions to replace.
+// Outside a step, each replacement only calls the original.
 #include <algorithm>
 #include <array>
 #include <stdexcept>
@@ -17,15 +17,15 @@ namespace {
 
 struct Span {
   long start, count;   // the positions to compute
-  long outputs;        // how many of the last of them need logits
-  void* const* pages;  // for each group of layers in turn, those up to the span's end
+  long outputs;        // how many of the last positions need logits
+  void* const* pages;  // its pages up to its end, for each group of layers in turn
 };
 
 struct Layer {
   long width;      // of a token's keys
   long window;     // 0 for none
   long rope_twin;  // the first layer with the same RoPE
-  long group;      // whose pages it uses
+  long group;      // the group of layers whose pages it shares
   long offset;     // in values, from the start of a page
 };
 
@@ -62,7 +62,7 @@ struct Pass {
 };
 thread_local Pass* pass = nullptr;
 
-// The engine's own ids and state are not used. Its call has a row for each token that needs logits.
+// The call's own ids and cache are not used. It has a row for each token that needs logits.
 void decode(void* decoder, In ids, Maybe lengths, long position, void* state, Tensor* logits,
             Tensor* weights, bool wants_logits) {
   if (!role.step)
@@ -92,7 +92,7 @@ void sample(const void* sampler, In scores, Tensor& tokens, Tensor& logprobs, lo
   std::copy_n(role.step->logprobs, rows, logprobs.floats());
 }
 
-// Leaves the rows that need logits. If none does, the first stays, as a call must have a row.
+// Keeps only the rows that need logits. If none does, the first stays, as a call must have a row.
 void keep_outputs(Tensor& x) {
   const long width = x.columns();
   long kept = 0;
@@ -127,8 +127,8 @@ void add_positions(void* encoder, Tensor& x, long start) {
   }
 }
 
-// The engine makes the tables of sines and cosines, which are large, so like layers share one. To
-// ask for the step's last position has the table made that far.
+// The tables of sines and cosines are large, so layers with the same RoPE share one. Asking for the
+// step's last position makes CTranslate2 extend the table that far.
 void apply_rope(void* rope, Tensor& x, long offset, bool for_flash_attention) {
   if (!pass) return engine::apply_rope(rope, x, offset, for_flash_attention);
   pass->ropes[pass->layer] = rope;

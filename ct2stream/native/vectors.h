@@ -13,7 +13,7 @@
 #include <cstring>
 
 // The linker keeps one copy of an inline function, which could be another instruction set's. So
-// each has a namespace of its own, and the kernels call no template of the standard library.
+// each set has its own namespace, and the kernels call no template of the standard library.
 namespace ct2stream::KERNELS {
 
 #ifdef __AVX512F__
@@ -33,7 +33,7 @@ using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 #define UNROLL _Pragma("GCC unroll 32")
 
 constexpr float kLog2E = 1.44269504F;
-constexpr float kRounder = 3 << 22;  // a sum with it has the nearest integer in its low bits
+constexpr float kRounder = 3 << 22;  // x + kRounder has round(x) in its low bits
 
 template <class T> T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> T larger(T a, T b) { return a > b ? a : b; }
@@ -82,7 +82,7 @@ template <class Vector> auto total_of(Vector x) {
   return fold<1>(x, [](Vector a, Vector b) { return a + b; })[0];
 }
 
-// 2 to the power of x <= 0, by its series. What would come near to a slow denormal is zero.
+// 2 to the power of x <= 0, by its series. Tiny results become zero, as denormals are slow.
 inline Floats power_of_two(Floats x) {
   constexpr float kLeast = -80;
   const Floats rounded = larger(x, all(kLeast)) + kRounder;
