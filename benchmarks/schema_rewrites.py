@@ -78,7 +78,7 @@ def from_libraries() -> Iterator[Sample]:
     for name, kind in PYDANTIC.items():
         adapter = pydantic.TypeAdapter(kind)
         yield Sample(name, json.dumps(adapter.json_schema()), adapter.validate_json)
-    zod = Path(__file__).parent.parent / "tests" / "zod_schemas.json"
+    zod = Path(__file__).parent.parent / "tests" / "constraints" / "zod_schemas.json"
     for name, schema in json.loads(zod.read_bytes()).items():
         yield Sample(f"zod {name}", json.dumps(schema))
 
