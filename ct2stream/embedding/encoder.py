@@ -1,12 +1,10 @@
 """A loaded encoder: it embeds texts, or scores documents against a query."""
 
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Generic, Literal, TypeVar, cast
-
-import numpy as np
+from typing import Any, Literal
 
 from ct2stream.convert.head import Array
 from ct2stream.core.closing import AsyncClosing, SyncClosing
@@ -20,7 +18,6 @@ from ct2stream.waiting import Outcome
 Inputs = str | Iterable[str | Sequence[int]]
 Truncate = Literal["end"] | None
 OnUsage = Callable[[int], object] | None  # called with the number of tokens that were read
-Answer = TypeVar("Answer")  # an array, or a coroutine that returns one
 
 
 def _is_list(value: object) -> bool:
@@ -44,8 +41,8 @@ def _items(name: str, given: Any, ids: bool) -> list[Any]:
     return items
 
 
-class BaseEncoder(Generic[Answer]):
-    """The methods of `Encoder` and `SyncEncoder`, which differ only in how they wait."""
+class BaseEncoder:
+    """What `Encoder` and `SyncEncoder` share: every method that does not wait."""
 
     def __init__(self, engine: EncoderEngine) -> None:
         self._engine: EncoderEngine = engine
@@ -86,59 +83,6 @@ class BaseEncoder(Generic[Answer]):
     def stats(self) -> Stats:
         """Return the current numbers of requests, and the totals of tokens and of calls."""
         return self._engine.stats()
-
-    def embed(
-        self,
-        texts: Inputs,
-        *,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-    ) -> Answer:
-        """Return a matrix with a row for each text or list of ids, or one vector for one string."""
-
-        def make_job() -> Job:
-            self._require("embed")
-            size = self.dimensions
-            if dimensions is not None:
-                with about("dimensions"):
-                    size = check_integer("dimensions", dimensions, 1, size)
-            given = [texts] if isinstance(texts, str) else texts
-            asked = self._texts(given, None, prompt_name, truncate, max_length)
-            return self._engine.make_job(asked, self._engine.head, size)
-
-        return self._run(make_job, 0 if isinstance(texts, str) else np.s_[:], on_usage)
-
-    def rerank(
-        self,
-        query: str,
-        documents: Iterable[str],
-        *,
-        truncate: Truncate = None,
-        on_usage: OnUsage = None,
-        max_length: int | None = None,
-        max_document_length: int | None = None,
-        raw_scores: bool = False,
-    ) -> Answer:
-        """Return a score for each document, in their order. Higher is more relevant."""
-
-        def make_job() -> Job:
-            self._require("rerank")
-            if query is None:
-                raise TypeError("query must be a string, not None")
-            asked = self._texts(documents, query, None, truncate, max_length)
-            if max_document_length is not None:
-                most = check_integer("max_document_length", max_document_length, 1)
-                asked = replace(asked, truncate=True, max_document_length=most)
-            head = self._engine.head
-            if check_flag("raw_scores", raw_scores):
-                last = replace(head.steps[-1], function="Identity")
-                head = replace(head, steps=[*head.steps[:-1], last])
-            return self._engine.make_job(asked, head, 1)
-
-        return self._run(make_job, np.s_[:, 0], on_usage)
 
     def count_tokens(
         self,
@@ -185,10 +129,6 @@ class BaseEncoder(Generic[Answer]):
             what = "an embedding model" if self.task == "embed" else "a reranker"
             raise PromptError(f"This is {what}, which cannot {task}. Call {self.task} instead.")
 
-    def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Answer:
-        """Make the job, wait for its matrix of results, and return `matrix[part]`."""
-        raise NotImplementedError
-
     @contextmanager
     def _running(self, job: Job, on_usage: OnUsage) -> Iterator[Outcome]:
         try:
@@ -199,18 +139,117 @@ class BaseEncoder(Generic[Answer]):
         if on_usage is not None:
             on_usage(job.tokens)
 
+    def _embedding(
+        self,
+        texts: Inputs,
+        prompt_name: str | None,
+        dimensions: int | None,
+        truncate: Truncate,
+        max_length: int | None,
+    ) -> Job:
+        self._require("embed")
+        most = self.dimensions
+        with about("dimensions"):
+            size = most if dimensions is None else check_integer("dimensions", dimensions, 1, most)
+        given = [texts] if isinstance(texts, str) else texts
+        asked = self._texts(given, None, prompt_name, truncate, max_length)
+        return self._engine.make_job(asked, self._engine.head, size)
 
-class Encoder(BaseEncoder[Coroutine[Any, Any, Array]], AsyncClosing):
-    """Made by `load_encoder`. Requests from any task, loop or thread are batched together."""
+    def _reranking(
+        self,
+        query: str,
+        documents: Iterable[str],
+        truncate: Truncate,
+        max_length: int | None,
+        max_document_length: int | None,
+        raw_scores: bool,
+    ) -> Job:
+        self._require("rerank")
+        if query is None:
+            raise TypeError("query must be a string, not None")
+        asked, head = self._texts(documents, query, None, truncate, max_length), self._engine.head
+        if max_document_length is not None:
+            most = check_integer("max_document_length", max_document_length, 1)
+            asked = replace(asked, truncate=True, max_document_length=most)
+        if check_flag("raw_scores", raw_scores):
+            last = replace(head.steps[-1], function="Identity")
+            head = replace(head, steps=[*head.steps[:-1], last])
+        return self._engine.make_job(asked, head, 1)
 
-    async def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Array:
-        with self._running(make_job(), on_usage) as outcome:
-            return cast(Array, (await outcome.wait())[part])
+
+class Encoder(BaseEncoder, AsyncClosing):
+    """Made by `load_encoder`. Requests from any task, loop or thread share its calls."""
+
+    async def embed(
+        self,
+        texts: Inputs,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+    ) -> Array:
+        """A row for each text or list of token ids. One string gives one vector."""
+        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
+        with self._running(job, on_usage) as outcome:
+            vectors: Array = await outcome.wait()
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        raw_scores: bool = False,
+    ) -> Array:
+        """A score for each document, in their order. Higher is more relevant."""
+        job = self._reranking(
+            query, documents, truncate, max_length, max_document_length, raw_scores
+        )
+        with self._running(job, on_usage) as outcome:
+            scores: Array = await outcome.wait()
+        return scores[:, 0]
 
 
-class SyncEncoder(BaseEncoder[Array], SyncClosing):
-    """Made by `load_encoder_sync`. Requests from many threads are batched together."""
+class SyncEncoder(BaseEncoder, SyncClosing):
+    """Made by `load_encoder_sync`. Requests from many threads share its calls."""
 
-    def _run(self, make_job: Callable[[], Job], part: Any, on_usage: OnUsage) -> Array:
-        with self._running(make_job(), on_usage) as outcome:
-            return cast(Array, outcome.block()[part])
+    def embed(
+        self,
+        texts: Inputs,
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+    ) -> Array:
+        """A row for each text or list of token ids. One string gives one vector."""
+        job = self._embedding(texts, prompt_name, dimensions, truncate, max_length)
+        with self._running(job, on_usage) as outcome:
+            vectors: Array = outcome.block()
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: Truncate = None,
+        on_usage: OnUsage = None,
+        max_length: int | None = None,
+        max_document_length: int | None = None,
+        raw_scores: bool = False,
+    ) -> Array:
+        """A score for each document, in their order. Higher is more relevant."""
+        job = self._reranking(
+            query, documents, truncate, max_length, max_document_length, raw_scores
+        )
+        with self._running(job, on_usage) as outcome:
+            scores: Array = outcome.block()
+        return scores[:, 0]
