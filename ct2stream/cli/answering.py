@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from tqdm import tqdm
@@ -33,22 +33,24 @@ _FINGERPRINT_FLAGS = (
 
 def run(args: Namespace) -> int:
     template = None if args.template is None else Template(args.template)
-    file, labels = PromptFile(args.input, args.format, template), _labels(args)
-    if args.output is not None:
-        file.read_whole()
-    if (total := file.count()) == 0:
-        raise _empty(args.input)
-    output, status = None, 0
     with ExitStack() as stack:
+        file = stack.enter_context(closing(PromptFile(args.input, args.format, template)))
+        if args.output is not None:
+            file.spool()
+        if (total := file.count()) == 0:
+            raise _empty(args.input)
+        output, status, labels = None, 0, _labels(args)
         if args.output is not None:
             output = Output(args.output, file, _settings(args), args.resume, labels)
+            labels = output.labels
             stack.callback(output.close)
-            labels, status = output.labels, int(output.failures > 0)
             if output.rows:
                 failed = f" Of those, {output.failures} failed." if output.failures else ""
-                complain(f"{args.output} already has {output.rows} of {total} results.{failed}")
+                complain(f"{args.output} has {output.rows} of {total} results already.{failed}")
+            status = int(output.failures > 0)
             if output.rows == total:
                 return status
+            file.skip(output.rows)
         try:
             return asyncio.run(_answer_all(args, file, total, output, labels)) or status
         except ExceptionGroup as group:
@@ -151,7 +153,7 @@ async def _answer_all(
         done, last = output.rows if output else 0, None
         with tqdm(total=total, initial=done, unit="prompt", disable=None) as bar:
             async with asyncio.TaskGroup() as tasks:
-                async for entry in file.stream(skip=done):
+                async for entry in file:
                     if last is None:
                         _warn_of_options(file)
                     await room.acquire()

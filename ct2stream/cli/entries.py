@@ -3,7 +3,6 @@
 import difflib
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from ct2stream.cli.arguments import REQUEST_OPTIONS, SAMPLING, conversation
@@ -112,7 +111,6 @@ def _respell(fields: dict[str, Any]) -> dict[str, Any]:
     return respelled
 
 
-@lru_cache(1024)
 def _refuse_near_miss(key: str) -> None:
     if close := difflib.get_close_matches(letters(key), _MEANINGS, 1, _NEAR):
         raise ValueError(

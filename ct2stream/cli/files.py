@@ -1,53 +1,55 @@
-"""Reading the files that a user names, as text and as JSON."""
+"""The files that a user names, as text and as JSON."""
 
 import io
 import json
+import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
+import charset_normalizer
 import filetype
 
+from ct2stream.cli.terminal import complain
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Nearly any bytes decode as Windows-1252, but these are another script, or UTF-8 with a bad byte.
+_GARBLED = re.compile(
+    rb"[\xb0-\xff]{5}|[^\x00-\x7f\x85\x95-\x97]{6}|[\xc2-\xc5][\x80-\xbf]|\xe2\x80|\xef\xbb|\xf0\x9f"
+)
 _HINTS = dict.fromkeys(["xlsx", "xls", "ods"], "Save its sheet as CSV UTF-8.")
 _HINTS |= dict.fromkeys(["gz", "bz2", "xz", "zst", "zip", "7z", "tar"], "Unpack it.")
 
 
-def open_bytes(name: str) -> io.BufferedReader:
+def open_bytes(name: str) -> io.FileIO:
     """Open a file, or standard input for "-"."""
-    # A thread that is waiting on sys.stdin's own buffer would abort the interpreter at its exit.
-    file = io.FileIO(sys.stdin.fileno() if name == "-" else name, closefd=name != "-")
-    return io.BufferedReader(file, 2**16)
+    # It is unbuffered, since a thread that waits on a buffer would abort the interpreter at exit.
+    return io.FileIO(sys.stdin.fileno() if name == "-" else name, closefd=name != "-")
 
 
 def read_text(name: str, keep_line_ends: bool = False) -> str:
-    return "".join(read_lines(open_bytes(name), name, keep_line_ends))
+    with open_bytes(name) as file:
+        return decode(file.read(), name, keep_line_ends)
 
 
-def read_lines(file: io.BufferedReader, name: str, keep_line_ends: bool = False) -> Iterator[str]:
-    """Yield each line as soon as it arrives, and then close the file."""
-    start, number = file.peek(), 0
-    kind, newline = filetype.guess_extension(start), "" if keep_line_ends else None
-    with io.TextIOWrapper(file, json.detect_encoding(start), newline=newline) as lines:
-        try:
-            for line in lines:
-                # `kind` alone proves little, as a prompt may start with a signature such as "MZ".
-                if "\0" in line or kind in ("rtf", "pdf"):
-                    raise _not_text(name, kind or "binary data, with zero bytes")
-                number += 1
-                yield line.lstrip("\ufeff")  # Joined files have byte order marks in the middle.
-        except UnicodeDecodeError as error:
-            if kind:
-                raise _not_text(name, kind) from None
-            number += error.object[: error.start].count(b"\n") + 1
-            raise ValueError(
-                f"Line {number} of {name} is not UTF-8 text. Save the file as UTF-8, which for a "
-                'spreadsheet is "CSV UTF-8".'
-            ) from None
-
-
-def _not_text(name: str, kind: str) -> ValueError:
-    hint = _HINTS.get(kind, "Save it as plain text in UTF-8.")
-    return ValueError(f"{name} is not plain text: it looks like {kind}. {hint}")
+def decode(data: bytes, name: str, keep_line_ends: bool = False, first_line: int = 1) -> str:
+    # An empty sample makes the library go by the byte order mark, and then by whether the bytes
+    # are valid UTF-8. Given a sample, it takes some short UTF-8 texts for Windows-1252.
+    match = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    text, kind = str(match), filetype.guess_extension(data)
+    # Some signatures are plain letters, and a prompt may start with those.
+    if "\0" in text or kind in ("rtf", "pdf") or (kind and match is None):
+        kind = kind or "binary data, with zero bytes"
+        hint = _HINTS.get(kind, "Save it as plain text in UTF-8.")
+        raise ValueError(f"{name} is not plain text: it looks like {kind}. {hint}")
+    if match is None or (match.encoding == "cp1252" and _GARBLED.search(data)):
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + first_line
+        raise ValueError(f"Line {line} of {name} is not UTF-8 text. Save the file as UTF-8.")
+    if match.encoding == "cp1252":
+        complain(f"{name} is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
+    text = text.lstrip("\ufeff")
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, name: str) -> Any:

@@ -1,9 +1,8 @@
-"""Reading a file of prompts, which may be text, JSON Lines, a JSON array or a table."""
+"""A file of prompts: text, JSON Lines, a JSON array or a table."""
 
 import asyncio
 import itertools
 import json
-import math
 import re
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -19,7 +18,6 @@ from ct2stream.cli.template import Template
 _LIKE_JSON_LINES = re.compile(r'[\s\[]*\{\s*"')
 _LIKE_JSON = re.compile(r'\s*(\[\s*(["\]]|\[*\{\s*("|$)|$)|\{\s*$)')  # It skips "[INST]".
 _LIKE_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
-_SAMPLE_LINES = 20  # The format is detected from at most this many lines that are not blank.
 
 
 class PromptFile:
@@ -27,31 +25,38 @@ class PromptFile:
 
     def __init__(self, name: str, kind: str | None, template: Template | None = None) -> None:
         self._name, self._kind, self.template = name, kind, template
-        self.table: Table | None = None  # This is set when the first entry is read.
+        self.table: Table | None = None  # known once an entry has been read
         self._file = files.open_bytes(name)
-        self._lines: Iterable[str] = files.read_lines(self._file, name)
+        self._text: str | None = None
+        self._entries = self.entries()
         if self._file.seekable():
-            self.read_whole()
+            self.spool()
 
-    def read_whole(self) -> None:
-        """Keep the whole file in memory, so that its entries can be read more than once."""
-        self._lines = list(self._lines)
+    def close(self) -> None:
+        self._file.close()
+
+    def spool(self) -> None:
+        """Read to the end, so that the entries can be read again."""
+        if self._text is None:
+            with self._file:
+                self._text = files.decode(self._file.read(), self._name)
 
     def count(self) -> int | None:
         """The number of entries, or None for a pipe that is still open."""
-        return sum(1 for _ in self.entries()) if self._file.closed else None
+        return None if self._text is None else sum(1 for _ in self._items())
 
-    async def stream(self, skip: int = 0) -> AsyncIterator[FileEntry]:
-        """Read on a daemon thread, so that a slow pipe delays neither results nor the exit."""
-        entries = itertools.islice(self.entries(), skip, None)
+    def skip(self, count: int) -> None:
+        self._entries = itertools.islice(self._entries, count, None)
 
+    async def __aiter__(self) -> AsyncIterator[FileEntry]:
         def read(future: Future[FileEntry | None]) -> None:
             try:
-                future.set_result(next(entries, None))
+                future.set_result(next(self._entries, None))
             except Exception as error:
                 future.set_exception(error)
 
         while True:
+            # A pipe may keep us waiting. Results must still go out, and Ctrl-C must not wait.
             future: Future[FileEntry | None] = Future()
             future.set_running_or_notify_cancel()
             threading.Thread(target=read, args=[future], daemon=True).start()
@@ -60,42 +65,14 @@ class PromptFile:
             yield entry
 
     def entries(self) -> Iterator[FileEntry]:
-        head, lines = self._sample()
-        if not head:
-            return
-        kind = self._kind or self._guess_format(head)
-        if kind in ("csv", "tsv"):
-            self.table = Table(self._name, lines, self.template, tabs=kind == "tsv")
-            yield from self.table
-            return
-        if kind == "json" or (not self._kind and _LIKE_JSON.match(head[0])):
-            whole = list(lines)
-            if (items := self._parse_array(head[0].strip(), "".join(whole))) is not None:
-                yield from (self._entry("json", index, item) for index, item in enumerate(items))
-                return
-            kind, lines = "jsonl" if kind == "json" else kind, iter(whole)
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield self._entry(kind, number, line.rstrip("\n"))
-
-    def _sample(self) -> tuple[list[str], Iterator[str]]:
-        """The first lines that are not blank, and an iterator over all the lines."""
-        # A pipe's writer may wait for a reply, so the sample is only what has arrived by now.
-        arrived = math.inf if self._file.closed else len(self._file.peek().splitlines())
-        lines, ahead = itertools.tee(self._lines)
-        head = []
-        for number, line in enumerate(ahead, 1):
-            if line.strip():
-                head.append(line)
-            if len(head) == _SAMPLE_LINES or (head and number >= arrived):
-                break
-        return head, lines
+        for item in self._items():
+            yield item if isinstance(item, FileEntry) else self._entry(*item)
 
     def _entry(self, kind: str, number: int, value: Any) -> FileEntry:
         entry = FileEntry({"index" if kind == "json" else "line": number})
         try:
             if kind == "jsonl":
-                value = files.parse_json(value, "The line, which must hold one whole value,")
+                value = files.parse_json(value, "The line, which must be one whole value,")
             if self.template:
                 entry.fill_from_template(self.template, value)
             else:
@@ -104,7 +81,39 @@ class PromptFile:
             entry.problem = str(error)
         return entry
 
+    def _parts(self) -> Iterator[str]:
+        """Yield a pipe's text in parts of whole lines, each as soon as it has arrived."""
+        part: list[bytes] = []
+        line = 1
+        while data := self._file.read(2**16):
+            part.append(data)
+            if data.endswith(b"\n"):
+                yield (text := files.decode(b"".join(part), self._name, first_line=line))
+                line += text.count("\n")
+                part.clear()
+        yield files.decode(b"".join(part), self._name, first_line=line)
+
+    def _items(self) -> Iterator[FileEntry | tuple[str, int, Any]]:
+        """A table's entries, or else the format, number and value of each line or item."""
+        texts, start = self._parts() if self._text is None else iter([self._text]), ""
+        while not (head := list(itertools.islice(filter(str.strip, _lines([start])), 20))):
+            if (text := next(texts, None)) is None:
+                return iter(())
+            start += text
+        lines = _lines(itertools.chain([start], texts))
+        kind = self._kind or self._guess_format(head)
+        if kind in ("csv", "tsv"):
+            self.table = Table(self._name, lines, self.template, tabs=kind == "tsv")
+            return iter(self.table)
+        if kind == "json" or (not self._kind and _LIKE_JSON.match(head[0])):
+            whole = "".join(lines)
+            if (items := self._parse_array(head[0].strip(), whole)) is not None:
+                return (("json", *item) for item in enumerate(items))
+            kind, lines = "jsonl" if kind == "json" else kind, _lines([whole])
+        return ((kind, n, line.rstrip("\n")) for n, line in enumerate(lines, 1) if line.strip())
+
     def _guess_format(self, head: list[str]) -> str:
+        """Guess from the name, and from the first lines that are not blank."""
         name, first = self._name.lower(), head[0]
         if name.endswith((".jsonl", ".ndjson")) or _LIKE_JSON_LINES.match(first):
             return "jsonl"
@@ -127,3 +136,9 @@ class PromptFile:
         except ValueError as error:
             raise ValueError(f"{error} {TEXT_HINT}") from error
         return value if isinstance(value, list) else [value]
+
+
+def _lines(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        for line in re.finditer(".*\n|.+", text):
+            yield line[0].lstrip("\ufeff")  # Joined files have byte order marks in the middle.

@@ -61,7 +61,7 @@ def test_a_file_goes_on_as_it_was_begun(generate, tmp_path, monkeypatch, name, l
     whole = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(whole[: whole.index(b"Mutable")])
     status, _, errors = generate("--output", name, "--resume")
-    assert status == 0 and "already has 2 of 3 results" in errors
+    assert status == 0 and "has 2 of 3 results" in errors
     assert (tmp_path / name).read_bytes().count(b"probabilities") == 3 * labels
     refusal = generate("--output", name, "--resume", "--chat")[2]
     assert ("row 1 does not answer" if labels else "Cannot resume") in refusal

@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 import zipfile
+from contextlib import closing
 
 import pytest
 
@@ -29,10 +30,10 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
 
         async def gather():
-            return [entry async for entry in file.stream()]
+            return [entry async for entry in file]
 
-        file = PromptFile(str(tmp_path / name), kind)
-        total, entries = file.count(), asyncio.run(gather())
+        with closing(PromptFile(str(tmp_path / name), kind)) as file:
+            total, entries = file.count(), asyncio.run(gather())
         assert total == len(entries)
         return entries
 
@@ -111,18 +112,29 @@ def test_utf_8_is_never_misread(read, capsys, text):
     assert prompts(read(text)) == [(1, text)] and not capsys.readouterr().err
 
 
-def test_utf_16_needs_no_byte_order_mark(read):
-    assert prompts(read("café\n今天".encode("utf-16-le"))) == [(1, "café"), (2, "今天")]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é",
+        "——————",
+        "“5 €” – ½",
+        "«\xa0été\xa0»\xa0?",
+        "Lisäasetukset eivät pääty",
+        "a " * 9999 + "ß",
+    ],
+)
+def test_windows_1252_is_read_and_named(read, capsys, text):
+    assert prompts(read(text.encode("cp1252"))) == [(1, text)]
+    assert capsys.readouterr().err.count("is read as Windows-1252") == 1
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("café", "cp1252"), ("proszę", "cp1250"), ("Işık", "cp1254"), ("今天天气", "gbk")],
+    [("Что такое", "cp1251"), ("今天天气", "gbk"), ("Καλημέρα", "cp1253"), ("晴れ、", "sjis")],
 )
-@pytest.mark.parametrize("before", [0, 9000])
-def test_a_code_page_is_refused_at_its_line(read, text, encoding, before):
-    with pytest.raises(ValueError, match=rf"Line {before + 1} .* Save the file as UTF-8"):
-        read(("Hello there\r\n" * before + text).encode(encoding))
+def test_another_script_is_not_taken_for_windows_1252(read, text, encoding):
+    with pytest.raises(ValueError, match=r"Line 1 .* Save the file as UTF-8"):
+        read(text.encode(encoding))
 
 
 @pytest.mark.parametrize("text", ["naïve", "Straße", "😀", "it’s", "今天", "\ufeffa"])
@@ -146,7 +158,7 @@ NOT_TEXT = {
     "xlsx. Save its sheet as CSV": zipped("[Content_Types].xml", "_rels/.rels", "xl/workbook.xml"),
     "rtf. Save it as plain text": b"{\\rtf1\\ansi\nHello\\par\n}",
     "pdf. Save it as plain text": b"%PDF-1.4\n1 0 obj\n",
-    "zero bytes. Save it": b"some\0data",
+    "zero bytes. Save it": "no mark".encode("utf-16-le"),
 }
 
 

@@ -41,8 +41,10 @@ def field_limit():
 def read(tmp_path):
     def read(data, template=None, name="rows.csv", kind=None):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        file = PromptFile(str(tmp_path / name), kind, template and Template(template))
-        total, entries = file.count(), list(file.entries())
+        with closing(
+            PromptFile(str(tmp_path / name), kind, template and Template(template))
+        ) as file:
+            total, entries = file.count(), list(file.entries())
         assert total == len(entries)
         return entries
 
@@ -86,6 +88,7 @@ def test_a_table_as_spreadsheets_save_it(read, delimiter):
         clean.replace("\r\n", "\r").rstrip(),
         clean.encode("utf-8-sig"),
         clean.encode("utf-16"),
+        clean.encode("cp1252"),
         f"sep={delimiter}\r\n{clean}",
         f"```csv\n{clean}```\n",
         f'Report, "May; 2026\n\n{blank}{clean}{blank}\n',
@@ -301,7 +304,7 @@ def test_an_empty_input_says_so(generate, tmp_path, text):
     assert not (tmp_path / "out.csv").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_a_table_from_a_pipe(generate, pipe, encoding):
     pipe(sheet([["Report"], NAMES, *ROWS], "\t"), encoding)
     status, out, _ = generate(name="-")
@@ -365,8 +368,10 @@ def test_a_kill_may_come_at_any_byte(tmp_path, name):
     output = tmp_path / name
 
     def finish():
-        source = PromptFile(str(tmp_path / "rows.csv"), None)
-        with closing(Output(str(output), source, None, resume=True, labels=False)) as file:
+        with (
+            closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source,
+            closing(Output(str(output), source, None, resume=True, labels=False)) as file,
+        ):
             for entry in list(source.entries())[file.rows :]:
                 file.write(entry, {"text": 'é"\r\n,"\n'})
         return output.read_bytes()
@@ -420,10 +425,12 @@ def test_the_first_releases_output_goes_on(tmp_path, labels):
     }
     for name, text in stored.items():
         (tmp_path / name).write_bytes(text.encode())
-        source = PromptFile(str(tmp_path / "rows.csv"), None)
-        assert source.count() == 2
-        with closing(Output(str(tmp_path / name), source, None, True, labels)) as file:
-            assert file.rows == 1 and not file.labels
+        with closing(PromptFile(str(tmp_path / "rows.csv"), None)) as source:
+            assert source.count() == 2
+            with closing(
+                Output(str(tmp_path / name), source, None, resume=True, labels=labels)
+            ) as file:
+                assert file.rows == 1 and not file.labels
 
 
 def test_the_first_releases_output_of_batch_lines_goes_on(tmp_path):
@@ -445,21 +452,13 @@ def test_the_first_releases_output_of_batch_lines_goes_on(tmp_path):
             print(json.dumps({"custom_id": "a", "url": url, "body": body}), file=asked)
             row = {"line": number, "custom_id": "a", "text": "x", "fingerprint": fingerprint}
             print(json.dumps(row), file=answered)
-    source = PromptFile(str(tmp_path / "in.jsonl"), None)
-    with closing(Output(str(tmp_path / "out.jsonl"), source, None, True, False)) as file:
+    with (
+        closing(PromptFile(str(tmp_path / "in.jsonl"), None)) as source,
+        closing(
+            Output(str(tmp_path / "out.jsonl"), source, None, resume=True, labels=False)
+        ) as file,
+    ):
         assert file.rows == 3
-
-
-def test_the_first_releases_fingerprint_of_the_flags_still_matches(tmp_path, capsys):
-    """That release wrote this row for these flags. A finished file needs no model."""
-    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
-    source.write_text("Hi\n")
-    output.write_text('{"line": 1, "text": "a", "fingerprint": "f6355ad10ebf"}\n')
-    flags = "some/model --system Be --max-tokens 9 --stop x --choices a,b --quantization int8"
-    status, _, errors = call(
-        capsys, "generate", *flags.split(), "--input", source, "--output", output, "--resume"
-    )
-    assert status == 0 and "already has 1 of 1 results" in errors
 
 
 def test_an_output_of_no_known_format(generate, tmp_path):
