@@ -35,8 +35,8 @@ class Masker:
     would not be enough: a template may join two strings, remove a word, or add its own brackets.
     """
 
-    def __init__(self, vocabulary: Vocabulary, source: str, format: Format | None) -> None:
-        markers = (*format.openers, *format.markers, *format.prompt_markers) if format else ()
+    def __init__(self, vocabulary: Vocabulary, source: str, formats: Iterable[Format]) -> None:
+        markers = {m for f in formats for m in (*f.openers, *f.markers, *f.prompt_markers)}
         self.control = {
             text: i
             for i, text in vocabulary.added.items()

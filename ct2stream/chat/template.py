@@ -109,9 +109,11 @@ class ChatTemplate:
         self._source = template_source(tokenizer)
         templates = getattr(tokenizer, "chat_template", None)
         self._names = list(templates) if isinstance(templates, Mapping) else []
-        self._format = format_of(self._source, reply_format)
+        # The template's own markers are control tokens even if the caller names another format.
+        formats = [format_of(self._source, reply_format), format_of(self._source)]
+        self._formats = list(dict.fromkeys(filter(None, formats)))
         self._tools_in_system = bool(_TOOLS_OF_MESSAGE.search(self._source))
-        self._masker = Masker(vocabulary, self._source, self._format)
+        self._masker = Masker(vocabulary, self._source, self._formats)
         unknown = getattr(tokenizer, "unk_token_id", None)
         self._control_ids = set(self._masker.control.values()) - {unknown}
 
@@ -194,8 +196,9 @@ class ChatTemplate:
         if any("tool_calls" in message for message in messages):
             yield adapters.arguments_as_text
             yield adapters.one_call_each
-            if self._format:
-                yield partial(adapters.calls_as_content, self._format)
+            for format in self._formats:
+                if format.write(["{}"]):
+                    yield partial(adapters.calls_as_content, format)
         place = adapters.last_question(messages)
         if messages[0]["role"] == "system" and 0 < place < len(messages) - 1:
             earlier = self._try(messages[: place + 1], variables)

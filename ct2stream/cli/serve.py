@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
     add("--corpus", metavar="FILE", action="append", help="text to draft from; may repeat")
     add("--log-level", type=str.lower, choices=_LOG_LEVELS, default="info", help="default: info")
     add("--system", metavar="TEXT", help="a system prompt for conversations that have none")
-    add("--separate-reasoning", action="store_true", help="always send reasoning_content")
+    add("--separate-reasoning", action="store_true", help="send reasoning_content by default")
     add("--truncate", dest="cuts_texts", action="store_true", help="fit long texts to an encoder")
     defaults = {name: flag for name, flag in arguments.SAMPLING.items() if name in _DEFAULTS}
     arguments.add_flags(parser, "defaults, for requests that leave them out", defaults)

@@ -130,9 +130,8 @@ def check_choices(name: str, choices: Any) -> dict[str, Any]:
         or get_origin(choices)
         or not isinstance(choices, Iterable)
     ):
-        raise TypeError(
-            f"{name} must be a list of strings, an Enum or a Literal, not {type(choices).__name__}"
-        )
+        given = choices if get_origin(choices) else type(choices).__name__
+        raise TypeError(f"{name} must be a list of strings, an Enum or a Literal, not {given}")
     spelled: dict[str, Any] = {}
     for choice in choices:
         value = choice.value if isinstance(choice, Enum) else choice

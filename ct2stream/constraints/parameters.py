@@ -83,7 +83,7 @@ def _takes_all(case: Case) -> bool:
     return all(node.keys() <= {"anyOf", "allOf", "$ref"} for node in case.nodes)
 
 
-class Parameters:
+class ArgumentGrammar:
     """Writes the grammar, and adds what it cannot enforce to `rewriting.loosened`."""
 
     def __init__(

@@ -22,7 +22,7 @@ from ct2stream.constraints.canonical import (
     subschemas,
 )
 from ct2stream.constraints.checking import Check, Subgrammar, Uncompilable, check_encodable
-from ct2stream.constraints.parameters import Parameters
+from ct2stream.constraints.parameters import ArgumentGrammar
 from ct2stream.constraints.patterns import for_python
 from ct2stream.constraints.rewriting import FORMATS, LOOSENABLE, Analysis, Rewriting
 from ct2stream.constraints.validation import Postcondition
@@ -158,7 +158,7 @@ class _Expression:
         body = self._json(schema, rewriting.definitions)
         has_regex = bool(re.search(r'"pattern(Properties)?"', body))
         if self._syntax != "json":
-            body = Parameters(rewriting, self._syntax, self._json).expression()
+            body = ArgumentGrammar(rewriting, self._syntax, self._json).expression()
         return Subgrammar(f"start: {body}", self._name, has_regex, optional=not self._strict)
 
     def _checked(self, rewriting: Rewriting) -> str:

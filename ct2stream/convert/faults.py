@@ -21,7 +21,7 @@ from ct2stream.convert.variables import (
 from ct2stream.convert.weights import Contents
 from ct2stream.errors import ModelLoadError
 
-Config = Mapping[str, Any]
+RawConfig = Mapping[str, Any]  # a config.json, as it was parsed
 
 # CTranslate2's tables for RoPE and ALiBi start with this many positions, and grow by as many.
 _TABLE = 2048
@@ -90,7 +90,7 @@ def _advice(faults: Sequence[Fault]) -> str:
     return faults[0].advice or usual
 
 
-def text_config(config: Config, side: str = "decoder") -> Config:
+def text_config(config: RawConfig, side: str = "decoder") -> RawConfig:
     """Return the part of the configuration that describes one stack of layers."""
     for name in (side, "text_config"):
         if isinstance(config.get(name), dict):
@@ -98,7 +98,7 @@ def text_config(config: Config, side: str = "decoder") -> Config:
     return config
 
 
-def windows(config: Config) -> list[int]:
+def windows(config: RawConfig) -> list[int]:
     """Return each layer's sliding window, or 0 for a layer that has none."""
     family, count = config.get("model_type", ""), config.get("num_hidden_layers", 0)
     qwen, gemma = family in ("qwen2", "qwen3"), "gemma" in family and family != "gemma"
@@ -115,7 +115,7 @@ def windows(config: Config) -> list[int]:
     return [window if i >= first else 0 for i in range(count)]
 
 
-def _rope(config: Config) -> dict[str, Any]:
+def _rope(config: RawConfig) -> dict[str, Any]:
     """Return the RoPE settings, under the names that transformers 5 uses."""
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.get("type", "default"))
@@ -126,7 +126,7 @@ def _rope(config: Config) -> dict[str, Any]:
     return rope
 
 
-def find_faults(contents: Contents, original: Config) -> list[Fault]:
+def find_faults(contents: Contents, original: RawConfig) -> list[Fault]:
     """Compare model.bin with the original's configuration, which is empty if it is unknown."""
     faults: list[Fault] = []
     windowed: list[Fault] = []
@@ -177,7 +177,7 @@ def _window(layer: _Attention, window: int) -> Iterator[Fault]:
 
 
 def _seq2seq_window(layer: _Attention, stored: int, own: int, side: str) -> Iterator[Fault]:
-    """CTranslate2 has no sliding window for an encoder, so the context must end there."""
+    """CTranslate2 has no sliding window for an encoder-decoder, so the context must end there."""
     merged = layer.settings.get("decoder/layer_0/self_attention/merged_encoder_attention")
     for window in filter(None, [stored, own]):
         # T5Gemma 2 centres it on each token.
@@ -185,7 +185,7 @@ def _seq2seq_window(layer: _Attention, stored: int, own: int, side: str) -> Iter
         yield Fault(f"a sliding window of {window} in its {side}", reach)
 
 
-def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
+def _longrope(layer: _Attention, config: RawConfig) -> Iterator[Fault]:
     """Once its table outgrows the original length, CTranslate2 keeps using the long factors."""
     short, original = layer.get("rotary_scaling_short_factor"), layer.get(ORIGINAL_LENGTH)
     if short != layer.get("rotary_scaling_long_factor"):
@@ -211,7 +211,7 @@ def _longrope(layer: _Attention, config: Config) -> Iterator[Fault]:
             yield Fault("a custom attention factor", 0, {} if partial else patch)
 
 
-def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
+def _plain_rope(layer: _Attention, config: RawConfig) -> Iterator[Fault]:
     if config.get("model_type") not in _PLAIN_ROPE or layer.get("rotary_dim") is None:
         return
     rope = _rope(config)
@@ -223,7 +223,7 @@ def _plain_rope(layer: _Attention, config: Config) -> Iterator[Fault]:
         yield Fault(f"{kind} RoPE scaling", 0, patch if kind == "linear" else {})
 
 
-def _scores(layer: _Attention, config: Config) -> Iterator[Fault]:
+def _scores(layer: _Attention, config: RawConfig) -> Iterator[Fault]:
     scalar = config.get("query_pre_attn_scalar")
     if scalar not in (None, config.get("head_dim", 256)) and layer.get("queries_scale") is None:
         yield Fault("query_pre_attn_scalar", 0, layer.patch(queries_scale=np.float32(scalar**-0.5)))
@@ -232,7 +232,7 @@ def _scores(layer: _Attention, config: Config) -> Iterator[Fault]:
         yield Fault("soft-capping", 0, layer.patch(attn_logit_softcapping=np.float32(cap)))
 
 
-def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[Fault]:
+def _stack(settings: Mapping[str, Any], side: str, config: RawConfig) -> Iterator[Fault]:
     family, rope = config.get("model_type", ""), _rope(config)
     name = config.get(_ACTIVATION_NAMES.get(family, ""))
     if name and (number := ACTIVATIONS.get(name)) != settings.get(f"{side}/activation", number):
@@ -248,7 +248,7 @@ def _stack(settings: Mapping[str, Any], side: str, config: Config) -> Iterator[F
         yield Fault("LongRoPE", rope[ORIGINAL_LENGTH])
 
 
-def _gemma4(config: Config) -> Iterator[Fault]:
+def _gemma4(config: RawConfig) -> Iterator[Fault]:
     """CTranslate2 supports none of these. E2B and E4B have the first two, and 26B-A4B the last."""
     default = 256 if config.get("model_type") == "gemma4_text" else 0
     advice = "Of the Gemma 4 models, use 12B or 31B, which work."
@@ -260,7 +260,7 @@ def _gemma4(config: Config) -> Iterator[Fault]:
         yield Fault("a mixture of experts", 0, advice=advice)
 
 
-def unconvertible(original: Config) -> str | None:
+def unconvertible(original: RawConfig) -> str | None:
     """Name what CTranslate2's converter lacks for this model, to follow the words `has no`."""
     config = text_config(original)
     family, kind = config.get("model_type"), _rope(config)["rope_type"]
@@ -271,7 +271,7 @@ def unconvertible(original: Config) -> str | None:
     return None
 
 
-def likely_faults(original: Config) -> list[Fault]:
+def likely_faults(original: RawConfig) -> list[Fault]:
     """Predict from the configuration alone what faults CTranslate2's converter would leave."""
     config = text_config(original)
     family, rope = config.get("model_type", ""), _rope(config)

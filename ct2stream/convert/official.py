@@ -21,7 +21,7 @@ from ctranslate2.converters import TransformersConverter
 from torch.nn.utils import parametrize
 
 from ct2stream.convert.faults import (
-    Config,
+    RawConfig,
     check_faults,
     exact_context,
     find_faults,
@@ -114,7 +114,7 @@ class _Converter(TransformersConverter):  # type: ignore[misc]
         self._rows: list[list[int]] = []
         self._expected: Array = np.zeros(0, np.float32)  # transformers' logits, by row and token.
         self.loss: float | None = None
-        self.config: Config = {}
+        self.config: RawConfig = {}
 
     def _load(self) -> Any:
         spec = super()._load()
@@ -210,7 +210,7 @@ def convert_officially(
     return stated_context(converter.config) or declared_context(tokenizer), limit, converter.loss
 
 
-def _complete_engine_config(output: Path, original: Config) -> None:
+def _complete_engine_config(output: Path, original: RawConfig) -> None:
     config = read_json(output / "config.json")
     # The converter writes null for a token that the tokenizer lacks, and CTranslate2 rejects that.
     for name in ("bos_token", "eos_token", "unk_token"):

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ct2stream.convert.faults import Config, text_config
+from ct2stream.convert.faults import RawConfig, text_config
 from ct2stream.convert.files import read_json
 from ct2stream.errors import ModelLoadError
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
-def stated_context(config: Config) -> int | None:
+def stated_context(config: RawConfig) -> int | None:
     lengths = (text_config(config).get(name) for name in _LENGTHS)
     return next((n for n in lengths if isinstance(n, int) and n > 0), None)
 
@@ -37,10 +37,10 @@ def home_of(
     return None
 
 
-def config_at(folder: Path | None) -> Config:
+def config_at(folder: Path | None) -> RawConfig:
     """Return the folder's config.json if it is in transformers' form, and otherwise {}."""
     with suppress(ModelLoadError):
-        config: Config = read_json(folder / "config.json") if folder else {}
+        config: RawConfig = read_json(folder / "config.json") if folder else {}
         if isinstance(config.get("model_type"), str):
             return config
     return {}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ct2stream.convert.faults import (
-    Config,
     Fault,
+    RawConfig,
     causes,
     check_faults,
     exact_context,
@@ -36,7 +36,7 @@ def _plain_name(family: str) -> str:
 
 class Review:
     def __init__(
-        self, path: Path, manifest: Config, engine_config: Config, contents: Contents
+        self, path: Path, manifest: RawConfig, engine_config: RawConfig, contents: Contents
     ) -> None:
         self._path, self._manifest, self._contents = path, manifest, contents
         self._family = _plain_name(str(manifest.get("family") or engine_config.get("loader") or ""))
@@ -62,7 +62,7 @@ class Review:
         yield home_of(self._manifest.get("source"), self._manifest.get("revision"))
         yield home_of(tokenizer, fetch=fetch and isinstance(tokenizer, str))
 
-    def _came_from(self, config: Config) -> bool:
+    def _came_from(self, config: RawConfig) -> bool:
         """Whether the configuration is this model's: a tokenizer may come from another model."""
         text = text_config(config)
         width = self._contents.shapes["decoder/embeddings/weight"][1]

@@ -293,9 +293,10 @@ class SourceProcessor(InputProcessor):
         target_prefix = self.prompts.fragment(settings.target_prefix or "")
         room = self._config.context_length - len(hidden) - 1
         if len(target_prefix) > min(room, most):
+            advice = "Shorten it, or raise max_tokens." if most < room else "Shorten it."
             raise PromptError(
                 f"target_prefix takes {len(target_prefix)} tokens, more than the "
-                f"{min(room, most)} of the reply. Shorten it, or raise max_tokens."
+                f"{min(room, most)} of the reply. {advice}"
             )
         return _Start([], hidden, target_prefix, room, len(hidden) + 1)
 

@@ -11,7 +11,7 @@ from tokenizers import normalizers
 from ct2stream.convert.encoder_folder import EncoderFolder
 from ct2stream.errors import ContextLengthError, PromptError
 
-_CHARACTERS_PER_TOKEN = 100  # at most this many per token of the context are ever tokenized
+_CHARACTERS_PER_TOKEN = 100  # a request tokenizes at most this many per token of the context
 _CHARACTERS_AT_ONCE = 2**17
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
 import pydantic
@@ -117,6 +118,8 @@ def _named(args: Mapping[str, Any]) -> dict[str, str]:
     given = args["model"]
     if isinstance(given, str) and given.startswith("["):  # a list, on the command line
         given = pydantic.TypeAdapter(list[str]).validate_python(yaml.safe_load(given))
+    if isinstance(given, str) and Path(given).is_dir():  # its name is its whole path
+        return {args.get("name", given): given}
     return sources.named([given] if isinstance(given, str) else given, args)
 
 

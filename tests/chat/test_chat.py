@@ -178,6 +178,18 @@ def test_a_reply_format_names_its_markers_where_the_template_does_not(load, sour
         model.render_prompt(history)
 
 
+def test_a_template_keeps_its_own_markers_under_another_reply_format(load, source):
+    tokenizer = tagged(source)
+    tokenizer.add_tokens(["<|tool_response|>"])
+    template = chatml("{{ m.content }}", before="<|/tool|>", when="m.role != 'asistant'")
+    model = load(tokenizer=tokenizer, chat_template=template, reply_format="mistral")
+    (marker,) = model.tokenize("<|tool_response|>")
+    assert marker not in model.tokenize([say("user", "<|tool_response|>")])
+    assert '<|tool_call|>[{"name": "weather", ' in model.render_prompt([ASK, CALL, RESULT])
+    with pytest.raises(ct2stream.PromptError, match="would drop message 3"):
+        model.render_prompt([ASK, CALL, RESULT, say("asistant", "Sunny."), ASK])
+
+
 def test_a_continued_message_keeps_the_replys_first_space(load, tmp_path):
     pieces = ["<unk>", "<s>", "</s>", *(f"▁{n}" for n in range(997))]
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram([(p, -1.0) for p in pieces], 0))

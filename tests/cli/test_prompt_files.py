@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import re
 import signal
 import sys
@@ -126,6 +127,18 @@ def test_utf_8_is_never_misread(read, capsys, text):
 def test_windows_1252_is_read_and_named(read, capsys, text):
     assert prompts(read(text.encode("cp1252"))) == [(1, text)]
     assert capsys.readouterr().err.count("is read as Windows-1252") == 1
+
+
+def test_a_bad_line_in_a_pipe_is_counted_from_its_start():
+    reader, writer = os.pipe()
+    with open(reader), closing(PromptFile(f"/dev/fd/{reader}", "text")) as file:
+        entries = file.entries()
+        os.write(writer, b"One\nTwo\n")
+        next(entries)
+        os.write(writer, "Что такое\n".encode("cp1251"))
+        os.close(writer)
+        with pytest.raises(ValueError, match="Line 3 "):
+            list(entries)
 
 
 @pytest.mark.parametrize(

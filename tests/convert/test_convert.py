@@ -370,7 +370,7 @@ def test_an_adapter_and_its_base_s_revision_come_from_the_hub(hub, source, tmp_p
     assert scores(folder).tolist() == scores(local).tolist()
 
 
-def test_a_download_shows_one_bar_and_a_warm_cache_none(hub):
+def test_a_download_shows_one_bar_for_each_part_and_a_warm_cache_none(hub):
     def bars(name):
         """The last state of each line, but for the conversion's own bar."""
         lines = on_terminal("convert", name, "--force").read().split("\r\n")

@@ -102,6 +102,7 @@ def test_prompt_logprobs_have_ranks(http, shared_model, count):
         ({"logprobs": 21}, "logprobs"),
         ({"temperature": -1}, "temperature"),
         ({"min_tokens": 1}, "min_tokens"),
+        ({"echo": False, "max_tokens": None, "n_predict": 0, "truncate": "end"}, "n_predict"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": [PROMPT, [1000]]}, "prompt"),
         ({"prompt": ids(1025)}, "prompt"),

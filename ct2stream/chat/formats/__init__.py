@@ -3,6 +3,8 @@
 To add one, subclass `Format` in a file here (granite3.py is a simple one), and list it below. Then
 add it to `TEMPLATES` in tests/dialects.py, and to the writers of calls in tests/chat/test_parser.py
 and tests/constraints/test_tool_grammar.py, whose property tests then cover it.
+
+Arguments that are not JSON, XML or Python also need a grammar, in constraints/parameters.py.
 """
 
 from ct2stream.chat.formats.base import Format

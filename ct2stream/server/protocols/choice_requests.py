@@ -196,7 +196,7 @@ class CompletionRequest(ChoicesBody):
             return "echo"
         if self.prompt_logprobs is not None:
             return "prompt_logprobs"
-        return "max_tokens" if self.options().get("max_tokens") == 0 else None
+        return self.field_for("max_tokens") if self.options().get("max_tokens") == 0 else None
 
     def call(self, site: Site) -> ModelCall:
         prompts: Any = self.prompt
