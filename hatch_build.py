@@ -16,6 +16,8 @@ class AcceleratorHook(BuildHookInterface):
         if not native["is_supported"]():
             return
         home: Path = native["LIBRARY"]
+        if version == "editable" and home.exists():  # its name has a hash of its sources
+            return
         library = home if version == "editable" else Path(self._scratch.name, home.name)
         try:
             native["build"](library)

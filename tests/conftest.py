@@ -1,36 +1,57 @@
 import asyncio
+import gc
 import json
 import os
 import shutil
 import signal
+import tempfile
+import threading
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import ctranslate2
 import pytest
 import transformers
 
 import ct2stream
+from ct2stream.convert import cache, job, worker
 from ct2stream.native import build
 from tests.helpers import SMOL, Spy, runner_of
 from tests.native.support import find_kernels, needs_accelerator
 from tests.tiny import write_tiny
 
+_converting = threading.Lock()
 
-def pytest_configure():
+
+def pytest_configure(config):
     # A script's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if library := os.environ.get("SANITIZED_ACCELERATOR"):
         build.LIBRARY = Path(library)
+    # xdist's workers inherit this cache, so that a run converts each real model only once.
+    if not hasattr(config, "workerinput"):
+        os.environ["CT2STREAM_CACHE"] = folder = tempfile.mkdtemp(prefix="ct2stream-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+    cache.run_job = convert_here
 
 
-@pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cache")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CT2STREAM_CACHE", str(folder))
-        yield folder
-    shutil.rmtree(folder)
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every collection would walk through torch and transformers.
+
+
+def convert_here(source, local, fingerprint, output, abandoned):
+    """Converts a folder in the test's process. A new one would spend seconds on its imports."""
+    if local is None or source.tokenizer is not None:
+        return job.run_job(source, local, fingerprint, output, abandoned)
+    with _converting, mock.patch.object(worker, "_shun_torch"), mock.patch("gc.collect"):
+        return worker.convert(source, local, fingerprint, output)
+
+
+@pytest.fixture
+def converting_process(monkeypatch):
+    """Gives every conversion a process of its own, as it has outside the tests."""
+    monkeypatch.setattr(cache, "run_job", job.run_job)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -155,8 +176,8 @@ def shared_model(tiny):
 
 
 @pytest.fixture(scope="session", params=build.INSTRUCTION_SETS)
-def kernels(request, tmp_path_factory):
-    return find_kernels(request.param, tmp_path_factory.mktemp("emulated"))
+def kernels(request):
+    return find_kernels(request.param, Path(os.environ["CT2STREAM_CACHE"]))
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,8 @@ from tests.helpers import COMMAND, ROOT, ids, run, started, wait_for
 from tests.tiny import TEMPLATE, write_tiny, write_tiny_adapter
 from tests.tiny_encoders import WIDTH, write_json, write_modules, write_tiny_encoder
 
+pytestmark = pytest.mark.usefixtures("converting_process")
+
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch, tiny):

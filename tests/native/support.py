@@ -8,6 +8,7 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_bool, c_float, c_int8, c_lon
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from ct2stream.native import build
 
@@ -114,11 +115,13 @@ def find_kernels(name, folder):
     """The processor's own if it has that instruction set, or else an emulation, built there."""
     if address := kernels_address(name):
         return Kernels.from_address(address)
-    library = folder / "kernels.so"
+    if "SANITIZED_ACCELERATOR" in os.environ:
+        pytest.skip(f"an emulation of {name} is not built with the sanitizers")
+    library = folder / f"emulated-{name}.so"
     flags = [*build.FLAGS, "-O1", "-fvisibility=default", "-shared", *emulated_unit(name)]
-    # A sanitizer, if one is loaded, would slow the compiler.
-    environment = os.environ | {"LD_PRELOAD": ""}
-    subprocess.run(["c++", *flags, "-o", library], check=True, env=environment)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run(["c++", *flags, "-o", library], check=True)
     return Kernels.in_dll(ctypes.CDLL(str(library)), "_ZN9ct2stream4avx27kernelsE")
 
 

@@ -21,6 +21,13 @@ with ct2stream.load_sync(sys.argv[1]) as model:
 
 
 @pytest.fixture
+def quick_compiler(tmp_path):
+    """The compiler with no optimization, which these tests would otherwise spend their time on."""
+    (script := tmp_path / "compile.sh").write_text('exec c++ "$@" -O0')
+    return shlex.join(["sh", str(script)])
+
+
+@pytest.fixture
 def use(tmp_path, tiny):
     """What a program says that uses the installed wheel, where there is no compiler."""
     site = tmp_path / "site"
@@ -38,15 +45,21 @@ def install(tmp_path):
     return tag
 
 
-def test_a_wheel_holds_it_and_needs_no_compiler(install, use, tmp_path):
+def test_a_wheel_holds_it_and_needs_no_compiler(
+    install, use, tmp_path, quick_compiler, monkeypatch
+):
+    monkeypatch.setenv("CXX", quick_compiler)
     assert install() == "py3-none-linux_x86_64"
-    assert (use().stdout, use().stderr) == ("True 3\n", "")
+    done = use()
+    assert (done.stdout, done.stderr) == ("True 3\n", "")
     with (tmp_path / "site/ct2stream/native/engine.h").open("a") as header:
         header.write("// as in another release")
     assert use().stdout == "False 3\n"
 
 
-def test_without_a_compiler_it_installs_and_names_a_cure_that_works(install, use, monkeypatch):
+def test_without_a_compiler_it_installs_and_names_a_cure_that_works(
+    install, use, quick_compiler, monkeypatch
+):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert install() == "py3-none-any"
     done = use()
@@ -55,7 +68,7 @@ def test_without_a_compiler_it_installs_and_names_a_cure_that_works(install, use
     for compiler in ("no-such-compiler", "false"):
         failed = run(*cure, env={"CXX": compiler})
         assert failed.returncode == 1 and compiler in failed.stderr
-    assert run(*cure, cwd=ROOT, env={"CXX": "c++"}).returncode == 0
+    assert run(*cure, cwd=ROOT, env={"CXX": quick_compiler}).returncode == 0
     assert use().stdout == "True 3\n"
 
 
