@@ -44,7 +44,7 @@ def convert_here(source, local, fingerprint, output, abandoned):
     """Converts a folder in the test's process. A new one would spend seconds on its imports."""
     if local is None or source.tokenizer is not None:
         return job.run_job(source, local, fingerprint, output, abandoned)
-    with _converting, mock.patch.object(worker, "_shun_torch"), mock.patch("gc.collect"):
+    with _converting, mock.patch.object(worker, "_block_torch"), mock.patch("gc.collect"):
         return worker.convert(source, local, fingerprint, output)
 
 

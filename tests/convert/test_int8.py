@@ -50,7 +50,8 @@ def change_json(path, change):
 
 
 def warnings(caplog):
-    found = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = (record for record in caplog.records if record.name == "ct2stream")
+    found = [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
     caplog.clear()
     return found
 
