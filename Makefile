@@ -40,12 +40,14 @@ test-plain: .venv/dev
 	. $(BIN)/activate && CT2STREAM_NATIVE=0 $(PYTEST) $(EXACT) $(ARGS)
 
 # The sanitizers must be loaded before Python. With no cache of freed buffers, they see each one go.
+# Of the two tests left out, one measures memory, and the other's long prompt would take minutes.
 test-sanitized: .venv/dev .venv/sanitized.so
 	. $(BIN)/activate && SANITIZED_ACCELERATOR=$(CURDIR)/.venv/sanitized.so \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 CT2_CPU_ALLOCATOR_CACHE_MB=0 \
 		$(PYTEST) --capture=sys tests/native/test_native.py tests/native/test_native_attention.py \
-		tests/native/test_native_linear.py tests/continuous/test_continuous.py -k "not native_memory" $(ARGS)
+		tests/native/test_native_linear.py tests/continuous/test_continuous.py \
+		-k "not native_memory and not overtake_a_long_one" $(ARGS)
 
 # The oldest tokenizers would otherwise print a warning at every fork.
 test-oldest: export TOKENIZERS_PARALLELISM := false

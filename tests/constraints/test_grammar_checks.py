@@ -162,7 +162,7 @@ def test_python_is_found_where_the_program_is_something_else(
 
 
 def test_a_frozen_program_has_patterns_and_is_told_what_it_lacks(
-    tiny, load, source, tmp_path, monkeypatch, caplog, helpers
+    tiny, load, source, tmp_path, monkeypatch, caplog, helpers, converting_process
 ):
     monkeypatch.setattr(sys, "frozen", True, raising=False)
     for name in ("prefix", "base_prefix"):
