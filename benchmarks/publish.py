@@ -17,7 +17,7 @@ PANELS = {
     f"Perplexity over float32\n%, {LESS}": (f"perplexity {LARGE}", "Quality", "perplexity"),
     f"A lone request\ntokens/s, {MORE}": (f"serving {LARGE}", "Lone", "tokens/s"),
     f"An 800-token prompt\nseconds, {LESS}": (f"serving {LARGE}", "Long", "first token"),
-    f"8 requests, 0.7 s apart\nseconds a reply, {LESS}": (f"serving {LARGE}", "Apart", "whole"),
+    f"8 requests, 0.7 s apart\nseconds each, {LESS}": (f"serving {LARGE}", "Apart", "whole"),
     f"Peak memory\nMB, {LESS}": (f"serving {LARGE}", "Memory", "peak"),
 }
 
@@ -45,7 +45,7 @@ def draw_chart() -> None:
         colours = ["#1f6feb" if name.startswith("ct2stream") else "#9aa4af" for name in names]
         bars = axes.barh(names, values, color=colours)
         axes.bar_label(bars, [spelled(row[name]) for name in names], padding=3)
-        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_title(title, loc="left", fontsize=10)
         axes.set(xticks=[], xlim=(0, 1.35 * max(values)), ylim=(len(names) - 0.4, -0.6))
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
