@@ -290,9 +290,15 @@ def test_scores_have_the_same_bits_under_any_load(load):
                 tasks.start_soon(score, index)
             return await reply.result()
 
-    assert anyio.run(main).token_ids == lone.generate(ids(9), max_tokens=200).result().token_ids
-    assert [found[index] for index in range(len(asked))] == expected
-    assert model.stats().cached_tokens and model.stats().preemptions
+    def was_preempted():
+        """That depends on when the scores arrive, so the load may need repeating."""
+        assert anyio.run(main).token_ids == reply_alone
+        assert [found[index] for index in range(len(asked))] == expected
+        return model.stats().preemptions
+
+    reply_alone = lone.generate(ids(9), max_tokens=200).result().token_ids
+    wait_for(was_preempted)
+    assert model.stats().cached_tokens
     wait_for(lambda: not runner_of(model).pool.held_bytes)
 
 
