@@ -5,23 +5,19 @@ import os
 import shutil
 import signal
 import tempfile
-import threading
 from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
 
 import ctranslate2
 import pytest
 import transformers
 
 import ct2stream
-from ct2stream.convert import cache, job, worker
+from ct2stream.convert import cache, job
 from ct2stream.native import build
-from tests.helpers import SMOL, Spy, runner_of
+from tests.helpers import SMOL, Spy, convert_here, runner_of
 from tests.native.support import find_kernels, needs_accelerator
 from tests.tiny import write_tiny
-
-_converting = threading.Lock()
 
 
 def pytest_configure(config):
@@ -38,14 +34,6 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every collection would walk through torch and transformers.
-
-
-def convert_here(source, local, fingerprint, output, abandoned):
-    """Converts a folder in the test's process. A new one would spend seconds on its imports."""
-    if local is None or source.tokenizer is not None:
-        return job.run_job(source, local, fingerprint, output, abandoned)
-    with _converting, mock.patch.object(worker, "_block_torch"), mock.patch("gc.collect"):
-        return worker.convert(source, local, fingerprint, output)
 
 
 @pytest.fixture

@@ -11,12 +11,14 @@ import weakref
 from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
+from unittest import mock
 
 import anyio
 import uvicorn
 
 from ct2stream.constraints.checking import Checker
 from ct2stream.constraints.constraint import check_constraint
+from ct2stream.convert import job, worker
 from ct2stream.native.accelerator import is_expected
 from tests.tiny import VOCABULARY
 
@@ -29,11 +31,20 @@ SMOL, GPT2, T5 = (
 COMMAND = [sys.executable, "-m", "ct2stream"]
 PATIENCE = 90  # only a hang takes this long
 CHECKER = Checker(sys.executable)
+_converting = threading.Lock()
 
 
 def ids(length, seed=0):
     draw = random.Random(f"{length} {seed}")
     return [draw.randrange(3, VOCABULARY) for _ in range(length)]
+
+
+def convert_here(source, local, fingerprint, output, abandoned=None):
+    """Converts a folder in the test's process. A new one would spend seconds on its imports."""
+    if local is None or source.tokenizer is not None:
+        return job.run_job(source, local, fingerprint, output, abandoned)
+    with _converting, mock.patch.object(worker, "_block_torch"), mock.patch("gc.collect"):
+        return worker.convert(source, local, fingerprint, output)
 
 
 def lark_of(**option):

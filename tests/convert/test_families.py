@@ -9,7 +9,7 @@ from ct2stream import ModelLoadError
 from ct2stream.convert import families, worker
 from ct2stream.convert.job import Source
 from ct2stream.convert.weights import read_contents
-from tests.helpers import runner_of
+from tests.helpers import convert_here, runner_of
 
 pytest.importorskip("torch")
 
@@ -24,12 +24,9 @@ QWEN = "Qwen3.5, from an image model"
 
 
 def convert(source, quantization="float32"):
-    """In this process, since a new one would have to import torch."""
     output = source.with_name(quantization)
     output.mkdir()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gc.collect", lambda: 0)  # the converter spends most of its time there
-        worker.convert(Source(source.name, None, quantization, False, False), source, None, output)
+    convert_here(Source(source.name, None, quantization, False, False), source, None, output)
     return output
 
 

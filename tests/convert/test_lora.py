@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-from unittest import mock
 
 import numpy as np
 import peft
@@ -15,9 +14,8 @@ from safetensors.numpy import load_file, save_file
 import ct2stream
 from ct2stream import ModelLoadError
 from ct2stream.convert.job import Source
-from ct2stream.convert.worker import convert
 from tests.convert.test_direct import IDS, Engine, build, expected, reread
-from tests.helpers import COMMAND, ids, run
+from tests.helpers import COMMAND, convert_here, ids, run
 from tests.tiny import TEMPLATE, VOCABULARY, WIDTH, write_tiny, write_tiny_adapter
 from tests.tiny_encoders import text, write_json, write_tiny_encoder
 
@@ -90,10 +88,8 @@ def train_case(case, folder, tokenizer, **changes):
 
 
 def converted(source, quantization="float32"):
-    """In this process, which has imported transformers already."""
     (output := source.with_name(f"{source.name}-{quantization}")).mkdir(exist_ok=True)
-    with mock.patch("gc.collect"):  # the official converter spends most of its time there
-        convert(Source(str(source), None, quantization, False, False), source, None, output)
+    convert_here(Source(str(source), None, quantization, False, False), source, None, output)
     return output
 
 

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 import ct2stream
 from ct2stream.convert.job import Source
-from ct2stream.convert.worker import convert
 from tests.convert.test_direct import LENGTH, build
+from tests.helpers import convert_here
 from tests.tiny import write_tiny
 from tests.tiny_encoders import WIDTH, text, write_json, write_modules, write_tiny_encoder
 
@@ -34,7 +34,7 @@ def converted(tmp_path, monkeypatch):
 
     def load(source, quantization="float32"):
         (output := tmp_path / quantization).mkdir()
-        convert(Source(str(source), None, quantization, False, False), source, None, output)
+        convert_here(Source(str(source), None, quantization, False, False), source, None, output)
         return ct2stream.load_encoder_sync(output)
 
     return load
